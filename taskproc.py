@@ -1,0 +1,4677 @@
+# MIT License
+#
+# Copyright (c) 2026 Taskproc maintainers
+#
+# Permission is hereby granted, free of charge, to any person obtaining a copy of this software and
+# associated documentation files (the "Software"), to deal in the Software without restriction,
+# including without limitation the rights to use, copy, modify, merge, publish, distribute,
+# sublicense, and/or sell copies of the Software, and to permit persons to whom the Software is
+# furnished to do so, subject to the following conditions:
+#
+# The above copyright notice and this permission notice shall be included in all copies or
+# substantial portions of the Software.
+#
+# THE SOFTWARE IS PROVIDED "AS IS", WITHOUT WARRANTY OF ANY KIND, EXPRESS OR IMPLIED, INCLUDING BUT
+# NOT LIMITED TO THE WARRANTIES OF MERCHANTABILITY, FITNESS FOR A PARTICULAR PURPOSE AND
+# NONINFRINGEMENT. IN NO EVENT SHALL THE AUTHORS OR COPYRIGHT HOLDERS BE LIABLE FOR ANY CLAIM,
+# DAMAGES OR OTHER LIABILITY, WHETHER IN AN ACTION OF CONTRACT, TORT OR OTHERWISE, ARISING FROM,
+# OUT OF OR IN CONNECTION WITH THE SOFTWARE OR THE USE OR OTHER DEALINGS IN THE SOFTWARE.
+"""Run any callable in a fresh interpreter, with numpy arrays in shared memory.
+
+Copy this file into your project. Scripts need no `__main__` guard:
+
+    data = numpy.ones((4000, 4000))
+    total = taskproc.async_call(lambda: data.sum(), timeout=30)
+
+    parent                                          child
+    ExecingProcess, Worker, Pool, ...
+      _Crew: a queue and one thread  -- request ->  _serve: receive, run, flush, reply
+        _Child: a Connection         <-- reply ---
+          _Process                   - lifeline ->  dies when the parent's end closes
+                                     <- scratch --  the request it began, and its stack
+
+Each section uses only the ones before it: errors, operating system, pickling, shared memory,
+connection, locks, shared store, process, calls, workers, child entry.
+"""
+
+from __future__ import annotations
+
+import _abc
+import atexit
+import contextlib
+import copyreg
+import errno
+import faulthandler
+import functools
+import gc
+import io
+import itertools
+import marshal
+import os
+import select
+import sys
+import threading
+import time
+import types
+import weakref
+from collections import deque
+
+# Every import is start-up time for each child, and `pickle`, `socket`, `signal` and `typing`
+# together cost as much as the interpreter. So their C halves stand in for them, and whatever
+# only some callers need is imported where it is used.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import pickle
+    import queue
+    import signal
+    import socket
+    import struct
+    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+    from concurrent.futures import Executor, Future
+    from typing import Any, Generic, Literal, NoReturn, ParamSpec, Self, TypeVar
+
+    from _typeshed import ReadableBuffer, SupportsWrite
+    from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+    _T = TypeVar("_T")
+    _P = ParamSpec("_P")
+    _Env = Mapping[str, str | None]
+    _Array = NDArray[Any]
+    _Reducer = Callable[[Any, Any], Any]
+else:
+    import _pickle as pickle
+    import _queue as queue
+    import _signal as signal
+    import _socket as socket
+    import _struct as struct
+
+    class Generic:
+        __class_getitem__ = classmethod(types.GenericAlias)
+
+    class Executor:
+        """Holds the place of Pool's base class until the module's `__getattr__` supplies it."""
+
+
+if sys.platform != "win32":
+    import fcntl
+
+__version__ = "0.1.0"
+__all__ = [
+    "AsyncTask",
+    "BackgroundTask",
+    "Connection",
+    "ExecingProcess",
+    "Pickler",
+    "Pipe",
+    "Pool",
+    "ProcConnectionDied",
+    "ProcDied",
+    "ProcTimeout",
+    "PropagatingThread",
+    "ReadWriteLock",
+    "RemoteError",
+    "SharedArrays",
+    "SharedReadWriteLock",
+    "Worker",
+    "as_shared",
+    "async_call",
+    "dumps",
+    "exec_in_main_proc",
+    "is_fork",
+    "is_main_proc",
+    "is_shared",
+    "loads",
+    "must_not_be_in_fork",
+    "runs_in_main_proc",
+    "shared_zeros",
+]
+
+# Children run this bytecode, so they compile nothing and match the parent even if the file changes.
+_BYTECODE = sys._getframe().f_code
+
+
+# ==== Errors ======================================================================================
+
+
+class ProcConnectionDied(EOFError):
+    """The other end of a connection is gone."""
+
+
+class ProcDied(ProcConnectionDied):
+    """A child ended with no result.
+
+    `exitcode` is -N after signal N, or None if unknown. `stack` is its Python stack after a crash.
+    """
+
+    def __init__(
+        self, message: str, pid: int | None = None, stack: str = "", exitcode: int | None = None
+    ) -> None:
+        super().__init__(message)
+        self.pid, self.stack, self.exitcode = pid, stack, exitcode
+
+
+class ProcTimeout(TimeoutError):
+    """A child was killed for running too long. `stack` shows where it was."""
+
+    def __init__(self, message: str, pid: int | None = None, stack: str = "") -> None:
+        super().__init__(message)
+        self.pid, self.stack = pid, stack
+
+
+class RemoteError(Exception):
+    """Stands in for a child's exception that cannot be rebuilt here."""
+
+
+class _RemoteTraceback(Exception):
+    """The text of a child's traceback, as the cause of its exception."""
+
+
+class _Failure:
+    """An error that waits for its owner, and is printed if the owner never asks."""
+
+    alive: weakref.WeakSet[_Failure] = weakref.WeakSet()
+
+    def __init__(self, name: str, error: BaseException, seen: bool = False) -> None:
+        self.name, self.error, self.seen = name, error, seen
+        self._pid = os.getpid()
+        self.alive.add(self)
+
+    def take(self) -> BaseException:
+        self.seen = True
+        return self.error
+
+    def report(self) -> None:
+        if not self.seen and self._pid == os.getpid() and sys.stderr is not None:
+            print(f"{self.name!r} failed, and nobody asked for the error:", file=sys.stderr)
+            sys.__excepthook__(type(self.error), self.take(), self.error.__traceback__)
+
+    __del__ = report
+
+
+def _check_callable(role: str, func: object) -> None:
+    if not callable(func):
+        raise TypeError(f"{role} must be callable, not {type(func).__name__}")
+
+
+def _check_count(role: str, count: int | None) -> None:
+    if count is not None and not hasattr(count, "__index__"):
+        raise TypeError(f"{role} must be an integer, not {type(count).__name__}")
+    if count is not None and count < 1:
+        raise ValueError(f"{role} must be at least 1, not {count}")
+
+
+def _check_seconds(role: str, seconds: float | None) -> None:
+    if seconds is not None and not seconds >= 0:
+        raise ValueError(f"{role} must be a number of seconds that is not negative, not {seconds}")
+
+
+def _check_env(update: _Env | None) -> _Env:
+    """Return a copy of `env_update`, or raise if no environment could hold it."""
+    if update is not None and not hasattr(update, "items"):
+        raise TypeError(f"env_update must be a mapping, not {type(update).__name__}")
+    for name, value in (update or {}).items():
+        if not isinstance(name, str) or not isinstance(value, str | None):
+            raise TypeError(f"env_update takes strings (or None to remove), not {name!r}: {value!r}")
+        if not name or "=" in name or "\0" in name + (value or ""):
+            raise ValueError(f"env_update cannot set {name!r} to {value!r}")
+    return dict(update or {})
+
+
+# ==== Operating system ============================================================================
+
+_WINDOWS = sys.platform == "win32"
+_NEVER = float("inf")
+_LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
+_FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
+_SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
+
+# What Linux offers beyond POSIX. Each use has a fallback, which the tests force by emptying this.
+_linux = {"epoll", "memfd", "mremap", "ofd", "pidfd", "setsig"} if sys.platform == "linux" else set()
+
+
+def _deadline(timeout: float | None) -> float:
+    return _NEVER if timeout is None else time.monotonic() + timeout
+
+
+def _left(deadline: float) -> float:
+    """Return how long the next wait may last. It can end early, so callers loop."""
+    return max(0.0, min(deadline - time.monotonic(), _LONGEST_WAIT))
+
+
+class _Waiters:
+    """Threads that wait for a change. Unlike a Condition, it is sound under KeyboardInterrupt."""
+
+    def __init__(self) -> None:
+        self.bells: set[queue.SimpleQueue[None]] = set()
+
+    def wait(self, ready: Callable[[], object], deadline: float = _NEVER) -> bool:
+        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        try:
+            self.bells.add(bell)  # Before the first look, or a change in between would be missed.
+            while not ready():
+                if not (seconds := _left(deadline)):
+                    return False
+                with contextlib.suppress(queue.Empty):
+                    bell.get(timeout=seconds)
+            return True
+        finally:
+            self.bells.discard(bell)
+
+    def ring(self) -> None:
+        for bell in list(self.bells):
+            bell.put(None)
+
+
+class _ForkHook:
+    """Runs one action for each registered object around every `os.fork`."""
+
+    def __init__(self) -> None:
+        # Held from an object's creation to its registration. Otherwise A opens a lifeline,
+        # B forks, A registers it, and B's copy keeps the child alive.
+        self.lock = threading.RLock()
+        self._before: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._in_copy: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
+        self._installed = _WINDOWS
+
+    def add(self, obj: _T, method: str, *, before: bool = False) -> _T:
+        """Call the method in each forked copy, or else before each fork, while `obj` lives."""
+        with self.lock:
+            if sys.platform != "win32" and not self._installed:
+                os.register_at_fork(
+                    before=self._prepare, after_in_parent=self._resume, after_in_child=self._renew
+                )
+                self._installed = True
+            (self._before if before else self._in_copy)[obj] = method
+        return obj
+
+    def _prepare(self) -> None:
+        self.lock.acquire()
+        for obj, method in list(self._before.items()):
+            getattr(obj, method)()
+
+    def _resume(self) -> None:
+        with contextlib.suppress(RuntimeError):  # Not held if the hook came in during this fork.
+            self.lock.release()
+
+    def _renew(self) -> None:
+        self._resume()
+        for obj, method in list(self._in_copy.items()):
+            getattr(obj, method)()
+
+
+_forks = _ForkHook()
+
+
+def _private(file: _T) -> _T:
+    """Have forked copies of this process close `file`."""
+    return _forks.add(file, "close")
+
+
+def _above_streams(fd: int) -> int:
+    """Move `fd` off 0, 1 and 2, which are free in a daemon; prints would land in it there."""
+    if sys.platform != "win32" and fd <= 2:
+        try:
+            return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+        finally:
+            os.close(fd)
+    return fd
+
+
+class _File:
+    """Owns one descriptor, until `close()` or until it is dropped."""
+
+    _fds: list[int] = []  # noqa: RUF012 (for an instance whose __init__ failed)
+
+    def __init__(self, fd: int) -> None:
+        self._fds = [_above_streams(fd)]
+
+    def fileno(self) -> int:
+        return self._fds[0] if self._fds else -1
+
+    def detach(self) -> int:
+        return self._fds.pop()
+
+    def close(self, _close: Callable[[int], None] = os.close) -> None:
+        try:  # noqa: SIM105 (at shutdown, finalizers run after the module's names are gone)
+            _close(self._fds.pop())  # Only one of two racing threads gets the number.
+        except (IndexError, OSError):
+            pass
+
+    __del__ = close
+
+
+class _Socket(socket.socket):
+    """A non-blocking stream socket that closes quietly when dropped."""
+
+    def __init__(self, fd: int) -> None:
+        super().__init__(fileno=_above_streams(fd))
+        self.setblocking(False)  # Also undoes socket.setdefaulttimeout().
+
+    def __del__(self) -> None:
+        try:  # noqa: SIM105 (as in _File.close)
+            self.close()
+        except OSError:
+            pass
+
+    def hang_up(self, how: int = socket.SHUT_RDWR) -> None:
+        """End the stream for every holder of either end, and wake whoever waits on it."""
+        with contextlib.suppress(OSError):
+            self.shutdown(how)
+
+    def wait(self, deadline: float, *, write: bool = False, spin: float = 0.0) -> bool:
+        """Wait until a read or write would not block, without sleeping for the first `spin` s."""
+        fd = self.fileno()
+        if fd < 0:
+            return True
+        ready = _poller(*(((), (fd,)) if write else ((fd,), ())))
+        if sys.platform != "win32" and spin:
+            until = time.monotonic() + spin
+            while time.monotonic() < until:
+                if ready(0):
+                    return True
+                os.sched_yield()
+        while not ready(_left(deadline) * 1000):
+            if time.monotonic() >= deadline:
+                return False
+        return True
+
+    def send_files(self, files: Sequence[_File | _Socket], counts: list[int]) -> None:
+        """Send one byte that carries `files`, and add its count to `counts`."""
+        if sys.platform != "win32":
+            fds = struct.pack(f"{len(files)}i", *(file.fileno() for file in files))
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)]
+            try:
+                counts.extend(map(self.sendmsg, [[b"f"]], [rights], [_SEND_FLAGS]))
+            except OSError as error:
+                if error.errno != errno.ETOOMANYREFS:
+                    raise
+                time.sleep(0.001)  # Too many are in flight, and no event tells when that ends.
+                raise BlockingIOError from None
+
+    def receive_files(self, batches: _Batches) -> None:
+        """Add the next byte and its descriptors to `batches`."""
+        if sys.platform != "win32":
+            space, flags = socket.CMSG_SPACE(4 * _FILES_PER_BATCH), 0
+            if sys.platform == "linux":
+                flags = socket.MSG_CMSG_CLOEXEC
+            batches.extend(map(self.recvmsg, [1], [space], [flags]))
+            if not batches[-1][0]:
+                batches.pop()
+                raise ConnectionResetError
+
+
+class _Batches(list["Any"]):
+    """Owns the descriptors in results of `recvmsg`. At our limit, the kernel leaves some out."""
+
+    def take(self) -> list[_File]:
+        files = []
+        while self:
+            for _, _, data in self.pop(0)[1]:
+                files += map(_File, memoryview(data).cast("i"))
+        for file in files:
+            os.set_inheritable(file.fileno(), False)
+        return files
+
+    __del__ = take
+
+
+class _Reserve:
+    """One descriptor that connections keep between them, to receive an array at the limit."""
+
+    _shared: weakref.WeakValueDictionary[None, _Reserve] = weakref.WeakValueDictionary()
+    _file: _File | None = None
+
+    @classmethod
+    def get(cls) -> _Reserve:
+        reserve = cls._shared.setdefault(None, cls())
+        reserve.refill()
+        return reserve
+
+    def release(self) -> None:
+        self._file = None
+
+    def refill(self) -> None:
+        if self._file is None:
+            with contextlib.suppress(OSError):
+                self._file = _File(os.open(os.devnull, os.O_RDONLY))
+
+
+def _poller(readers: Iterable[int], writers: Iterable[int]) -> Callable[[float], list[Any]]:
+    """Return a function that waits some milliseconds and lists ready (descriptor, event) pairs."""
+    if sys.platform == "win32":
+        return lambda ms: [
+            (fd, 0) for fds in select.select(readers, writers, [], ms / 1000) for fd in fds
+        ]
+    poller = select.poll()  # select() fails above descriptor 1023.
+    for fd in readers:
+        poller.register(fd, select.POLLIN)
+    for fd in writers:
+        poller.register(fd, select.POLLOUT | (select.POLLIN if fd in readers else 0))
+    return poller.poll
+
+
+class _Watch:
+    """Lets one thread wait on many descriptors, and others wake it or borrow one of them."""
+
+    def __init__(self) -> None:
+        with _forks.lock:
+            self._bell, self._clapper = map(_private, _socket_pair())
+            self._epoll: Any = None
+            if sys.platform == "linux" and "epoll" in _linux:
+                with select.epoll() as epoll:
+                    self._epoll = select.epoll.fromfd(fcntl.fcntl(epoll, fcntl.F_DUPFD_CLOEXEC, 3))
+                _forks.add(self, "close")
+        self._writing: dict[int, bool] = {}
+        self.set(self._bell.fileno())
+
+    def set(self, fd: int, write: bool = False) -> None:
+        """Watch `fd` for reading, and perhaps for writing too."""
+        if (before := self._writing.get(fd)) is not write:
+            self._writing[fd] = write
+            if sys.platform == "linux" and self._epoll:
+                change = self._epoll.register if before is None else self._epoll.modify
+                change(fd, select.EPOLLIN | (select.EPOLLOUT if write else 0))
+
+    def remove(self, fd: int) -> None:
+        if self._writing.pop(fd, None) is not None and self._epoll:
+            self._epoll.unregister(fd)
+
+    def mute(self, fd: int, muted: bool) -> None:
+        """Spare the waiting thread a wake-up for input that another thread reads. Only a hint."""
+        if sys.platform == "linux" and self._epoll and self._writing.get(fd) is False:
+            self._epoll.modify(fd, 0 if muted else select.EPOLLIN)
+
+    def wait(self, deadline: float) -> dict[int, int]:
+        if self._epoll:
+            ready = dict(self._epoll.poll(_left(deadline), len(self._writing)))
+        else:
+            writers = [fd for fd, write in self._writing.items() if write]
+            ready = dict(_poller(list(self._writing), writers)(_left(deadline) * 1000))
+        if self._bell.fileno() in ready:
+            self._bell.recv(4096)
+        return ready
+
+    def wake(self) -> None:
+        """End the current or the next wait. Never blocks, so finalizers may call it."""
+        with contextlib.suppress(OSError):
+            self._clapper.send(b"!", _SEND_FLAGS)
+
+    def close(self) -> None:
+        for file in self._clapper, self._bell, self._epoll:
+            if file is not None:
+                file.close()
+
+
+def _libc(name: str, *args: int | bytes) -> int:
+    """Call the C library. Some Python builds lack calls that it has, and `mmap` holds a file."""
+    import ctypes
+
+    words = [ctypes.c_ssize_t(arg) if isinstance(arg, int) else arg for arg in args]
+    result: int = _libc_function(name)(*words)
+    if sys.platform != "win32" and result in (-1, 0xFFFFFFFF):  # As a pointer, or as an int.
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+@functools.cache
+def _libc_function(name: str) -> Any:
+    import ctypes
+
+    function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
+    if function is None:
+        raise OSError(errno.ENOSYS, f"the C library has no {name}")
+    function.restype = ctypes.c_ssize_t
+    return function
+
+
+def _anonymous_file(size: int, label: str = "taskproc") -> _File:
+    """Return a file of zeros that has no name, so the kernel frees it with its last user."""
+    file = None
+    if sys.platform == "linux" and "memfd" in _linux:
+        with contextlib.suppress(OSError):  # A sandbox may refuse the call.
+            create = getattr(os, "memfd_create", None)
+            file = _File(create(label) if create else _libc("memfd_create", label.encode(), 1))
+    if file is None:
+        import tempfile
+
+        with tempfile.TemporaryFile(buffering=0) as temporary:
+            file = _File(os.dup(temporary.fileno()))
+        if sys.platform == "linux" and size:  # A full disk fails here, not later with SIGBUS.
+            os.posix_fallocate(file.fileno(), 0, size)
+    os.ftruncate(file.fileno(), size)
+    return file
+
+
+def _reopen_anonymous_file(pid: int, fd: int, label: str) -> _File:
+    """Open another process's anonymous file, after checking that it is the one with this label."""
+    if sys.platform != "linux" or "memfd" not in _linux:
+        raise NotImplementedError("attaching by key needs Linux's /proc and memfd_create")
+    pinned = _File(os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH))  # This alone opens nothing.
+    path = f"/proc/self/fd/{pinned.fileno()}"
+    if os.readlink(path) != f"/memfd:{label} (deleted)":
+        raise FileNotFoundError(label)
+    return _File(os.open(path, os.O_RDWR))
+
+
+def _write_at(file: _File, data: ReadableBuffer, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        count = _pwrite(file.fileno(), view, offset)
+        view, offset = view[count:], offset + count
+
+
+def _usable_cpus() -> int:
+    """Return how many CPUs this process may use, by its affinity and its container's quota."""
+    if sys.platform != "linux":
+        return os.cpu_count() or 1
+    count = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max", "rb") as limit:
+        quota, period = map(int, limit.read().split())
+        count = min(count, -(-quota // period))
+    return count
+
+
+class _Mapping:
+    """Maps a file until it is dropped, and holds no descriptor. `numpy.asarray` gives its bytes."""
+
+    count = 0
+    address = 0
+
+    def __init__(self, file: _File, size: int, *, private: bool = False, warm: bool = False) -> None:
+        read_write, flags = 3, 2 if private else 1
+        if warm and sys.platform == "linux":
+            flags |= 0x8000  # MAP_POPULATE: one call is cheaper than a fault for each page.
+        self.size, self._unmap = size, _libc_function("munmap")
+        self._word = sys.modules["ctypes"].c_size_t  # At shutdown, __del__ can look up no names.
+        self.address = _libc("mmap", 0, size, read_write, flags, file.fileno(), 0)
+        type(self).count += 1
+
+    def bytes(self) -> memoryview:
+        """Return a view of the first 8 bytes, which must not outlive the mapping."""
+        return memoryview(self._word.from_address(self.address)).cast("B")
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, False)}
+
+    def replace(self, other: _Mapping) -> None:
+        """Show `other`'s pages at our address, in one step that other threads cannot see."""
+        may_move_to_fixed = 3
+        _libc("mremap", other.address, self.size, self.size, may_move_to_fixed, self.address)
+        other.address = 0
+        type(self).count -= 1
+
+    def __del__(self) -> None:
+        if self.address:
+            self._unmap(self._word(self.address), self._word(self.size))
+            type(self).count -= 1
+
+
+class _ByteLocks:
+    """This process's locks on the bytes of one file. The kernel frees them when it dies."""
+
+    def __init__(self, file: _File) -> None:
+        self._file, self._own = file, False
+        self.mutex = threading.RLock()
+        self.holders: dict[int, set[int]] = {}  # The threads that rely on each lock.
+        self._twins: list[_File] = []
+        if "ofd" in _linux:
+            # Passed and forked descriptors would share these locks, so we open our own.
+            with _forks.lock, contextlib.suppress(FileNotFoundError, PermissionError):
+                path = f"/proc/self/fd/{file.fileno()}"
+                self._file, self._own = _private(_File(os.open(path, os.O_RDWR))), True
+
+    def set(self, mode: str, start: int, length: int = 1, deadline: float = _NEVER) -> bool:
+        """Make bytes "shared", "exclusive" or "free". Return False if the deadline comes first."""
+        while True:
+            try:
+                self._try(mode, start, length, wait=deadline == _NEVER)
+                return True
+            except OSError as error:  # EDEADLK is a false alarm: the kernel overlooks threads.
+                if error.errno not in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
+                    raise
+            if not (seconds := _left(deadline)):
+                return False
+            time.sleep(min(seconds, 0.001))  # The kernel has no timed wait for these locks.
+
+    def _try(self, mode: str, start: int, length: int, *, wait: bool) -> None:
+        if sys.platform == "linux" and self._own:
+            kind = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}[mode]
+            command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
+            fcntl.fcntl(self._file, command, struct.pack("hhqqi4x", kind, 0, start, length, 0))
+        elif sys.platform != "win32":
+            kind = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}[mode]
+            flags = 0 if wait or mode == "free" else fcntl.LOCK_NB
+            fcntl.lockf(self._file, kind | flags, length, start)
+
+    def discard(self, twin: _File) -> None:
+        """Close another descriptor of the file once that is safe: it ends all portable locks."""
+        with self.mutex:
+            self._twins.append(twin)
+            while self._twins and (self._own or not any(self.holders.values())):
+                self._twins.pop().close()
+
+
+class _BaseProcess:
+    """A child as the system sees it: the only place that signals or reaps.
+
+    Its scratch file holds our bytecode and its settings at first. The child writes the number
+    of the request it began over the first bytes, and adds its stacks to the end.
+    """
+
+    # The working folder must not shadow the imports of this file.
+    _STUB = (
+        "import marshal,sys;sys.flags.safe_path or sys.path.pop(0);"
+        "exec(marshal.loads(marshal.loads(sys.stdin.buffer.read())[0]))"
+    )
+
+    def __init__(self) -> None:
+        self.pid, self.ended = 0, False
+        self.exitcode: int | None = None
+        self.exit_watch: _File | None = None  # Readable once it has ended; else, poll it.
+        # Guards reaping and signalling. Otherwise A sees "alive", B reaps, the pid is reused,
+        # and A signals a stranger.
+        self._lock = threading.RLock()
+        self.scratch, self._stack_start = _anonymous_file(0), 8
+        with _forks.lock:
+            self._lifeline, self._far_end = _socket_pair()
+            _private(self._lifeline)
+
+    def _launch(self, control: _Socket, settings: dict[str, Any], env: _Env, **options: Any) -> Any:
+        import subprocess
+
+        python = sys.executable
+        if getattr(sys, "frozen", False) or not python:
+            raise RuntimeError(f"children need a Python interpreter, and {python!r} is not one")
+        settings = {**settings, "lifeline": self._far_end.fileno(), "linux": _linux}
+        boot = marshal.dumps((marshal.dumps(_BYTECODE), settings))
+        _write_at(self.scratch, boot, 0)
+        os.lseek(self.scratch.fileno(), 0, os.SEEK_SET)
+        self._stack_start = len(boot)
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        flags += [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
+        entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(control.fileno())]
+        merged = {name: value for name, value in {**os.environ, **env}.items() if value is not None}
+        return subprocess.Popen(
+            [python, *flags, *entry], stdin=self.scratch.fileno(), env=merged, **options
+        )
+
+    def _ask_for_stack(self) -> None:
+        raise NotImplementedError
+
+    def began(self) -> int:
+        """Return the number of the last request that the child began."""
+        return int.from_bytes(_pread(self.scratch.fileno(), 8, 0))
+
+    def new_stacks(self) -> str:
+        """Return what the child wrote since the last call."""
+        with self._lock:
+            fd = self.scratch.fileno()
+            data = _pread(fd, 1 << 20, self._stack_start) if fd >= 0 else b""
+            self._stack_start += len(data)
+        return data.decode(errors="replace")
+
+    def stack(self) -> str:
+        """Return the live child's stacks, or "" if it does not answer within a second."""
+        self._ask_for_stack()
+        text, deadline = "", _deadline(1.0)
+        while not self.ended and _left(deadline):
+            time.sleep(0.01)  # The dump has no end mark; it is whole once it stops growing.
+            more = self.new_stacks()
+            if text.endswith("\n") and not more:
+                break
+            text += more
+        return text
+
+    def close(self) -> None:
+        with self._lock:
+            for file in self._lifeline, self._far_end, self.scratch, self.exit_watch:
+                if file is not None:
+                    file.close()
+
+
+def _follow_lifeline(lifeline: _Socket, scratch: _File) -> None:
+    """In a child's thread: do what the parent cannot do by signal, and die when it is gone."""
+    while lifeline.wait(_NEVER):
+        try:
+            order = lifeline.recv(1)
+        except OSError:
+            order = b""
+        if order == b"s":
+            faulthandler.dump_traceback(scratch)
+        elif order == b"i":
+            signal.raise_signal(signal.SIGINT)
+        else:
+            if sys.platform != "win32":
+                os.killpg(0, signal.SIGKILL)
+            os._exit(1)
+
+
+def _tie_to_parent(lifeline: _Socket, scratch: _File) -> None:
+    """In a new child: report stacks, die with the parent, and undo inherited signal settings."""
+    os.lseek(scratch.fileno(), max(8, os.fstat(scratch.fileno()).st_size), os.SEEK_SET)
+    nothing = _File(os.open(os.devnull, os.O_RDONLY))
+    os.dup2(nothing.fileno(), 0)
+    faulthandler.enable(scratch)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    if sys.platform != "win32":
+        os.set_inheritable(_private(lifeline).fileno(), False)
+        for number in signal.SIGTERM, signal.SIGCHLD:
+            signal.signal(number, signal.SIG_DFL)
+        faulthandler.register(signal.SIGURG, scratch)  # It is ignored until now, so never fatal.
+    if "setsig" not in _linux:
+        threading.Thread(target=_follow_lifeline, args=(lifeline, scratch), daemon=True).start()
+
+
+def _hold_interrupts(held: bool) -> None:
+    """Hold back SIGINT in a child, or let every signal in."""
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGINT] if held else [])
+
+
+if sys.platform != "win32":
+    _pread, _pwrite = os.pread, os.pwrite
+
+    def _require_posix(feature: str) -> None:
+        """Raise NotImplementedError on Windows."""
+
+    def _socket_pair() -> tuple[_Socket, _Socket]:
+        with contextlib.ExitStack() as undo:
+            pair = [undo.enter_context(contextlib.closing(end)) for end in socket.socketpair()]
+            return _Socket(pair[0].detach()), _Socket(pair[1].detach())
+
+    def _lend_socket(sock: _Socket, attach: Callable[[_File], int]) -> Any:
+        """Return a ticket with which a message's receiver gets a copy of `sock`."""
+        return attach(_File(os.dup(sock.fileno())))
+
+    def _claim_socket(ticket: Any, attached: Callable[[int], _File]) -> _Socket:
+        return _Socket(attached(ticket).detach())
+
+    def _physical_memory() -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def _can_spare(file: _File) -> bool:
+        """Tell whether descriptors are plenty: the upper half of them is left to the program."""
+        return not 0 <= os.sysconf("SC_OPEN_MAX") <= 2 * file.fileno()
+
+    class _Process(_BaseProcess):
+        """A child that leads its own session, so that one signal reaches all that it started."""
+
+        def spawn(self, control: _Socket, settings: dict[str, Any], env: _Env) -> None:
+            with self._starting():
+                fds = control.fileno(), self._far_end.fileno()
+                popen = self._launch(control, settings, env, pass_fds=fds, start_new_session=True)
+                self.pid, popen.returncode = popen.pid, 0  # Popen is not to reap it.
+
+        def fork(self, main: Callable[[_Socket, _File], int]) -> None:
+            """Fork, and end the copy with the status that `main(lifeline, scratch)` returns."""
+            import warnings
+
+            with self._starting(), warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # It is about our threads.
+                self.pid = os.fork()
+                if not self.pid:
+                    self._run_forked(main)
+
+        def _run_forked(self, main: Callable[[_Socket, _File], int]) -> NoReturn:
+            status = 1
+            try:
+                os.setsid()
+                signal.set_wakeup_fd(-1)
+                if (status := main(self._far_end, self.scratch)) < 0:
+                    signal.signal(-status, signal.SIG_DFL)
+                    _hold_interrupts(False)
+                    signal.raise_signal(-status)
+            finally:
+                os._exit(status)
+
+        @contextlib.contextmanager
+        def _starting(self) -> Iterator[None]:
+            # The child inherits the mask, so an early cancel() waits until it can be handled.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+            try:
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+                yield
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            # If we die before this is armed, the child reads EOF in place of its first request.
+            if sys.platform == "linux" and "setsig" in _linux:
+                fcntl.fcntl(self._far_end, fcntl.F_SETOWN, -self.pid)
+                fcntl.fcntl(self._far_end, fcntl.F_SETSIG, signal.SIGKILL)
+                fcntl.fcntl(self._far_end, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+            self._far_end.close()
+            if "pidfd" in _linux:
+                pidfd_open = getattr(os, "pidfd_open", functools.partial(_libc, "syscall", 434))
+                with _forks.lock, contextlib.suppress(OSError):
+                    self.exit_watch = _private(_File(pidfd_open(self.pid, 0)))
+
+        def reap(self, *, block: bool = False, sweep: bool = False) -> bool:
+            """Tell whether the child has ended. With `sweep`, what it started then ends too."""
+            with self._lock:
+                if self.pid and not self.ended:
+                    try:
+                        pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
+                        if not pid:
+                            return False
+                        self.exitcode = os.waitstatus_to_exitcode(status)
+                    except ChildProcessError:  # SIGCHLD is ignored, or the program reaps for us.
+                        pass
+                    if sweep:
+                        self._send(signal.SIGKILL, -self.pid)
+                    self.ended = True
+            return True
+
+        def _send(self, number: int, pid: int) -> None:
+            with self._lock, contextlib.suppress(ProcessLookupError, PermissionError):
+                if pid and not self.ended:
+                    os.kill(pid, number)
+
+        def _ask_for_stack(self) -> None:
+            self._send(signal.SIGURG, self.pid)
+
+        def resume(self) -> None:
+            self._send(signal.SIGCONT, self.pid)
+
+        def interrupt(self) -> None:
+            self._send(signal.SIGINT, self.pid)
+
+        def terminate(self) -> None:
+            self._send(signal.SIGTERM, self.pid)
+
+        def kill(self) -> None:
+            self._send(signal.SIGKILL, self.pid)  # A fresh fork leads no group yet.
+            self._send(signal.SIGKILL, -self.pid)
+
+else:
+    import _winapi
+
+    def _require_posix(feature: str) -> None:
+        raise NotImplementedError(f"{feature} needs fork or descriptor passing; Windows has neither")
+
+    def _pread(fd: int, size: int, offset: int) -> bytes:
+        import mmap  # Seeking would move the position at which the child writes.
+
+        with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as view:
+            return view[offset : offset + size]
+
+    def _pwrite(fd: int, data: ReadableBuffer, offset: int) -> int:
+        os.lseek(fd, offset, os.SEEK_SET)
+        count = os.write(fd, data)
+        os.lseek(fd, 0, os.SEEK_END)
+        return count
+
+    def _socket_pair() -> tuple[_Socket, _Socket]:
+        from socket import socketpair  # Loopback TCP, since only sockets work with `selectors`.
+
+        first, second = socketpair()
+        for end in first, second:
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return _Socket(first.detach()), _Socket(second.detach())
+
+    def _lend_socket(sock: _Socket, attach: Callable[[_File], int]) -> Any:
+        me, same = _winapi.GetCurrentProcess(), _winapi.DUPLICATE_SAME_ACCESS
+        return os.getpid(), _winapi.DuplicateHandle(me, sock.fileno(), me, 0, False, same)
+
+    def _claim_socket(ticket: Any, attached: Callable[[int], _File]) -> _Socket:
+        lender, me = _winapi.OpenProcess(0x40, False, ticket[0]), _winapi.GetCurrentProcess()
+        try:
+            move = _winapi.DUPLICATE_SAME_ACCESS | _winapi.DUPLICATE_CLOSE_SOURCE
+            return _Socket(_winapi.DuplicateHandle(lender, ticket[1], me, 0, False, move))
+        finally:
+            _winapi.CloseHandle(lender)
+
+    def _physical_memory() -> int:
+        return 0
+
+    def _can_spare(file: _File) -> bool:
+        return False
+
+    def _kernel32(name: str, *args: int | bytes) -> int:
+        import ctypes
+
+        function = getattr(ctypes.WinDLL("kernel32", use_last_error=True), name)
+        function.restype = ctypes.c_ssize_t
+        result: int = function(*(ctypes.c_ssize_t(a) if isinstance(a, int) else a for a in args))
+        if not result & 0xFFFFFFFF:
+            raise ctypes.WinError(ctypes.get_last_error())
+        return result
+
+    class _Process(_BaseProcess):
+        """A child in a job object, which ends with all that is in it when our handle closes."""
+
+        _job = 0
+
+        def spawn(self, control: _Socket, settings: dict[str, Any], env: _Env) -> None:
+            import subprocess
+
+            handles = [control.fileno(), self._far_end.fileno()]
+            for handle in handles:
+                os.set_handle_inheritable(handle, True)
+            self._job = _kernel32("CreateJobObjectW", 0, 0)
+            limits = struct.pack("qqI", 0, 0, 0x2000).ljust(144 if sys.maxsize >> 32 else 112, b"\0")
+            _kernel32("SetInformationJobObject", self._job, 9, limits, len(limits))  # Kill on close.
+            # A virtual environment's python.exe is only a launcher, which would keep the handles.
+            python = getattr(sys, "_base_executable", sys.executable)
+            env = {name.upper(): value for name, value in env.items()}
+            if python != sys.executable:
+                env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
+            self._popen = self._launch(
+                control,
+                settings,
+                env,
+                executable=python,
+                startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
+                creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C is for the parent.
+            )
+            self.pid = self._popen.pid
+            _kernel32("AssignProcessToJobObject", self._job, int(self._popen._handle))
+            self._far_end.close()
+
+        def fork(self, main: Callable[[_Socket, _File], int]) -> None:
+            _require_posix("fork=True")
+
+        def reap(self, *, block: bool = False, sweep: bool = False) -> bool:
+            if self.pid:
+                self.exitcode = self._popen.wait() if block else self._popen.poll()
+                self.ended = self.exitcode is not None
+            return self.ended or not self.pid
+
+        def _order(self, order: bytes) -> None:
+            with contextlib.suppress(OSError):
+                self._lifeline.send(order)
+
+        def _ask_for_stack(self) -> None:
+            self._order(b"s")
+
+        def resume(self) -> None:
+            """Nothing stops a process here."""
+
+        def interrupt(self) -> None:
+            self._order(b"i")
+
+        def kill(self) -> None:
+            with self._lock:
+                if self.pid and self._job:
+                    _kernel32("TerminateJobObject", self._job, -signal.SIGTERM)
+                    self._popen.kill()
+
+        terminate = kill
+
+        def close(self) -> None:
+            with self._lock:
+                job, self._job = self._job, 0
+                if job:
+                    _winapi.CloseHandle(job)
+            super().close()
+
+
+# ==== Pickling ====================================================================================
+#
+# What the receiver cannot import is made as an empty shell and then filled by a list of steps,
+# which lets it refer to itself. Stored pickles name the `_rebuild_*` and `_fill_*` functions,
+# `_prime_class`, `_finish_class` and `_first`: they must keep their names and arguments.
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
+_MISSING: Any = object()
+_LEDGER = "__taskproc_ledger__"
+_PROCESS_TOKEN = os.urandom(8).hex()
+
+
+class _Loading(threading.local):
+    """What the rebuild functions know about the pickle that this thread is loading."""
+
+    # "task": globals and classes carry over between loads. "home": our own globals are used.
+    mode: Literal["plain", "task", "home"] = "plain"
+    message: Any = None
+
+
+_loading = _Loading()
+
+
+class _Step:
+    """A call that is made when the pickle loads. `trail` names the variables that led to it."""
+
+    __slots__ = ("call", "trail")
+
+    def __init__(self, func: Callable[..., Any], *args: Any) -> None:
+        self.call = func, args
+        self.trail: tuple[str, ...] | None = None
+
+
+class Pickler(pickle.Pickler):
+    """A pickler that sends by value whatever a child could not import.
+
+    That covers lambdas, closures, and functions and classes that are local or come from
+    `__main__`, a notebook or a module loaded by path. Plain `pickle.loads` reads the output.
+    `dump` raises PicklingError for what cannot travel, and names the variable that led to it.
+    """
+
+    _trail: tuple[str, ...] = ()
+    _last: object = None
+    _probing = False
+    _home: str | None = None  # The token of a receiver that needs no copy of its own globals.
+
+    def __init__(
+        self, file: SupportsWrite[bytes], protocol: int | None = None, *args: Any, **kwargs: Any
+    ) -> None:
+        protocol = 5 if protocol is None or protocol < 0 else protocol
+        super().__init__(file, protocol, *args, **kwargs)
+        self._protocol = protocol
+        self._reducers: dict[type, _Reducer | None] = {}
+        self._stand_ins: dict[int, tuple[object, Any]] = {}
+
+    def dump(self, obj: Any) -> None:
+        """Write `obj` to the file."""
+        try:
+            super().dump(obj)
+        except RecursionError:
+            raise pickle.PicklingError("cannot pickle an object nested this deeply") from None
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:
+            path = "".join(f", reached through {name}" for name in reversed(self._trail))
+            culprit = f"{type(self._last).__module__}.{type(self._last).__qualname__}"
+            raise pickle.PicklingError(f"cannot pickle a {culprit} object{path}: {error}") from error
+
+    def reducer_override(self, obj: Any) -> Any:
+        """Choose how `obj` travels; `pickle` calls this for all but the simplest types."""
+        kind = type(obj)
+        if kind is _Step:
+            self._trail = self._trail if obj.trail is None else obj.trail
+            return obj.call
+        self._last = obj
+        try:
+            reducer = self._reducers[kind]
+        except KeyError:
+            reducer = self._reducers[kind] = _EXACT_REDUCERS.get(kind) or self._choose(kind)
+        return NotImplemented if reducer is None else reducer(self, obj)
+
+    def _choose(self, kind: type) -> _Reducer | None:
+        if kind in getattr(self, "dispatch_table", copyreg.dispatch_table):
+            return None
+        if issubclass(kind, type):
+            return _reduce_class
+        if "enum" in sys.modules and issubclass(kind, sys.modules["enum"].Enum):
+            return None if _findable(kind) else _reduce_member
+        if kind in map(type, _streams().values()):
+            return _reduce_stream
+        for base in kind.__mro__:
+            module = str(base.__module__)
+            if reducer := _REDUCERS.get((module, base.__name__)):
+                return reducer
+            if module != "builtins" and {"__reduce__", "__reduce_ex__"} & vars(base).keys():
+                return None
+        return _reduce_sentinel if kind.__module__ in ("dataclasses", "functools") else None
+
+    def _stand_in(self, obj: object, make: Callable[[Any, Any], _T]) -> _T:
+        """Return the one step that makes `obj`'s shell, however often it is asked for."""
+        if id(obj) not in self._stand_ins:
+            self._stand_ins[id(obj)] = obj, make(self, obj)
+        stand_in: _T = self._stand_ins[id(obj)][1]
+        return stand_in
+
+    def _step(self, label: str, func: Callable[..., Any], *args: Any) -> _Step:
+        step = _Step(func, *args)
+        step.trail = (*self._trail, label)
+        return step
+
+    def _filled(self, shell: _Step, steps: list[Any]) -> tuple[Any, ...]:
+        """Return the reduction that makes `shell` and then takes the steps."""
+        last = _Step(_first, None)
+        last.trail = self._trail
+        return (*shell.call, [*steps, last], None, None, _first)
+
+    def _reduce_values(self, array: _Array) -> Any:
+        layout = _layout(array)
+        data = _raw_bytes(array, layout[2])
+        buffer = pickle.PickleBuffer(data) if self._protocol >= 5 else bytes(data)
+        return _rebuild_array, (buffer, *layout)
+
+    def _portable(self, value: object) -> object:
+        """Return `value`, or its repr if it cannot travel."""
+        if self._probing:  # It will travel one way or the other.
+            return None
+        if not _is_plain(value):
+            probe = Pickler(io.BytesIO())
+            probe._probing = True
+            try:
+                probe.dump(value)
+            except Exception:
+                return repr(value)
+        return value
+
+
+def dumps(obj: Any, protocol: int | None = None) -> bytes:
+    """Pickle `obj` with `Pickler`. Shared arrays are stored as their values."""
+    stream = io.BytesIO()
+    Pickler(stream, protocol).dump(obj)
+    return stream.getvalue()
+
+
+def loads(data: ReadableBuffer) -> Any:
+    """Unpickle `data`. That can run any code, so load only what you trust."""
+    try:
+        return pickle.loads(data)
+    except EOFError as error:
+        raise pickle.UnpicklingError("the pickle data was truncated") from error
+
+
+def _first(value: _T, *_: object) -> _T:
+    return value
+
+
+def _is_plain(value: Any) -> bool:
+    """Tell whether `value` loads without running anybody's code."""
+    kind = type(value)
+    if kind in _CONTAINERS:
+        values = value.values() if kind is dict else ()
+        return _ATOMS.issuperset(map(type, itertools.chain(value, values)))
+    return kind in _ATOMS
+
+
+def _native(kind: Any, name: str) -> Any:
+    """Return the built-in method that `kind` inherits, past any override written in Python."""
+    built_in = types.BuiltinFunctionType, types.WrapperDescriptorType
+    while not isinstance(vars(kind).get(name), built_in):
+        kind = kind.__base__
+    return vars(kind)[name]
+
+
+# ---- What the child can import
+
+
+def _take_name(name: str, module: types.ModuleType | None = None) -> None:
+    """Make this file's functions and classes known as module `name`."""
+    for value in list(globals().values()):
+        if isinstance(value, type | types.FunctionType) and value.__module__ == __name__:
+            value.__module__ = name
+    globals()["__name__"] = name
+    if module is None:
+        module = types.ModuleType(name)
+        vars(module).update(globals())
+    sys.modules[name] = module
+
+
+@functools.cache
+def _own_name() -> str:
+    """Return the name under which pickles find this file, even if it was loaded by path."""
+    package = __name__.rpartition(".")[0]
+    reachable = not package or _importable(package)
+    if not reachable or getattr(sys.modules.get(__name__), "_BYTECODE", None) is not _BYTECODE:
+        name = __name__.replace(".", "_")
+        while name in sys.modules:
+            name += "_"
+        _take_name(name)
+    return __name__
+
+
+def _importable(name: str) -> bool:
+    """Tell whether a fresh interpreter on our path would import this module as we have it."""
+    module = sys.modules.get(name)
+    if module is None or name == "__main__":
+        return False
+    attrs = getattr(module, "__dict__", {})
+    if attrs.get("_BYTECODE") is _BYTECODE:
+        return True
+    try:
+        folder = os.getcwd() if "" in sys.path else ""
+    except OSError:
+        folder = ""
+    return _LEDGER not in attrs and _finders_have(name, attrs.get("__file__"), folder, *sys.path)
+
+
+@functools.lru_cache(maxsize=1024)
+def _finders_have(name: str, file: str | None, *_search_path: str) -> bool:
+    package = name.rpartition(".")[0]
+    if package and not _importable(package):
+        return False
+    if name in sys.stdlib_module_names or (package and file is None):
+        return True  # Extensions make submodules that no finder knows.
+    path = getattr(sys.modules[package], "__path__", []) if package else None
+    for finder in sys.meta_path:
+        with contextlib.suppress(Exception):
+            if spec := finder.find_spec(name, path):
+                if not (file and spec.origin and spec.has_location):
+                    return True
+                return os.path.realpath(spec.origin) == os.path.realpath(file)
+    # A package may put a module of another name among its own, as `os` does with `os.path`.
+    return bool(package) and sys.modules[name].__name__ != name
+
+
+def _findable(obj: Any) -> bool:
+    """Tell whether the child gets `obj` by importing its module and looking up its name."""
+    module = getattr(obj, "__module__", None)
+    if module == __name__:
+        module = _own_name()
+    if not isinstance(module, str) or not _importable(module):
+        return False
+    found: Any = sys.modules[module]
+    for part in (getattr(obj, "__qualname__", None) or obj.__name__).split("."):
+        found = getattr(found, part, None)
+    return found is obj
+
+
+def _rebuild_import(name: str) -> types.ModuleType:
+    __import__(name)
+    return sys.modules[name]
+
+
+# ---- Modules and globals
+
+
+class _Ledger:
+    """Marks a module as a stand-in for another process's globals, and guards the child's own."""
+
+    shared: dict[Any, types.ModuleType] = {}  # noqa: RUF012 (the stand-ins that tasks share)
+
+    def __init__(self, key: tuple[str, str, int, bool]) -> None:
+        self.key = key
+        self.arrived: dict[str, Any] = {}
+        self.owned: set[str] = set()
+
+    def admit(self, variables: dict[str, Any], name: str, value: Any) -> None:
+        if name in variables and variables[name] is not self.arrived.get(name, _MISSING):
+            self.owned.add(name)  # It was rebound here.
+        if name not in self.owned:
+            variables[name] = self.arrived[name] = value
+
+
+def _keep_arrivals() -> None:
+    """Make the globals and classes that have arrived so far this process's own."""
+    for module in _Ledger.shared.values():
+        ledger = vars(module)[_LEDGER]
+        ledger.owned.update(ledger.arrived)
+    for identity in list(_Identity.by_id.values()):
+        identity.follows_sender = False
+
+
+def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
+    if variables is globals():
+        return _Step(_rebuild_import, _own_name())
+    name = str(variables.get("__name__"))
+    for known in getattr(variables.get("__spec__"), "name", name), name:
+        if getattr(sys.modules.get(known), "__dict__", None) is variables and _importable(known):
+            return _Step(_rebuild_import, known)
+    listed = getattr(sys.modules.get(name), "__dict__", None) is variables
+    key = _PROCESS_TOKEN, name, id(variables), listed
+    basics = {k: variables[k] for k in ("__name__", "__file__", "__package__") if k in variables}
+    if "__path__" in variables:
+        basics["__path__"] = list(variables["__path__"])
+    package = sys.modules.get(name.rpartition(".")[0])  # Relative imports start from it.
+    outer = pickler._stand_in(vars(package), _namespace_shell) if package else None
+    key = variables[_LEDGER].key if _LEDGER in variables else key
+    return _Step(_rebuild_namespace, key, basics, outer)
+
+
+def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> types.ModuleType:
+    process, name, _, listed = key
+    if _loading.mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
+        return sys.modules[name]
+    if _loading.mode == "task" and key in _Ledger.shared:
+        return _Ledger.shared[key]
+    module = types.ModuleType(name)
+    vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_LEDGER: _Ledger(key)})
+    if _loading.mode == "task":
+        _Ledger.shared[key] = module
+        if listed and (name == "__main__" or name not in sys.modules):
+            sys.modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
+    return module
+
+
+def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner: str) -> list[_Step]:
+    """Return the steps that bring the named globals along, if the receiver needs them."""
+    shell = pickler._stand_in(variables, _namespace_shell)
+    func, (key, *_) = shell.call
+    if func is _rebuild_import or (key[0] == pickler._home and key[3]):
+        return []
+    values = {name: variables[name] for name in names if name in variables}
+    plain = {name: values.pop(name) for name in list(values) if _is_plain(values[name])}
+    steps = [_Step(_fill_globals, shell, plain)] if plain else []
+    # Instances come last: loading one may run code that needs the others.
+    for name in sorted(values, key=lambda name: not _is_definition(values[name])):
+        label = f"the global {name!r} of {owner}"
+        steps.append(pickler._step(label, _fill_globals, shell, {name: values[name]}))
+    return steps
+
+
+def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+    if ledger := vars(module).get(_LEDGER):  # Our real globals have none, and stay as they are.
+        for name, value in values.items():
+            ledger.admit(vars(module), name, value)
+
+
+def _is_definition(value: object) -> bool:
+    kinds = type, types.ModuleType, types.FunctionType, staticmethod, classmethod, property
+    return issubclass(type(value), kinds)
+
+
+def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
+    if _importable(module.__name__) and sys.modules[module.__name__] is module:
+        return _rebuild_import, (module.__name__,)
+    variables = vars(module)
+    names = [name for name in variables if not name.startswith("__") or name == "__all__"]
+    shell = _Step(_first, pickler._stand_in(variables, _namespace_shell))
+    return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
+
+
+def _submodules(values: Iterable[object], attributes: frozenset[str]) -> Iterator[object]:
+    """Yield the loaded submodules that code with these attribute names could reach."""
+    for value in values:
+        if issubclass(type(value), types.ModuleType) and "__path__" in vars(value):
+            names = (f"{vars(value)['__name__']}.{attribute}" for attribute in sorted(attributes))
+            found = [sys.modules[name] for name in names if name in sys.modules]
+            found = [module for module in found if module.__name__ > vars(value)["__name__"]]
+            yield from found
+            yield from _submodules(found, attributes)
+
+
+def _annotation_names(annotations: Iterable[Any], variables: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the globals that string annotations name, as far as they hold types or modules."""
+    for annotation in annotations:
+        text = getattr(annotation, "__forward_arg__", annotation)
+        if isinstance(text, str):
+            for name in "".join(c if c.isalnum() or c == "_" else " " for c in text).split():
+                value = variables.get(name)
+                is_alias = type(value).__module__ in ("typing", "types")
+                if is_alias or isinstance(value, type | types.ModuleType):
+                    yield name
+        elif isinstance(arguments := getattr(annotation, "__args__", None), tuple):
+            yield from _annotation_names(arguments, variables)
+
+
+# ---- Functions
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_used(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Return the globals that `code` and the code inside it read, and all the names in them."""
+    import dis
+
+    reads = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"
+    used = [step.argval for step in dis.get_instructions(code) if step.opname in reads]
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            used += _names_used(constant)[0]
+            names |= _names_used(constant)[1]
+    return tuple(dict.fromkeys(used)), frozenset(names)
+
+
+def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
+    # A notebook's cells are in no file; their lines exist only in this cache.
+    entry = getattr(sys.modules.get("linecache"), "cache", {}).get(code.co_filename, ())
+    source = entry if len(entry) == 4 and entry[1] is None else None
+    return _rebuild_code, (sys.hexversion >> 16, marshal.dumps(code), source)
+
+
+def _rebuild_code(version: int, data: bytes, source: Any) -> types.CodeType:
+    if version != sys.hexversion >> 16:
+        raise pickle.UnpicklingError(f"this code needs Python {version >> 8}.{version & 255}")
+    code: types.CodeType = marshal.loads(data)
+    if source:
+        import linecache
+
+        linecache.cache.setdefault(code.co_filename, source)
+    return code
+
+
+def _cell_shell(pickler: Pickler, cell: types.CellType) -> _Step:
+    return _Step(_rebuild_cell)
+
+
+def _cell_steps(pickler: Pickler, cell: types.CellType, label: str) -> list[_Step]:
+    shell = pickler._stand_in(cell, _cell_shell)
+    try:
+        return [pickler._step(label, setattr, shell, "cell_contents", cell.cell_contents)]
+    except ValueError:  # It is empty.
+        return []
+
+
+def _reduce_cell(pickler: Pickler, cell: types.CellType) -> Any:
+    shell = _Step(_first, pickler._stand_in(cell, _cell_shell))
+    return pickler._filled(shell, _cell_steps(pickler, cell, "a cell"))
+
+
+def _rebuild_cell(*contents: object) -> types.CellType:
+    return types.CellType(*contents)
+
+
+def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
+    code = func.__code__
+    cells = [pickler._stand_in(cell, _cell_shell) for cell in func.__closure__ or ()]
+    if "__classdict__" in code.co_freevars:  # Lazy annotations see the class body through it.
+        cells[code.co_freevars.index("__classdict__")] = _Step(_rebuild_cell, {})
+    namespace = pickler._stand_in(func.__globals__, _namespace_shell)
+    return _Step(_rebuild_function, code, namespace, func.__name__, tuple(cells))
+
+
+def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
+    if func.__globals__ is globals() and globals().get(func.__name__) is func:
+        _own_name()
+        return NotImplemented
+    if _findable(func):
+        return NotImplemented
+    shell, variables = pickler._stand_in(func, _function_shell), func.__globals__
+    owner, (used, names) = f"{func.__qualname__}()", _names_used(func.__code__)
+    attrs = _function_attributes(func)
+    lazy = getattr(attrs.get("__annotate__"), "__code__", None)
+    annotations = lazy.co_consts if lazy else attrs.get("__annotations__", {}).values()
+    used += tuple(_annotation_names(annotations, variables))
+    if variables.get(func.__name__) is func:
+        used += (func.__name__,)
+    steps: list[Any] = _global_steps(pickler, variables, used, owner)
+    values = [*map(variables.get, used), *(func.__defaults__ or ())]
+    for index, name in enumerate(func.__code__.co_freevars):
+        cell = (func.__closure__ or ())[index]
+        if name == "__classdict__":
+            body = {key: value for key, value in cell.cell_contents.items() if key in names}
+            steps.append(_Step(setattr, shell.call[1][3][index], "cell_contents", body))
+        else:
+            steps += _cell_steps(pickler, cell, f"the closure variable {name!r} of {owner}")
+            values += gc.get_referents(cell)
+    steps += _submodules(values, names)
+    steps.append(pickler._step(f"a default or attribute of {owner}", _fill_attributes, shell, attrs))
+    return pickler._filled(_Step(_first, shell), steps)
+
+
+def _function_attributes(func: types.FunctionType) -> dict[str, Any]:
+    lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail, so it travels as code.
+    optional = "__defaults__", "__kwdefaults__", "__dict__", "__type_params__"
+    optional += ("__annotate__" if lazy else "__annotations__",)  # type: ignore[assignment]
+    attrs = {name: value for name in optional if (value := getattr(func, name, None))}
+    return {name: getattr(func, name) for name in ("__module__", "__qualname__", "__doc__")} | attrs
+
+
+def _rebuild_function(code: types.CodeType, module: Any, name: str, cells: Any) -> Any:
+    return types.FunctionType(code, vars(module), name, None, cells)
+
+
+def _fill_attributes(obj: object, attrs: dict[str, Any]) -> None:
+    for name, value in attrs.items():
+        setattr(obj, name, value)
+
+
+def _reduce_method(pickler: Pickler, method: types.MethodType) -> Any:
+    obj, name = method.__self__, getattr(method, "__name__", "")
+    owner = obj if isinstance(obj, type) else type(obj)
+    if _findable(owner):
+        found = getattr(owner, name, None)
+        if getattr(found, "__func__", found) is method.__func__:
+            return _rebuild_method, (owner, name, obj)
+    return types.MethodType, (method.__func__, obj)
+
+
+def _rebuild_method(owner: type, name: str, obj: object) -> types.MethodType:
+    found = getattr(owner, name)
+    return types.MethodType(getattr(found, "__func__", found), obj)
+
+
+def _reduce_lru_cache(pickler: Pickler, wrapper: Any) -> Any:
+    if _findable(wrapper):
+        return NotImplemented
+    return _rebuild_lru_cache, (wrapper.__wrapped__, wrapper.cache_parameters()), vars(wrapper)
+
+
+def _rebuild_lru_cache(func: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(func)
+
+
+# ---- Classes
+
+
+class _Identity:
+    """Lets a class or type variable that travels by value be the same object when it returns."""
+
+    by_id: dict[int, _Identity] = {}  # noqa: RUF012 (a metaclass may redefine hashing)
+    by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+
+    def __init__(self, obj: object, token: str, *, foreign: bool) -> None:
+        self.token, self.complete, self.follows_sender = token, not foreign, foreign
+        self._ref = weakref.ref(obj, functools.partial(self.by_id.pop, id(obj)))
+        self.by_token[token] = obj
+
+    @classmethod
+    def token_of(cls, obj: object) -> str:
+        known = cls.by_id.get(id(obj)) or cls(obj, os.urandom(16).hex(), foreign=False)
+        return cls.by_id.setdefault(id(obj), known).token
+
+    @classmethod
+    def accepts_changes(cls, obj: object) -> bool:
+        identity = cls.by_id[id(obj)]
+        return not identity.complete or (identity.follows_sender and _loading.mode == "task")
+
+
+def _rebuild_once(token: str, make: Callable[..., Any], *args: Any) -> Any:
+    obj = _Identity.by_token.get(token)
+    if obj is None:
+        made = make(*args)
+        obj = _Identity.by_token.setdefault(token, made)  # Another thread may have been quicker.
+        _Identity.by_id.setdefault(id(obj), _Identity(obj, token, foreign=True))
+    return obj
+
+
+def _identify_classes() -> None:
+    """Give every class without an importable name its token, so that a fork knows it too."""
+    found, importable = {id(object): object}, functools.cache(_importable)
+    todo: list[type] = [object]
+    while todo:
+        for cls in type.__subclasses__(todo.pop()):
+            if id(cls) not in found:
+                found[id(cls)] = cls
+                todo.append(cls)
+                module = vars(cls).get("__module__")
+                listed = sys.modules.get(module) if isinstance(module, str) else None
+                named = getattr(listed, "__dict__", {}).get(cls.__name__) is cls
+                if isinstance(module, str) and not (named and importable(module)):
+                    _Identity.token_of(cls)
+
+
+def _reduce_class(pickler: Pickler, cls: type) -> Any:
+    if _findable(cls):
+        return NotImplemented
+    heap_type, immutable = 1 << 9, 1 << 8
+    if not cls.__flags__ & heap_type or cls.__flags__ & immutable:  # It was written in C.
+        names = [name for name, value in vars(types).items() if value is cls and name[0] != "_"]
+        return (getattr, (types, names[0])) if names else NotImplemented
+    body = {name: value for name, value in vars(cls).items() if not _comes_with(cls, name, value)}
+    blank = dict.fromkeys(body) | {"__qualname__": cls.__qualname__, "__module__": cls.__module__}
+    if "__slots__" in body:
+        blank["__slots__"] = body["__slots__"]
+    token = _Identity.token_of(cls)
+    shell = _Step(_rebuild_once, token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank)
+    steps = _class_steps(pickler, cls, body)
+    if variables := getattr(sys.modules.get(cls.__module__), "__dict__", None):
+        annotations = body.get("__annotations__")
+        used = list(_annotation_names(getattr(annotations, "values", tuple)(), variables))
+        used += [cls.__name__] * (variables.get(cls.__name__) is cls)
+        steps += _global_steps(pickler, variables, used, cls.__qualname__)
+    virtual = [ref() for ref in _abc._get_dump(cls)[0]] if "_abc_impl" in vars(cls) else []
+    steps.append(_Step(_finish_class, cls, [kind for kind in virtual if kind is not None]))
+    return pickler._filled(shell, steps)
+
+
+def _comes_with(cls: type, name: str, value: Any) -> bool:
+    """Tell whether making the class makes this attribute too."""
+    if type(value) in (types.MemberDescriptorType, types.GetSetDescriptorType):
+        return value.__objclass__ is cls or name in ("__dict__", "__weakref__")
+    return name in ("_abc_impl", "__slotnames__")
+
+
+def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Step]:
+    """Return the steps that fill a class, in the order that lets its instances load soonest."""
+
+    def urgency(name: str) -> tuple[bool, ...]:  # `cls[T]` needs `__parameters__`.
+        return name != "__parameters__", not _is_definition(body[name]), not name.startswith("__")
+
+    plain = {name: value for name, value in body.items() if _is_plain(value)}
+    # A method's globals may hold an instance, whose loading calls other methods.
+    early = {}
+    for name, value in body.items():
+        func = value.__func__ if type(value) is staticmethod else value
+        if type(func) is types.FunctionType and not _findable(func):
+            shell = pickler._stand_in(func, _function_shell)
+            early[name] = shell if func is value else _Step(staticmethod, shell)
+    steps = [_Step(_fill_class, cls, plain), _Step(_prime_class, cls, early)]
+    for name in sorted((name for name in body if name not in plain), key=urgency):
+        label = f"the attribute {name!r} of {cls.__qualname__}"
+        steps.append(pickler._step(label, _fill_class, cls, {name: body[name]}))
+    return steps
+
+
+class _ClassCatcher:
+    """Takes a class out of `type.__new__` just before `__init_subclass__` would run again."""
+
+    caught: Any = None
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.caught = owner
+        raise RuntimeError
+
+
+def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[str, Any]) -> Any:
+    catcher = _ClassCatcher()
+    try:
+        _native(meta, "__new__")(meta, name, bases, {**blank, "<catcher>": catcher})
+    except RuntimeError:
+        if catcher.caught is None:
+            raise
+    cls, catcher.caught = catcher.caught, None
+    for extra in {"<catcher>", "__hash__"} & vars(cls).keys() - blank.keys():
+        _native(meta, "__delattr__")(cls, extra)
+    _native(meta, "__init__")(cls, name, bases, blank)
+    if issubclass(meta, sys.modules["abc"].ABCMeta):
+        _abc._abc_init(cls)
+    return cls
+
+
+def _prime_class(cls: type, shells: dict[str, Any]) -> None:
+    if not _Identity.by_id[id(cls)].complete:
+        _fill_class(cls, {name: shell for name, shell in shells.items() if not vars(cls)[name]})
+
+
+def _fill_class(cls: type, attrs: dict[str, Any]) -> None:
+    if _Identity.accepts_changes(cls):
+        meta, assign = type(cls), _native(type(cls), "__setattr__")
+        for name, value in attrs.items():
+            hook = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
+            if hasattr(type(hook), "__set__") and name != "__abstractmethods__":
+                # Assigning would call the metaclass's descriptor. The second line clears caches.
+                gc.get_referents(vars(cls))[0][name] = value
+                assign(cls, "__qualname__", cls.__qualname__)
+            else:
+                assign(cls, name, value)
+
+
+def _finish_class(cls: type, virtual_subclasses: list[type]) -> None:
+    if _Identity.accepts_changes(cls):
+        for subclass in virtual_subclasses:
+            _abc._abc_register(cls, subclass)
+        _Identity.by_id[id(cls)].complete = True
+
+
+def _reduce_member(pickler: Pickler, member: Any) -> Any:
+    """Reduce a member of an enum that travels by value, and so may not be complete yet."""
+    base = _native(type(member), "__new__").__self__
+    if hasattr(base, "__getnewargs__"):
+        args = base.__getnewargs__(member)
+    else:
+        args = () if base is object else base.__reduce__(member)[1]
+    shell = _Step(_rebuild_member, type(member), member._name_, member._value_, args)
+    return (*shell.call, vars(member), None, None, _fill_member)
+
+
+def _rebuild_member(cls: Any, name: str | None, value: Any, args: tuple[Any, ...]) -> Any:
+    if _Identity.by_id[id(cls)].complete:
+        return cls._member_map_[name] if name in cls._member_map_ else cls(value)
+    member = _native(cls, "__new__")(cls, *args)
+    vars(member).update(_name_=name, _value_=value)
+    return member
+
+
+def _fill_member(member: Any, attrs: dict[str, Any]) -> None:
+    if _Identity.accepts_changes(type(member)):
+        vars(member).update(attrs)
+
+
+def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
+    """Reduce a type variable or NewType, which `pickle` would look up by name."""
+    if id(obj) in pickler._stand_ins:  # It is a parameter of an alias, which makes its own.
+        return pickler._stand_ins[id(obj)][1].call
+    if _findable(obj):
+        return NotImplemented
+    args = (obj.__supertype__,) if hasattr(obj, "__supertype__") else ()
+    args += getattr(obj, "__constraints__", ())
+    flags = "bound", "covariant", "contravariant", "infer_variance"
+    options = {flag: value for flag in flags if (value := getattr(obj, f"__{flag}__", None))}
+    if options.get("bound") is type(None):
+        del options["bound"]
+    if hasattr(obj, "has_default") and obj.has_default():
+        options["default"] = obj.__default__
+    make = functools.partial(type(obj), obj.__name__, *args, **options)
+    return _rebuild_once, (_Identity.token_of(obj), _rebuild_typing_name, make, obj.__module__)
+
+
+def _rebuild_typing_name(make: Callable[[], Any], module: str) -> Any:
+    obj = make()
+    obj.__module__ = module
+    return obj
+
+
+def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
+    """Reduce a `type` statement's alias. Only that statement makes one that can refer to itself."""
+    if _findable(alias):
+        return NotImplemented
+    stars = {"TypeVarTuple": "*", "ParamSpec": "**"}
+    params = [stars.get(type(p).__name__, "") + p.__name__ for p in alias.__type_params__]
+    box: list[Any] = []
+    shell = _Step(_rebuild_alias, alias.__module__, alias.__name__, params, box)
+    for index, param in enumerate(alias.__type_params__):
+        own = _Step(getattr, shell, "__type_params__")
+        pickler._stand_ins[id(param)] = param, _Step(tuple.__getitem__, own, index)
+    return pickler._filled(_Step(_first, shell), [_Step(list.append, box, alias.__value__)])
+
+
+def _rebuild_alias(module: str, name: str, params: list[str], box: list[Any]) -> Any:
+    variables = {"__name__": module, "__box__": box}
+    exec(f"type {name}{'[' + ', '.join(params) + ']' if params else ''} = __box__[0]", variables)
+    return variables[name]
+
+
+def _reduce_forward_ref(pickler: Pickler, ref: Any) -> Any:
+    options = {"module": ref.__forward_module__, "is_class": ref.__forward_is_class__}
+    return functools.partial(type(ref), **options), (ref.__forward_arg__,)
+
+
+# ---- Exceptions, arrays and other objects that `pickle` gets wrong
+
+
+def _reduce_exception(pickler: Pickler, error: Any) -> Any:
+    """Reduce an exception without its `__init__`. A part that cannot travel becomes its repr."""
+    portable = pickler._portable
+    fields: list[tuple[Any, Any]] = [(vars(BaseException)["args"], tuple(map(portable, error.args)))]
+    for base in type(error).__mro__[:-1]:
+        built_in = base.__module__ == "builtins"
+        for name, field in vars(base).items():
+            is_field = type(field) is types.MemberDescriptorType or name == "characters_written"
+            # AttributeError.obj may be any huge object, and a group's fields go to `__new__`.
+            if is_field and not (built_in and name in ("obj", "message", "exceptions")):
+                with contextlib.suppress(AttributeError):
+                    if (value := field.__get__(error)) is not None or not built_in:
+                        fields.append((field, portable(value)))
+    if type(error).__getstate__ is not object.__getstate__:
+        state = error.__getstate__()
+    else:
+        state = {name: portable(value) for name, value in vars(error).items()}
+    args = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
+    return _rebuild_exception, (type(error), args), (fields, state), None, None, _fill_exception
+
+
+def _rebuild_exception(kind: type, args: tuple[Any, ...]) -> Any:
+    return _native(kind, "__new__")(kind, *args)
+
+
+def _fill_exception(error: Any, parts: tuple[list[tuple[Any, Any]], Any]) -> None:
+    fields, state = parts
+    for field, value in fields:
+        field.__set__(error, value)
+    if type(error).__setstate__ is BaseException.__setstate__:
+        vars(error).update(state or {})
+    else:
+        error.__setstate__(state)
+
+
+def _reduce_array(pickler: Pickler, array: _Array) -> Any:
+    import numpy
+
+    if type(array) not in (numpy.ndarray, numpy.memmap):
+        plain, state = numpy.asarray(array), object.__getstate__(array)
+        if type(array).__setstate__ is not numpy.ndarray.__setstate__:
+            return NotImplemented
+        return numpy.ndarray.view, (plain, type(array)), state, None, None, _fill_state
+    if array.dtype.hasobject or not array.itemsize:
+        return numpy.asarray(array).__reduce__()
+    return pickler._reduce_values(numpy.asarray(array))
+
+
+def _layout(array: _Array) -> tuple[tuple[int, ...], Any, Literal["C", "F"]]:
+    dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype  # Quicker to pickle.
+    return array.shape, dtype, "F" if array.flags.fnc else "C"
+
+
+def _raw_bytes(array: _Array, order: Literal["C", "F"]) -> memoryview:
+    import numpy
+
+    return numpy.frombuffer(array.ravel(order), "u1").data if array.size else memoryview(b"")
+
+
+def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
+    import numpy
+
+    array: _Array = numpy.ndarray(shape, dtype, data if len(memoryview(data)) else None, order=order)
+    return array if array.flags.behaved else array.copy(order)
+
+
+def _fill_state(obj: object, state: Any) -> None:
+    attrs, slots = state if isinstance(state, tuple) else (state, {})
+    if attrs:
+        vars(obj).update(attrs)
+    _fill_attributes(obj, slots)
+
+
+def _reduce_descriptor(pickler: Pickler, obj: Any) -> Any:
+    state: Any = object.__getstate__(obj)
+    args: tuple[Any, ...]
+    if isinstance(obj, property):
+        base, args = property, (obj.fget, obj.fset, obj.fdel, obj.__doc__)
+    elif isinstance(obj, functools.cached_property):
+        base, args = functools.cached_property, (obj.func,)  # type: ignore[assignment]
+        state = {name: value for name, value in state.items() if name != "lock"}
+    else:
+        base, args = _native(type(obj), "__new__").__self__, (obj.__func__,)
+    return _rebuild_descriptor, (type(obj), base, *args), state
+
+
+def _rebuild_descriptor(kind: type, base: Any, *args: Any) -> Any:
+    obj = base.__new__(kind, *args)
+    base.__init__(obj, *args)
+    return obj
+
+
+def _reduce_weak_dict(pickler: Pickler, mapping: Any) -> Any:
+    return type(mapping), (), None, None, iter(list(mapping.items()))
+
+
+def _reduce_weak_ref(pickler: Pickler, ref: Any) -> Any:
+    target = ref()
+    return (weakref.ref, (set(),)) if target is None else (type(ref), (target,))
+
+
+def _reduce_memoryview(pickler: Pickler, view: memoryview) -> Any:
+    data = view.tobytes() if view.readonly else bytearray(view)
+    _rebuild_memoryview(data, view.format, view.shape)  # An exotic format fails in the sender.
+    return _rebuild_memoryview, (data, view.format, view.shape)
+
+
+def _rebuild_memoryview(data: bytes | bytearray, code: Any, shape: Any) -> Any:
+    return memoryview(data).cast(code, shape) if data else memoryview(data).cast(code)
+
+
+def _streams() -> dict[str, object]:
+    names = "stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__"
+    return {name: getattr(sys, name, None) for name in names}
+
+
+def _reduce_stream(pickler: Pickler, stream: object) -> Any:
+    names = [name for name, value in _streams().items() if value is stream]
+    return (getattr, (sys, names[0])) if names else NotImplemented
+
+
+def _reduce_sentinel(pickler: Pickler, obj: object) -> Any:
+    """Reduce a marker such as `dataclasses.MISSING`, whose module compares it by identity."""
+    module = sys.modules[type(obj).__module__]
+    names = [name for name, value in vars(module).items() if value is obj]
+    return (getattr, (module, names[0])) if names else NotImplemented
+
+
+_EXACT_REDUCERS: dict[type, _Reducer] = {
+    type: _reduce_class,
+    types.FunctionType: _reduce_function,
+    types.MethodType: _reduce_method,
+    types.CodeType: _reduce_code,
+    types.CellType: _reduce_cell,
+    types.GetSetDescriptorType: lambda _, field: (_rebuild_field, (field.__objclass__, field.__name__)),
+    types.MappingProxyType: lambda _, proxy: (types.MappingProxyType, (dict(proxy),)),
+    memoryview: _reduce_memoryview,
+    struct.Struct: lambda _, layout: (struct.Struct, (layout.format,)),
+    weakref.ref: _reduce_weak_ref,
+    weakref.WeakMethod: _reduce_weak_ref,
+}
+
+
+def _rebuild_field(cls: type, name: str) -> Any:
+    return vars(cls)[name]
+
+
+# These also serve subclasses with no pickling of their own. Names spare us importing the types.
+_REDUCERS: dict[tuple[str, str], _Reducer] = {
+    ("builtins", "BaseException"): _reduce_exception,
+    ("builtins", "module"): _reduce_module,
+    ("builtins", "property"): _reduce_descriptor,
+    ("builtins", "classmethod"): _reduce_descriptor,
+    ("builtins", "staticmethod"): _reduce_descriptor,
+    ("builtins", "dict_keys"): lambda _, view: (dict.keys, (dict.fromkeys(view),)),
+    ("builtins", "dict_values"): lambda _, view: (dict.values, (dict(enumerate(view)),)),
+    ("builtins", "dict_items"): lambda _, view: (dict.items, (dict(view),)),
+    ("functools", "cached_property"): _reduce_descriptor,
+    ("functools", "_lru_cache_wrapper"): _reduce_lru_cache,
+    ("weakref", "WeakKeyDictionary"): _reduce_weak_dict,
+    ("weakref", "WeakValueDictionary"): _reduce_weak_dict,
+    ("typing", "NewType"): _reduce_typing_name,
+    ("typing", "ParamSpec"): _reduce_typing_name,
+    ("typing", "TypeVar"): _reduce_typing_name,
+    ("typing", "TypeVarTuple"): _reduce_typing_name,
+    ("typing", "TypeAliasType"): _reduce_alias,
+    ("typing", "ForwardRef"): _reduce_forward_ref,
+    ("annotationlib", "ForwardRef"): _reduce_forward_ref,
+    ("numpy", "ndarray"): _reduce_array,
+}
+
+
+# ==== Shared memory ===============================================================================
+
+_ALIGNMENT = 64
+_LARGE_ARRAY = 64 * 1024  # From here on, recycled shared memory is faster than the socket.
+_MOST_MAPPINGS = 16384  # Linux allows a process 65,530 by default.
+
+
+def _aligned(size: int, unit: int = _ALIGNMENT) -> int:
+    return -(-size // unit) * unit
+
+
+def _inode(file: _File) -> tuple[tuple[int, int], int]:
+    """Return a file's identity, which is the same for all its descriptors, and its size."""
+    status = os.fstat(file.fileno())
+    return (status.st_dev, status.st_ino), status.st_size
+
+
+class _Attachable:
+    """An object that travels only in a message between processes, not through plain `dumps`."""
+
+    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+        raise NotImplementedError
+
+    def __reduce__(self) -> Any:
+        raise pickle.PicklingError(f"{self!r} can be sent to a process, but not stored or copied")
+
+
+class _Segment(_Attachable):
+    """Memory that processes share by reference. It is its arrays' base, and goes with the last."""
+
+    _known: weakref.WeakValueDictionary[object, _Segment] = weakref.WeakValueDictionary()
+
+    def __init__(self, file: _File) -> None:
+        identity, self.size = _inode(file)
+        self.file, self.mapping = file, _Mapping(file, self.size)
+        self.__array_interface__ = self.mapping.__array_interface__
+        self._forget_locks()
+        self._known[identity] = _forks.add(self, "_forget_locks")
+
+    @classmethod
+    def create(cls, size: int, label: str = "taskproc") -> _Segment:
+        _require_posix("shared memory")
+        if size > _physical_memory():  # The kernel would agree, and kill us when we touch it.
+            raise MemoryError(f"cannot share {size:,} bytes, which is more than this machine has")
+        try:
+            return cls(_anonymous_file(max(size, 1), label))
+        except OSError as error:
+            raise _out_of_descriptors() if error.errno == errno.EMFILE else error from None
+
+    @classmethod
+    def adopt(cls, file: _File) -> _Segment:
+        """Return this process's one segment for `file`, and take the descriptor over."""
+        with _forks.lock:
+            segment = cls._known.get(_inode(file)[0])
+            if segment is None:
+                return cls(file)
+            if segment.byte_locks is None:
+                file.close()
+            else:
+                segment.byte_locks.discard(file)
+            return segment
+
+    def _forget_locks(self) -> None:
+        self.byte_locks: _ByteLocks | None = None
+        self.lines: dict[int, Any] = {}
+
+    def view(self, shape: Any, dtype: Any, offset: int = 0, **layout: Any) -> _Array:
+        import numpy
+
+        return numpy.ndarray(shape, dtype, numpy.asarray(self), offset, **layout)
+
+    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+        return _rebuild_segment, (pickler.attach(self.file),)
+
+    def __repr__(self) -> str:
+        return "a shared lock or store"
+
+
+def _rebuild_segment(index: int) -> _Segment:
+    return _Segment.adopt(_loading.message.attached(index))
+
+
+def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writable: bool) -> _Array:
+    array = segment.view(shape, dtype, place[0], strides=place[1])
+    array.flags.writeable = writable
+    return array
+
+
+def _out_of_descriptors() -> OSError:
+    advice = "each shared array and connection holds one; drop some, or raise `ulimit -n`"
+    return OSError(errno.EMFILE, f"this process is at its limit of file descriptors: {advice}")
+
+
+def _segment_of(array: object) -> _Segment | None:
+    while array is not None and type(array) is not _Segment:
+        array = array.obj if type(array) is memoryview else getattr(array, "base", None)
+    return array
+
+
+def shared_zeros(
+    shape: int | Sequence[int], dtype: DTypeLike = float, order: Literal["C", "F"] = "C"
+) -> NDArray[Any]:
+    """Return an array of zeros that is sent by reference: all processes see the same memory.
+
+    It holds one descriptor until its last view is gone. Raises TypeError for object and
+    variable-width dtypes, MemoryError above the machine's memory, OSError at the descriptor limit.
+    """
+    import numpy
+
+    dtype = numpy.dtype(dtype)
+    if dtype.hasobject or not dtype.itemsize:
+        raise TypeError(f"dtype {dtype} cannot be shared: its items are not of one fixed width")
+    count = numpy.broadcast_to(False, shape).size  # Checks the shape, and allocates nothing.
+    return _Segment.create(count * dtype.itemsize).view(shape, dtype, order=order)
+
+
+def as_shared(array: ArrayLike) -> NDArray[Any]:
+    """Return `array` itself if it is shared, and otherwise a shared copy."""
+    import numpy
+
+    if isinstance(array, numpy.ndarray) and is_shared(array):
+        return array
+    array = numpy.asarray(array)
+    shared = shared_zeros(array.shape, array.dtype, _layout(array)[2])
+    shared[...] = array
+    return shared
+
+
+def is_shared(array: object) -> bool:
+    """Tell whether `array` is from `shared_zeros` or `as_shared`, or is a view of such an array."""
+    return _segment_of(array) is not None
+
+
+# A large ordinary array travels in a carrier: memory that the sender fills, lends and uses again.
+# Its first bytes say whether the receiver still uses it, and whether the sender has let it go.
+_IN_USE, _DROPPED, _CARGO = 0, 1, 4096
+
+
+class _Carrier:
+    """The sender's side of a carrier."""
+
+    _pid = 0
+
+    def __init__(self, file: _File, capacity: int) -> None:
+        self.file, self.capacity, self.age = file, capacity, 0
+        self._mapping: _Mapping | None = None
+        self._head = _Mapping(file, _CARGO)
+        self.flags, self._fresh = self._head.bytes(), True
+        self._pid = os.getpid()
+
+    def fill(self, cargo: list[tuple[int, _Array]]) -> None:
+        import numpy
+
+        for offset, array in cargo:
+            order = _layout(array)[2]
+            if self._fresh and array.flags.forc:  # This spares a fault and zeroing for each page.
+                _write_at(self.file, _raw_bytes(array, order), offset)
+                continue
+            if self._mapping is None:
+                self._mapping = _Mapping(self.file, self.capacity, warm=True)
+            memory = numpy.asarray(self._mapping)
+            numpy.ndarray(array.shape, array.dtype, memory, offset, order=order)[...] = array
+        self._fresh = False
+
+    def __del__(self, _getpid: Any = os.getpid, _truncate: Any = os.ftruncate) -> None:
+        if self._pid == _getpid():
+            self.flags[1] = True
+            if not self.flags[0]:  # The receiver's mapping would keep the pages alive.
+                _truncate(self.file.fileno(), 2)
+
+
+class _Spares:
+    """The carriers that one sender may use again."""
+
+    def __init__(self, limit: int = 4) -> None:
+        self._limit = limit
+        self.clear()
+
+    def clear(self) -> None:
+        self._lock = threading.Lock()
+        self.carriers: list[_Carrier] = []
+
+    def grow_older(self, by: int) -> None:
+        """Let go of the carriers that recent messages had no use for."""
+        with self._lock:
+            for carrier in self.carriers:
+                carrier.age += by
+            self.carriers = [kept for kept in self.carriers if kept.age <= 16 * self._limit]
+
+    def load(self, cargo: list[tuple[int, _Array]], size: int) -> _Carrier | None:
+        """Copy the arrays into a carrier, or return None if descriptors or mappings run low."""
+        try:
+            carrier = self._take(size)
+            if carrier is not None:
+                carrier.fill(cargo)
+        except OSError:
+            return None
+        return carrier
+
+    def _take(self, size: int) -> _Carrier | None:
+        with self._lock:
+            fitting = (c for c in reversed(self.carriers) if size <= c.capacity <= 2 * size)
+            if carrier := next((c for c in fitting if not c.flags[_IN_USE]), None):
+                self.carriers.remove(carrier)
+            else:
+                capacity = _aligned(size, 1 << (size.bit_length() - 4))  # Suits similar sizes too.
+                file = _anonymous_file(capacity)
+                if not _can_spare(file) or _Mapping.count > _MOST_MAPPINGS:
+                    return None
+                carrier = _Carrier(file, capacity)
+                _forks.add(self, "clear")
+            carrier.flags[_IN_USE], carrier.age = True, 0
+            self.carriers = [*self.carriers, carrier][-self._limit :]
+            return carrier
+
+
+class _Berth:
+    """The receiver's side of a carrier. It is mapped once, and holds no descriptor."""
+
+    def __init__(self, file: _File, size: int) -> None:
+        self.mapping = _Mapping(file, size)
+        self.flags = self.mapping.bytes()
+        self.private_twin: _Mapping | None = _Mapping(file, size, private=True)
+
+
+class _Berths(dict[object, _Berth]):
+    """One receiver's mapped carriers that no array uses at present."""
+
+    def unload(self, file: _File) -> _Array:
+        """Return the bytes in a carrier, which the sender gets back when they are dropped."""
+        import numpy
+
+        identity, size = _inode(file)
+        with _forks.lock, contextlib.suppress(OSError):
+            berth = self.pop(identity, None)
+            for rank, (key, idle) in enumerate(reversed(list(self.items()))):
+                if idle.flags[_DROPPED] or rank >= 8:
+                    self.pop(key, None)
+            if berth is not None and berth.private_twin is not None:
+                return numpy.asarray(_Loan(berth, self, identity))
+            if "mremap" in _linux and _Mapping.count < _MOST_MAPPINGS:
+                return numpy.asarray(_Loan(_Berth(file, size), self, identity))
+        copy = numpy.empty(size, "u1")
+        for start in range(0, size, 1 << 20):
+            copy.data[start : start + (1 << 20)] = _pread(file.fileno(), 1 << 20, start)
+        _write_at(file, b"\0", _IN_USE)
+        return copy
+
+
+class _Loan:
+    """The base of the arrays that arrived in one carrier."""
+
+    def __init__(self, berth: _Berth, home: _Berths, identity: object) -> None:
+        self._berth, self._home, self._identity = berth, weakref.ref(home), identity
+        self.__array_interface__ = berth.mapping.__array_interface__
+        _forks.add(self, "_make_private", before=True)
+
+    def _make_private(self) -> None:
+        """Keep a fork from sharing our writes. The flags turn private too, so the loan is final."""
+        if twin := self._berth.private_twin:
+            self._berth.private_twin = None
+            self._berth.mapping.replace(twin)
+
+    def __del__(self) -> None:
+        berth, home = self._berth, self._home()
+        if home is not None and berth.private_twin and not berth.flags[1]:
+            home[self._identity] = berth
+        berth.flags[0] = False
+
+
+def _rebuild_cargo(offset: int, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, _loading.message.cargo(), offset, order=order)
+
+
+class _MessagePickler(Pickler):
+    """Pickles for a live receiver: it sets descriptors and large arrays aside."""
+
+    def __init__(self, file: SupportsWrite[bytes], carry: bool) -> None:
+        super().__init__(file)
+        self.files: list[_File] = []
+        self.cargo: list[tuple[int, _Array]] = []
+        self.cargo_end, self._carry = _CARGO, carry
+
+    def attach(self, file: _File) -> int:
+        self.files.append(file)
+        return len(self.files) - 1
+
+    def _choose(self, kind: type) -> _Reducer | None:
+        if issubclass(kind, _Attachable):
+            return lambda pickler, obj: obj._reduce_in_message(pickler)
+        return super()._choose(kind)
+
+    def _reduce_values(self, array: _Array) -> Any:
+        if segment := _segment_of(array):
+            offset = array.__array_interface__["data"][0] - segment.mapping.address
+            place = (offset, array.strides) if array.size else (0, None)
+            return _rebuild_view, (segment, *_layout(array)[:2], place, array.flags.writeable)
+        if not self._carry or array.nbytes < _LARGE_ARRAY:
+            return super()._reduce_values(array)
+        offset, self.cargo_end = self.cargo_end, self.cargo_end + _aligned(array.nbytes)
+        self.cargo.append((offset, array))
+        return _rebuild_cargo, (offset, *_layout(array))
+
+
+# ==== Connection ==================================================================================
+#
+# A frame is a header, a payload, and then one byte for each batch of descriptors.
+#
+# KeyboardInterrupt can come between a call and the storing of its result. So the bytes and counts
+# of socket calls are stored by C code, as in `counts.extend(map(send, ...))`, and any thread can
+# take up a half-moved frame from what was stored.
+
+_HEADER = struct.Struct("<BIqQ")  # Kind, number of descriptors, request number, payload size.
+_DATA, _CALL, _KEEP, _METHOD, _VALUE, _ERROR, _UPCALL, _EXIT = range(8)
+
+
+class _Outgoing:
+    """A frame to send. It holds copies of its contents, and can be sent to several receivers."""
+
+    __slots__ = ("files", "number", "parts")
+
+    def __init__(self, parts: Sequence[Any], files: Sequence[_File] = (), number: int = 0) -> None:
+        self.parts, self.files, self.number = parts, files, number
+
+    def write(self, sock: _Socket, counts: list[int]) -> bool:
+        """Send what the socket takes, noting it in `counts`. Return whether all is out."""
+        end = 0
+        try:
+            for part in self.parts:
+                start, end = end, end + len(part)
+                while (done := sum(counts)) < end:
+                    counts[:] = [done]
+                    rest = part if done == start else memoryview(part)[done - start :][: 1 << 24]
+                    counts.extend(map(sock.send, [rest], [_SEND_FLAGS]))
+            while self.files and (done := (sum(counts) - end) * _FILES_PER_BATCH) < len(self.files):
+                sock.send_files(self.files[done : done + _FILES_PER_BATCH], counts)
+        except BlockingIOError:
+            return False
+        return True
+
+
+def _encode(
+    obj: object, spares: _Spares | None, kind: int = _DATA, number: int = 0, home: str | None = None
+) -> _Outgoing:
+    """Pickle `obj` into a frame. Without `spares`, large arrays go through the socket."""
+    stream = io.BytesIO()
+    stream.seek(_HEADER.size)
+    pickler = _MessagePickler(stream, carry=spares is not None and not _WINDOWS)
+    pickler._home = home
+    pickler.dump(obj)
+    if spares is not None and pickler.cargo:
+        spares.grow_older(8)
+        if (carrier := spares.load(pickler.cargo, pickler.cargo_end)) is None:
+            return _encode(obj, None, kind, number, home)
+        pickler.attach(carrier.file)
+        # Padding fills the socket, so that a fast sender cannot put all memory in flight.
+        stream.write(bytes(min(pickler.cargo_end >> 12, 48 << 10)))
+    elif spares is not None and spares.carriers:
+        spares.grow_older(1)
+    size = stream.tell() - _HEADER.size
+    stream.seek(0)
+    stream.write(_HEADER.pack(kind, len(pickler.files), number, size))
+    return _Outgoing((stream.getvalue(),), pickler.files, number)
+
+
+class _Incoming:
+    """A frame as far as it has arrived. Its header is readable without unpickling."""
+
+    kind = file_count = number = 0
+    _batches: Any = ()
+    _files: Sequence[_File] = ()
+    _cargo: _Array | None = None
+
+    def __init__(self, berths: _Berths, reserve: _Reserve) -> None:
+        self.head, self.body = io.BytesIO(), io.BytesIO()
+        self._berths, self._reserve = berths, reserve
+
+    def read(self, sock: _Socket) -> bool:
+        """Take what the socket has of this frame, and no more. Return whether it is whole."""
+        try:
+            self._read_into(self.head, _HEADER.size, sock)
+            self.kind, self.file_count, self.number, size = _HEADER.unpack(self.head.getvalue())
+            self._read_into(self.body, size, sock)
+            while len(self._batches) * _FILES_PER_BATCH < self.file_count:
+                self._batches = self._batches or _Batches()
+                self._reserve.release()
+                sock.receive_files(self._batches)
+        except BlockingIOError:
+            return False
+        return True
+
+    @staticmethod
+    def _read_into(buffer: io.BytesIO, size: int, sock: _Socket) -> None:
+        while (have := buffer.tell()) < size:
+            buffer.writelines(map(sock.recv, [min(size - have, 1 << 18)]))
+            if buffer.tell() == have:
+                raise ConnectionResetError
+
+    def decode(self, mode: Literal["plain", "task", "home"] = "plain") -> Any:
+        outer = _loading.mode, _loading.message
+        try:
+            _loading.mode, _loading.message = mode, self
+            if self.file_count:
+                self._files = self._batches.take()
+                if len(self._files) < self.file_count:
+                    raise _out_of_descriptors()
+            return pickle.loads(self.body.getvalue())
+        finally:
+            _loading.mode, _loading.message = outer
+            if self.file_count:
+                self._files, self._cargo = (), None
+                self._reserve.refill()
+
+    def attached(self, index: int) -> _File:
+        return _File(self._files[index].detach())
+
+    def cargo(self) -> _Array:
+        if self._cargo is None:
+            self._cargo = self._berths.unload(self._files[-1])
+        return self._cargo
+
+
+class Connection(_Attachable):
+    """One end of a `Pipe`: whole messages of any size, in order.
+
+    Any thread may send, and one at a time may receive. It works with `selectors`, and can itself
+    be sent to a child. Once the other end is gone and its messages are read, ProcConnectionDied
+    is raised. A message that fails to pickle or unpickle leaves the connection usable.
+    """
+
+    def __init__(self, sock: _Socket) -> None:
+        self._socket, self._reserve = sock, _Reserve.get()
+        self._spares = _Spares()
+        self._berths = _Berths()
+        self._incoming = _Incoming(self._berths, self._reserve)
+        self._after_fork()
+        _forks.add(self, "_after_fork")
+
+    def _after_fork(self) -> None:
+        self._send_lock = threading.Lock()
+        self._waiting: set[int] = set()
+        self._berths.clear()
+
+    def send(self, obj: object) -> None:
+        """Send a copy of `obj`. Blocks while the socket is full; an interrupted send closes it."""
+        self.fileno()
+        self._write(_encode(obj, self._spares))
+
+    def send_bytes(self, buffer: ReadableBuffer) -> None:
+        """Send the bytes of any contiguous buffer as one message."""
+        if hasattr(buffer, "__array_interface__") and buffer.flags.forc:  # type: ignore[attr-defined]
+            buffer = buffer.ravel("A").view("u1")  # type: ignore[attr-defined]
+        data = pickle.PickleBuffer(buffer).raw()
+        header = _HEADER.pack(_DATA, 0, 0, len(data))
+        self._write(_Outgoing((header + data,) if len(data) < 1 << 16 else (header, data)))
+
+    def recv(self, timeout: float | None = None) -> Any:
+        """Return the next object. After `timeout` seconds, raise TimeoutError and lose nothing."""
+        return self._take(self._read(_deadline(timeout))).decode()
+
+    def recv_bytes(self, timeout: float | None = None) -> bytes:
+        """Return the next message's bytes, with the timeout of `recv`."""
+        frame = self._read(_deadline(timeout))
+        if frame.file_count:
+            raise ValueError("the next message holds more than bytes; read it with recv()")
+        return self._take(frame).body.getvalue()
+
+    def poll(self, timeout: float | None = 0.0) -> bool:
+        """Wait up to `timeout` seconds, and tell whether a message has begun or the peer is gone."""
+        self.fileno()
+        return bool(self._incoming.head.tell()) or self._wait(_deadline(timeout))
+
+    def fileno(self) -> int:
+        """Return the socket's descriptor. Raises OSError after `close()`, as all methods do."""
+        if (fd := self._socket.fileno()) < 0:
+            raise OSError(errno.EBADF, "this connection is closed")
+        return fd
+
+    @property
+    def closed(self) -> bool:
+        """Whether `close()` has been called."""
+        return self._socket.fileno() < 0
+
+    def close(self) -> None:
+        """Close this end and release its spare memory. Arrays that it delivered stay valid."""
+        if self._waiting:  # Closing alone would leave those threads asleep.
+            self._socket.hang_up()
+        self._socket.close()
+        self._spares.clear()
+        self._berths, self._reserve = _Berths(), _Reserve()
+        self._take(self._incoming)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Connection {'closed' if self.closed else f'fd={self.fileno()}'}>"
+
+    def _wait(self, deadline: float, *, write: bool = False, spin: float = 0.0) -> bool:
+        me = threading.get_ident()
+        try:
+            self._waiting.add(me)
+            return self._socket.wait(deadline, write=write, spin=spin)
+        finally:
+            self._waiting.discard(me)
+
+    def _write(self, frame: _Outgoing) -> None:
+        counts: list[int] = []
+        with self._send_lock:
+            try:
+                while not frame.write(self._socket, counts):
+                    self._wait(_NEVER, write=True)
+            except ConnectionError:
+                self.fileno()
+                self._raise_died()
+            except BaseException:
+                if sum(counts):  # The peer must not wait for the rest, or take the next for it.
+                    self._socket.hang_up()
+                    self.close()
+                self.fileno() if isinstance(sys.exception(), OSError) else None
+                raise
+
+    def _read(self, deadline: float, spin: float = 0.0) -> _Incoming:
+        """Wait for a whole frame, and leave it in place for `_take`."""
+        frame = self._incoming
+        try:
+            if spin and not frame.head.tell():
+                self._wait(deadline, spin=spin)
+            while not frame.read(self._socket):
+                if not self._wait(deadline):
+                    raise TimeoutError("no whole message arrived in time")
+        except OSError as error:
+            self.fileno()
+            if not isinstance(error, ConnectionError):
+                raise
+        else:
+            return frame
+        self._raise_died()
+
+    def _take(self, frame: _Incoming) -> _Incoming:
+        self._incoming = _Incoming(self._berths, self._reserve)
+        return frame
+
+    def _raise_died(self) -> NoReturn:
+        raise ProcConnectionDied("the other end of the connection is gone") from None
+
+    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+        if self.closed or self._incoming.head.tell():
+            raise ValueError("this connection is closed, or half-way through a message")
+        return _rebuild_connection, (_lend_socket(self._socket, pickler.attach),)
+
+
+def _rebuild_connection(ticket: Any) -> Connection:
+    return Connection(_claim_socket(ticket, _loading.message.attached))
+
+
+def Pipe() -> tuple[Connection, Connection]:
+    """Return the two ends of a new two-way connection."""
+    first, second = _socket_pair()
+    return Connection(first), Connection(second)
+
+
+# ==== Locks =======================================================================================
+
+
+class _Line(dict[int, list[int]]):
+    """The threads that hold or await one lock, in order of arrival, with their [reads, writes].
+
+    A writer goes when it is first, and a reader when no writer is ahead of it, so nobody starves.
+    Joining and leaving are single dict operations, which no interrupt can split.
+    """
+
+    def __init__(self) -> None:
+        self.waiters = _Waiters()
+
+    def admits(self, thread: int, write: bool) -> bool:
+        for other, holds in self.copy().items():
+            if other == thread:
+                break
+            if write or holds[True]:
+                return False
+        return True
+
+
+class _Side:
+    """The read or write side of a lock. Use it in `with`, or call `acquire` and `release`."""
+
+    __slots__ = ("_line", "_write")
+
+    def __init__(self, line: _Line, write: bool) -> None:
+        self._line, self._write = line, write
+
+    def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
+        """Take the lock, or return False if that would block, or takes over `timeout` seconds."""
+        if timeout != -1 and not (blocking and timeout >= 0):
+            raise ValueError("timeout must be -1, or else not negative and with blocking=True")
+        line, write, me = self._line, self._write, threading.get_ident()
+        if me in line:
+            if write and not line[me][True]:
+                raise RuntimeError("cannot take the write lock inside the read lock: it would hang")
+            line[me][write] += 1
+            return True
+        taken = False
+        try:
+            line[me] = [0, 1] if write else [1, 0]
+            alone = len(line) == 1 and type(self) is _Side
+            taken = alone or self._await(me, (None if blocking else 0) if timeout < 0 else timeout)
+        finally:
+            if not taken:
+                self._give_up(me, 0)
+        return taken
+
+    def release(self) -> None:
+        """Undo one `acquire`. Raises RuntimeError if this thread does not hold the lock."""
+        self.__exit__(None, None, None)
+
+    __enter__ = acquire
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        me, write = threading.get_ident(), self._write
+        holds = self._line.get(me)
+        if holds is None or not holds[write]:
+            raise RuntimeError(f"this thread does not hold the {'write' if write else 'read'} lock")
+        holds[write] -= 1
+        if not holds[True] and (write or not holds[False]):
+            self._give_up(me, holds[False])
+
+    def _await(self, me: int, timeout: float | None) -> bool:
+        line, deadline = self._line, _deadline(timeout)
+        return len(line) == 1 or line.waiters.wait(lambda: line.admits(me, self._write), deadline)
+
+    def _give_up(self, me: int, reads_left: int) -> None:
+        line = self._line
+        try:
+            if not reads_left:
+                line.pop(me, None)
+        finally:
+            if line:
+                line.waiters.ring()
+
+    def __reduce__(self) -> Any:
+        raise pickle.PicklingError("a ReadWriteLock is for threads; use a SharedReadWriteLock")
+
+    def __repr__(self) -> str:
+        return f"<{'write' if self._write else 'read'} lock, threads in line: {len(self._line)}>"
+
+
+class _SharedSide(_Side):
+    """A thread whose turn has come goes on to lock two bytes of a segment's file.
+
+    The second byte is the lock. The first is a gate that a writer takes while it waits, and that
+    readers only pass through, so a waiting writer holds back new readers.
+    """
+
+    __slots__ = ("_gate", "_segment")
+
+    def __init__(self, segment: _Segment, index: int, write: bool) -> None:
+        self._segment, self._gate, self._write = segment, 2 * index, write
+
+    @property
+    def _line(self) -> Any:  # type: ignore[override]
+        lines = self._segment.lines  # Looked up each time, since a fork starts with none held.
+        return lines[self._gate] if self._gate in lines else lines.setdefault(self._gate, _Line())
+
+    def _await(self, me: int, timeout: float | None) -> bool:
+        segment, gate, mode = self._segment, self._gate, "exclusive" if self._write else "shared"
+        deadline = _deadline(timeout)
+        if not super()._await(me, timeout):
+            return False
+        if segment.byte_locks is None:
+            with _forks.lock:
+                segment.byte_locks = segment.byte_locks or _ByteLocks(segment.file)
+        locks = segment.byte_locks
+        if not self._write:
+            # Not yet as a holder. Otherwise the last reader would leave the lock to us,
+            # while we wait at the gate for a writer who waits for that lock.
+            try:
+                if not locks.set(mode, gate, 1, deadline):
+                    return False
+            finally:
+                locks.set("free", gate)
+        with locks.mutex:
+            locks.holders.setdefault(gate, set()).add(me)
+        passed = not self._write or locks.set(mode, gate, 1, deadline)
+        return passed and locks.set(mode, gate + 1, 1, deadline)
+
+    def _give_up(self, me: int, reads_left: int) -> None:
+        locks, gate = self._segment.byte_locks, self._gate
+        try:
+            if locks is not None and me in (holders := locks.holders.get(gate, set())):
+                with locks.mutex:
+                    if reads_left:
+                        locks.set("shared", gate + 1)
+                        locks.set("free", gate)
+                    else:
+                        holders.discard(me)
+                        if not holders:
+                            locks.set("free", gate, 2)
+        finally:
+            super()._give_up(me, reads_left)
+
+    def __reduce__(self) -> Any:
+        return _SharedSide, (self._segment, self._gate // 2, self._write)
+
+
+class ReadWriteLock:
+    """Many reading threads or one writing thread, served in order of arrival.
+
+    `readlock` and `writelock` each have `acquire(blocking=True, timeout=-1)` and `release()`,
+    and work in `with`. Both re-enter, but writing inside reading raises RuntimeError.
+    """
+
+    def __init__(self) -> None:
+        line = _Line()
+        self.readlock, self.writelock = _Side(line, write=False), _Side(line, write=True)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}, threads in line: {len(self.readlock._line)}>"
+
+
+class SharedReadWriteLock(ReadWriteLock):
+    """A ReadWriteLock across processes too. Pass it like any argument; a holder's death frees it."""
+
+    def __init__(self) -> None:
+        segment = _Segment.create(1)
+        self.readlock = _SharedSide(segment, 0, write=False)
+        self.writelock = _SharedSide(segment, 0, write=True)
+
+
+# ==== Shared store ================================================================================
+
+
+class _Slot:
+    """One array of a store, with its lock and the flag that is up while it is being stored."""
+
+    def __init__(self, segment: _Segment, index: int, name: str, layout: tuple[Any, ...]) -> None:
+        shape, self.dtype, stored_dtype, offset = layout
+        self.name, self.stored = name, segment.view(shape, stored_dtype, offset + _ALIGNMENT)
+        self._torn = segment.view(1, "u1", offset).data
+        self.readlock = _SharedSide(segment, index, write=False)
+        self.writelock = _SharedSide(segment, index, write=True)
+
+    def checked(self, value: ArrayLike) -> _Array:
+        import numpy
+
+        array = numpy.asarray(value)
+        if array.shape != self.stored.shape:
+            raise ValueError(f"{self.name!r} has shape {self.stored.shape}, not {array.shape}")
+        both_integers = array.dtype.kind in "iu" and self.dtype.kind in "iu"
+        if not both_integers and not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
+            raise TypeError(f"{self.name!r} has dtype {self.dtype}, and cannot hold {array.dtype}")
+        return array
+
+    def load(self, copy: bool = True) -> _Array:
+        if self._torn[0]:
+            raise RuntimeError(f"a process died while storing {self.name!r}; write it again")
+        return self.stored.astype(self.dtype, copy=copy)
+
+    def store(self, value: _Array, *, add: bool = False) -> None:
+        import numpy
+
+        old = self.load(copy=False) if add else None
+        try:
+            self._torn[0] = True
+            if old is None:
+                self.stored[...] = value
+            else:
+                numpy.add(old, value, out=self.stored, casting="unsafe")
+        finally:  # Each branch is one C call, so only death can stop it half-way.
+            self._torn[0] = False
+
+
+class SharedArrays:
+    """Named arrays in shared memory, each under its own lock. Pass it to children as an argument.
+
+    Each array's change is atomic, and a wrong name (KeyError), shape (ValueError) or dtype
+    (TypeError) raises before anything changes. `store_dtype` sets the stored type, and reads
+    convert back; a floating type applies to floating arrays only. An array whose writer died
+    while storing it raises RuntimeError until it is written again.
+    """
+
+    def __init__(self, arrays: Mapping[str, ArrayLike], store_dtype: DTypeLike | None = None):
+        import numpy
+
+        values = {name: numpy.asarray(value) for name, value in arrays.items()}
+        layouts, end = {}, _ALIGNMENT
+        for name, value in values.items():
+            stored = value.dtype if store_dtype is None else numpy.dtype(store_dtype)
+            if stored.kind == "f" != value.dtype.kind:  # A step counter must stay exact.
+                stored = value.dtype
+            if stored.hasobject or not stored.itemsize:
+                raise TypeError(f"{name!r} cannot be shared, because of dtype {stored}")
+            layouts[name] = value.shape, value.dtype, stored, end
+            end += _ALIGNMENT + _aligned(value.size * stored.itemsize)
+        token, contents = os.urandom(8).hex(), dumps(layouts)
+        segment = _Segment.create(end + len(contents), f"taskproc-{token}")
+        _write_at(segment.file, end.to_bytes(8), 0)
+        _write_at(segment.file, contents, end)
+        self.__setstate__((segment, f"{os.getpid()}-{segment.file.fileno()}-{token}"))
+        for name, value in values.items():
+            self._slots[name].store(value)
+
+    def __getstate__(self) -> tuple[_Segment, str]:
+        return self._segment, self._key
+
+    def __setstate__(self, state: tuple[_Segment, str]) -> None:
+        self._segment, self._key = segment, _ = state
+        memory = segment.view(segment.size, "u1").data
+        layouts = loads(memory[int.from_bytes(memory[:8]) :])
+        self._slots = {name: _Slot(segment, i, name, layouts[name]) for i, name in enumerate(layouts)}
+
+    @property
+    def key(self) -> str:
+        """A short string with which `attach` finds this store while its creator has it."""
+        return self._key
+
+    @classmethod
+    def attach(cls, key: str) -> Self:
+        """Open a store of the same user's from any process. A stale key raises LookupError."""
+        try:
+            pid, fd, token = str(key).split("-")
+            file = _reopen_anonymous_file(int(pid), int(fd), f"taskproc-{token}")
+        except (ValueError, OSError) as error:
+            if getattr(error, "errno", None) == errno.EMFILE:
+                raise _out_of_descriptors() from None
+            raise LookupError(f"no store has the key {key!r}; is its creator alive?") from None
+        store = cls.__new__(cls)
+        store.__setstate__((_Segment.adopt(file), key))
+        return store
+
+    def read(self, names: Iterable[str] | None = None) -> dict[str, NDArray[Any]]:
+        """Return private copies of the named arrays, or of all."""
+        names = self._slots if names is None else [names] if isinstance(names, str) else names
+        values = {}
+        for slot in list(map(self._slot, names)):
+            with slot.readlock:
+                values[slot.name] = slot.load()
+        return values
+
+    def write(self, arrays: Mapping[str, ArrayLike]) -> None:
+        """Replace the given arrays."""
+        for slot, value in self._checked(arrays):
+            with slot.writelock:
+                slot.store(value)
+
+    def add(self, deltas: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Add to the given arrays, and return the sums."""
+        values = {}
+        for slot, delta in self._checked(deltas):
+            with slot.writelock:
+                slot.store(delta, add=True)
+                values[slot.name] = slot.load()
+        return values
+
+    def update(
+        self, arrays: Mapping[str, ArrayLike], func: Callable[[Any, Any], ArrayLike]
+    ) -> dict[str, NDArray[Any]]:
+        """Store and return `func(new, old)` for each array. If `func` fails, `old` stays."""
+        values = {}
+        for slot, new in self._checked(arrays):
+            with slot.writelock:
+                slot.store(slot.checked(func(new, slot.load())))
+                values[slot.name] = slot.load()
+        return values
+
+    def _slot(self, name: str) -> _Slot:
+        if name not in self._slots:
+            raise KeyError(f"this store has no array named {name!r}")
+        return self._slots[name]
+
+    def _checked(self, arrays: Mapping[str, ArrayLike]) -> list[tuple[_Slot, _Array]]:
+        return [(self._slot(name), self._slot(name).checked(arrays[name])) for name in arrays]
+
+    def __repr__(self) -> str:
+        return f"<SharedArrays of {len(self._slots)} arrays, key={self._key!r}>"
+
+
+# ==== Process =====================================================================================
+#
+# A child gets one request at a time. _CALL calls a function, _KEEP also keeps its result, and
+# _METHOD calls a method of that result. The reply is _VALUE or _ERROR. Unasked, a child may send
+# _UPCALL, with a connection that holds a _CALL for the parent, and _EXIT with its exit status.
+
+_MAX_DEPTH = 16
+_GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
+_GLANCE = 0.001  # How long a caller reads its own reply, before it leaves that to the thread.
+_SPIN = 0.00005  # Polling for this long is cheaper than going to sleep and being woken.
+_numbers = itertools.count(1)
+
+
+class _Here:
+    """This process's place in the family."""
+
+    depth = 0
+    top = _PROCESS_TOKEN
+    forked = False
+    parent: Connection | None = None
+    ties: tuple[object, ...] = ()  # What must stay open until we exit.
+    kept: list[Any] = []  # noqa: RUF012 (the object of a _KEEP request)
+    spin = functools.cache(lambda: _SPIN if _usable_cpus() > 1 else 0.0)
+
+
+def _name_of(func: object) -> str:
+    while isinstance(func, functools.partial):
+        func = func.func
+    return str(getattr(func, "__qualname__", None) or type(func).__qualname__)
+
+
+def _flush_prints() -> None:
+    for stream in sys.stdout, sys.stderr:
+        try:  # noqa: SIM105 (this runs for every request)
+            stream.flush()
+        except Exception:
+            pass
+
+
+def _traceback_text(error: BaseException) -> str:
+    import traceback
+
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))
+
+
+def _encode_error(error: BaseException, number: int) -> _Outgoing:
+    """Wrap an exception so that its text arrives even if it cannot be rebuilt."""
+    try:
+        data = dumps(error)
+    except Exception:
+        data = b""
+    text = f"in process {os.getpid()}:\n{_traceback_text(error).rstrip()}"
+    summary = sys.modules["traceback"].format_exception_only(error)[0].strip()
+    return _encode((summary, text, data), None, _ERROR, number)
+
+
+def _decode_error(frame: _Incoming) -> BaseException:
+    summary, text, data = frame.decode()
+    try:
+        error = pickle.loads(data)
+    except Exception:
+        error = None
+    if not isinstance(error, BaseException):
+        error = RemoteError(summary)
+    BaseException.__setattr__(error, "__cause__", _RemoteTraceback(text))
+    return error
+
+
+def _extend_path(path: list[str]) -> None:
+    """Take up what the parent added to its path after we started; its pickles count on that."""
+    for index, entry in enumerate(path):
+        if entry not in sys.path:
+            sys.path.insert(index, entry)
+
+
+def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if not isinstance(method, str):
+        return method(obj, *args, **kwargs)
+    for name in method.split("."):
+        obj = getattr(obj, name)
+    if not callable(obj):
+        advice = f"read it with worker.call(lambda obj: obj.{method})"
+        raise TypeError(f"{method!r} is of type {type(obj).__name__}, not a method; {advice}")
+    return obj(*args, **kwargs)
+
+
+def _close_object(obj: object) -> None:
+    if callable(close := getattr(obj, "close", None)) and not isinstance(obj, type):
+        close()
+
+
+def _close_kept(_: object = None) -> None:
+    if _Here.kept:
+        _close_object(_Here.kept.pop())
+
+
+def _perform(frame: _Incoming, mode: Literal["task", "home"]) -> Any:
+    _, func, args, kwargs = frame.decode(mode)
+    frame.body.close()
+    if frame.kind == _METHOD:
+        return _call_method(_Here.kept[0], func, args, kwargs)
+    if frame.kind == _KEEP:
+        _keep_arrivals()
+        return _Here.kept.append(func(*args, **kwargs))
+    return func(*args, **kwargs)
+
+
+def _answer(conn: Connection, frame: _Incoming, mode: Literal["task", "home"]) -> None:
+    """Run one request and reply. KeyboardInterrupt and SystemExit pass on."""
+    try:
+        reply = _encode(_perform(frame, mode), conn._spares, _VALUE, frame.number)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:
+        reply = _encode_error(error, frame.number)
+    _flush_prints()
+    conn._write(reply)
+
+
+def _serve(conn: Connection, lifeline: _Socket, scratch: _File) -> int:
+    """Be a child: answer requests until the parent has no more. Return the exit status."""
+    _Here.parent, _Here.ties = _private(conn), (lifeline, scratch)
+    _tie_to_parent(lifeline, scratch)
+    status, me, spin = 0, os.getpid(), 0.0
+    try:
+        try:
+            _hold_interrupts(False)
+            while True:
+                frame = conn._take(conn._read(_NEVER, spin))
+                _pwrite(scratch.fileno(), frame.number.to_bytes(8), 0)
+                _answer(conn, frame, "task")
+                spin = _Here.spin() if frame.kind != _KEEP else 0.0
+        finally:
+            signal.signal(signal.SIGINT, lambda *_: None)  # One is enough to make us leave.
+    except ProcConnectionDied:
+        pass
+    except KeyboardInterrupt as error:
+        status = -signal.SIGINT
+        if error.__traceback__ and error.__traceback__.tb_next and not conn.closed:
+            os.write(scratch.fileno(), _traceback_text(error).encode(errors="replace"))
+    except SystemExit as error:
+        status = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)
+        if not isinstance(error.code, int | None):
+            print(error.code, file=sys.stderr)
+    except OSError:
+        if os.getpid() == me:  # Otherwise this is a fork of us, back from the task that made it.
+            raise
+    if os.getpid() == me:
+        _close_kept()
+        _flush_prints()
+        with contextlib.suppress(OSError, EOFError):
+            conn._write(_Outgoing([_HEADER.pack(_EXIT, 0, status, 0)]))
+    return status
+
+
+def _serve_forked(sock: _Socket, call: Callable[[], Any], lifeline: _Socket, scratch: _File) -> int:
+    _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
+    status = _serve(Connection(sock), lifeline, scratch)
+    if status == 0:
+        threading._shutdown()  # type: ignore[attr-defined]
+    _end_children(interrupted=status < 0)
+    _flush_prints()
+    return status
+
+
+class _Request:
+    """One call on its way to a child, and then its outcome."""
+
+    future: Future[Any] | None = None
+    child: _Child | None = None
+    reply: _Incoming | None = None
+    upcalls: deque[_Incoming] | None = None  # While a thread waits for us and would run them.
+    value: Any = None
+    error: BaseException | None = None
+    done = False
+    vital = False  # Its failure ends the crew.
+    retried = False
+
+    def __init__(self, message: _Outgoing, name: object, timeout: float | None = None) -> None:
+        self.message: _Outgoing | None = message
+        self.number, self.name, self.timeout = message.number, name, timeout
+        self.counts: list[int] = []
+
+    def outcome(self) -> Any:
+        """Return the value or raise the error, once."""
+        try:
+            if self.error is not None:
+                raise self.error
+            return self.value
+        finally:
+            self.value = self.error = None  # The traceback holds us, and with us the handles.
+
+    def decode(self) -> None:
+        try:
+            if self.reply is not None and self.reply.kind == _VALUE:
+                self.value = self.reply.decode()
+            elif self.reply is not None:
+                self.error = _decode_error(self.reply)
+        except (Exception, SystemExit) as error:
+            error.add_note("The child's result could not be loaded in the parent.")
+            self.error = error
+        self.reply = self.message = self.child = None
+
+    def publish(self) -> None:
+        future = self.future
+        if future is not None and not future.done() and _begin(future):
+            if self.error is None:
+                future.set_result(self.value)
+            else:
+                future.set_exception(self.error)
+        self.done, self.future = True, None
+
+
+def _begin(future: Future[Any]) -> bool:
+    """Mark a future as running, unless it was cancelled. May be repeated."""
+    try:
+        return future.running() or future.set_running_or_notify_cancel()
+    except RuntimeError:
+        return False
+
+
+class _Child:
+    """One child of a crew: its process, its connection, and the request it has been given."""
+
+    def __init__(self, name: str, index: int = 0) -> None:
+        if _Here.depth >= _MAX_DEPTH:
+            cause = "does a module start a child when it is imported?"
+            raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
+        self.name, self.index, self.process = name, index, _Process()
+        with _forks.lock:
+            ours, self._theirs = _socket_pair()
+            self.conn = _private(Connection(ours))
+        self.fd = ours.fileno()
+        self.request: _Request | None = None
+        self.sent = True  # All of the request is in the socket.
+        self.served = 0
+        self.time_limit = self.kill_time = _NEVER
+        self.leaving = self.silent = self.cancelled = False
+        self.verdict: BaseException | None = None  # Why we killed it.
+        self.declared: int | None = None  # The status with which it said it would exit.
+
+    def start(self, env: _Env, forked_call: Callable[[], Any] | None = None) -> None:
+        _flush_prints()
+        with contextlib.closing(self._theirs) as theirs:  # A copy left here would hide EOF.
+            if forked_call is not None:
+                _identify_classes()
+                self.process.fork(functools.partial(_serve_forked, theirs, forked_call))
+                return
+            path, argv = ([str(x) for x in xs if isinstance(x, str)] for xs in (sys.path, sys.argv))
+            file = str(globals().get("__file__", _BYTECODE.co_filename))
+            settings = {"name": _own_name(), "file": file, "path": path, "argv": argv}
+            self.process.spawn(theirs, settings | {"depth": _Here.depth + 1, "top": _Here.top}, env)
+
+    def label(self) -> str:
+        name = self.request.name if self.request and self.request.name else self.name
+        return f"{name if isinstance(name, str) else _name_of(name)!r} (pid {self.process.pid})"
+
+    def write(self) -> None:
+        """Send as much of the request as the socket takes."""
+        request = self.request
+        try:
+            message = request and request.message
+            self.sent = not (request and message) or message.write(self.conn._socket, request.counts)
+        except OSError:
+            self.sent = True
+            self.expect_exit(_GRACE)
+
+    def read(self) -> _Incoming | None:
+        """Return the next frame if it is whole, and leave it in place."""
+        try:
+            if not self.silent and self.conn._incoming.read(self.conn._socket):
+                return self.conn._incoming
+        except OSError:
+            self.silent = True
+            if not self.leaving:
+                self.expect_exit(_GRACE)
+        return None
+
+    def expect_exit(self, grace: float) -> None:
+        self.leaving = True
+        if not self.cancelled:
+            self.kill_time = min(self.kill_time, time.monotonic() + grace)
+
+    def dismiss(self, grace: float) -> None:
+        """Tell an idle child that no more requests will come."""
+        self.expect_exit(grace)
+        self.conn._socket.hang_up(socket.SHUT_WR)
+        self.process.resume()
+
+    def cancel(self, kill_time: float) -> None:
+        if not self.cancelled and not self.leaving:
+            self.process.interrupt()
+            self.process.resume()
+        self.cancelled, self.kill_time = True, min(self.kill_time, kill_time)
+
+    def kill(self, verdict: BaseException | None = None) -> None:
+        self.process.kill()
+        self.leaving, self.verdict = True, self.verdict or verdict
+        self.time_limit = self.kill_time = _NEVER
+
+    def time_out(self) -> None:
+        self.process.resume()
+        stack, seconds = self.process.stack(), self.request and self.request.timeout
+        where = f". It was here:\n{stack.rstrip()}" if stack else ""
+        message = f"{self.label()} was killed after its timeout of {seconds} s{where}"
+        self.kill(ProcTimeout(message, self.process.pid, stack))
+
+    def death(self) -> ProcDied:
+        """Describe how the child ended."""
+        from signal import Signals
+
+        code = self.process.exitcode if self.declared is None else self.declared
+        stack, when = self.process.new_stacks(), "before it returned" if self.request else "while idle"
+        if code is None:
+            how = "ended"
+        elif code >= 0:
+            how = f"exited with status {code}"
+        else:
+            how = f"was killed by {Signals(-code).name if -code in iter(Signals) else -code}"
+        if not 0 < self.process.began() < 1 << 60:
+            when = "while starting" + (f"; can {sys.executable} run?" if (code or 0) > 0 else "")
+        elif code == -9 and not (self.leaving and self.kill_time == _NEVER):
+            when += "; was it out of memory?"
+        message = f"{self.label()} {how} {when}\n{stack}".rstrip()
+        return ProcDied(message, self.process.pid, stack, code)
+
+    def close(self) -> None:
+        """Kill and reap the child if it still lives, and release all that it held."""
+        self.process.kill()
+        self.process.reap(block=True)
+        self.process.close()
+        self.conn.close()
+        self._theirs.close()
+
+
+class _Serving(threading.local):
+    crews: tuple[_Crew, ...] = ()  # Those whose children wait for this thread's answer.
+
+
+_serving = _Serving()
+
+
+class _Crew:
+    """A queue of requests, the children that serve them, and the thread that looks after both.
+
+    The thread does all that must happen unasked: it finishes sends, reads replies, keeps time,
+    and buries the dead. It works from the state alone, so whoever leaves a job half done, even
+    on KeyboardInterrupt, need only wake it. This class has one child; subclasses change that.
+    """
+
+    running: set[_Crew] = set()  # noqa: RUF012
+    finishes_at_exit = False
+    exit_grace = 5.0  # A stray thread in a dismissed child must not hang us.
+    farewell: _Request | None = None  # The last request, when the queue is done.
+
+    def __init__(self, name: str, spares: int = 4) -> None:
+        self.name, self.spares, self.waiters = name, _Spares(spares), _Waiters()
+        self.lock = threading.RLock()
+        self.queue: deque[_Request] = deque()
+        self.children: list[_Child] = []
+        self.failure: _Failure | None = None
+        self.closing = self.ended = self.foreign = False
+        self.cancel_time = _NEVER
+        self._finished: deque[_Request] = deque()
+        self._alarm = _NEVER
+        self._path = list(sys.path)
+        self._watch = _Watch()
+        self._thread = threading.Thread(target=self._run, name=f"taskproc {name}", daemon=True)
+        self._owner = threading.Lock()  # Taken by whoever is to clean up.
+
+    # ---- For any thread
+
+    def request(self, kind: int, func: Any, args: Any, kwargs: Any, *, once: bool = True) -> _Outgoing:
+        """Copy a call into a frame. One that goes to several children can use no carrier."""
+        path = None
+        if sys.path != self._path:
+            path = _Step(_extend_path, [entry for entry in sys.path if isinstance(entry, str)])
+        return _encode((path, func, args, kwargs), self.spares if once else None, kind, next(_numbers))
+
+    def start(self, env: _Env | None, forked_call: Callable[[], Any] | None = None) -> None:
+        """Start the thread and, given its `env`, the child. A failure leaves nothing behind."""
+        try:
+            _end_children_at_exit()
+            self.running.add(_forks.add(self, "_disown"))
+            if env is not None:
+                self.child = _Child(self.name)
+                self.children.append(self.child)
+                self.child.start(env, forked_call)
+            self._thread.start()
+        except BaseException:
+            if self._owner.acquire(blocking=False):
+                self._end()
+            self.cancel(0.0)
+            raise
+
+    def check_owner(self) -> None:
+        if self.foreign:
+            raise RuntimeError(f"{self.name!r} belongs to the process that this one was forked from")
+
+    def check_open(self) -> None:
+        if self.closing or self in _serving.crews:
+            self.check_owner()
+            if self in _serving.crews:
+                raise RuntimeError(f"cannot call {self.name!r} while it waits for this very call")
+            if self.failure is not None:
+                raise self.failure.take()
+            raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
+
+    def submit(self, request: _Request) -> None:
+        """Queue a request, and send it at once if a child is idle. Never waits for a child."""
+        self.check_owner()
+        settled = False
+        try:
+            with self.lock:
+                self.check_open()
+                self.queue.append(request)
+                # Our thread looks after a queue that is not empty, and a crew that is closing.
+                settled = len(self.queue) > 1 or (self._dispatch() and not self.queue)
+                settled = settled and not self._understaffed()
+        finally:
+            if not settled:
+                self._watch.wake()
+
+    def run(self, request: _Request, start: Callable[[_Request], None] | None = None) -> Any:
+        """Submit a request, and serve its upcalls until its outcome can be returned or raised."""
+        upcalls = request.upcalls = deque()
+        try:
+            self._check_can_wait()
+            (start or self.submit)(request)
+            self.glance(request)
+            while not request.done:
+                self.wait(lambda: request.done or upcalls)
+                while upcalls:
+                    self._serve_upcall(upcalls.popleft())
+        finally:
+            with self.lock:
+                request.upcalls = None
+            while upcalls:
+                self._pass_upcall(upcalls.popleft(), None)
+        return request.outcome()
+
+    def glance(self, request: _Request) -> None:
+        """Read a quick reply in this thread, which spares two hand-overs between threads."""
+        try:
+            with self.lock:
+                child = request.child
+                if not (child and child.sent and self._runs_only(request)):
+                    return
+                self._watch.mute(child.fd, True)
+                try:
+                    if child.conn._socket.wait(time.monotonic() + _GLANCE, spin=_Here.spin()):
+                        frame = child.read()
+                        if frame and frame.number == request.number and frame.kind == _VALUE:
+                            if not frame.file_count:  # Descriptors would not survive a retry.
+                                self._take_reply(child, frame)
+                                return self._settle(request)
+                finally:
+                    self._watch.mute(child.fd, False)
+            if child.conn._incoming.head.tell() or child.silent:
+                self._watch.wake()
+        except BaseException:
+            if request.child is None or request.child.request is not request:
+                self._finished.append(request) if request.reply or request.message is None else None
+            self._watch.wake()
+            raise
+
+    def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait until `ready()`, which is asked again after each outcome and at the crew's end."""
+        if ready():
+            return True
+        self._check_can_wait()
+        return self.waiters.wait(ready, _deadline(timeout))
+
+    def join(self, timeout: float | None = None) -> bool:
+        """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
+        if self.foreign or threading.current_thread() is self._thread:
+            return False
+        if self.wait(lambda: self.ended, timeout) and self._thread.is_alive():
+            self._thread.join()
+        return self.ended
+
+    def close(self) -> None:
+        """End the crew once its queue is done. Takes no lock, so finalizers may call it."""
+        self.closing = True
+        self._watch.wake()
+
+    def cancel(self, grace: float = _GRACE) -> None:
+        """Drop the queue, interrupt the children, and kill them after `grace`. Does not wait."""
+        self.cancel_time = min(self.cancel_time, time.monotonic() + grace)
+        self.close()
+
+    def finish(self, *, cancel: bool = False, grace: float = _GRACE) -> None:
+        """Close or cancel the crew and wait for its end. An interrupted wait cancels it."""
+        try:
+            self.cancel(grace) if cancel else self.close()
+            self.join()
+        except KeyboardInterrupt:
+            self.cancel()
+            self.join()
+            raise
+
+    def raise_unseen(self) -> None:
+        if self.failure is not None and not self.failure.seen and not self.foreign:
+            raise self.failure.take()
+
+    def is_idle(self) -> bool:
+        busy = any(child.request and not child.request.vital for child in list(self.children))
+        return self.ended or not (self.queue or busy or self._finished)
+
+    def drop_queue(self) -> None:
+        with self.lock:
+            dropped, self.queue = self.queue, deque()
+        for request in dropped:
+            if request.future is not None and request.future.cancel():
+                _begin(request.future)
+            request.error = ProcDied(f"{self.name!r} was cancelled before this call began")
+            request.publish()
+
+    def _check_can_wait(self) -> None:
+        self.check_owner()
+        if threading.get_ident() == self._thread.ident or self in _serving.crews:
+            raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
+
+    def _disown(self) -> None:
+        self.foreign = self.closing = True
+        self.lock = threading.RLock()
+        self.running.discard(self)
+
+    def _runs_only(self, request: _Request) -> bool:
+        running = [child.request for child in self.children if child.request]
+        return running == [request] and not (self.queue or self._finished or self.closing)
+
+    def _dispatch(self) -> bool:
+        """Give queued requests to idle children. Return False if the thread has to follow up."""
+        if self._finished or self.cancel_time < _NEVER:  # An outcome may yet end the crew.
+            return False
+        settled = True
+        for child in self.children:
+            while self.queue and child.request is None and not child.leaving:
+                request = self.queue[0]
+                if request.future is not None and not _begin(request.future):
+                    del self.queue[0]
+                    continue
+                child.request, request.child, child.sent = request, child, False
+                del self.queue[0]  # No call lies between these lines, so no interrupt does.
+                self._send(child, request)
+                if child.time_limit < self._alarm:
+                    self._alarm, settled = child.time_limit, False
+                settled = settled and child.sent and not child.leaving
+        return settled
+
+    def _send(self, child: _Child, request: _Request) -> None:
+        if request.timeout is not None and not request.counts:
+            child.time_limit = time.monotonic() + request.timeout
+        child.write()
+        if child.sent and not self.finishes_at_exit:  # Only a pool may have to send it again.
+            request.message = None
+
+    def _take_reply(self, child: _Child, frame: _Incoming) -> _Request | None:
+        request = child.request
+        if request is not None and request.number == frame.number and not child.verdict:
+            request.reply, child.request, child.sent = frame, None, True
+            child.time_limit, child.served = _NEVER, child.served + 1
+        else:
+            request = None
+        child.conn._take(frame)
+        return request
+
+    def _settle(self, request: _Request) -> None:
+        if not request.done:
+            request.decode()
+            self._on_outcome(request)
+            request.publish()
+
+    def _serve_upcall(self, frame: _Incoming) -> None:
+        outer = _serving.crews
+        with contextlib.suppress(OSError, ProcConnectionDied), frame.decode() as conn:
+            try:
+                _serving.crews = (*outer, self)
+                call = conn._take(conn._read(_NEVER))
+                _answer(conn, call, "home")
+            except SystemExit as error:
+                conn._write(_encode_error(error, 0))
+            finally:
+                _serving.crews = outer
+
+    def _pass_upcall(self, frame: _Incoming, child: _Child | None) -> None:
+        for request in (child.request, self.queue[0] if self.queue else None) if child else ():
+            if request is not None and request.upcalls is not None:
+                request.upcalls.append(frame)
+                return self.waiters.ring()
+        with contextlib.suppress(RuntimeError):  # With no thread to be had, the child sees EOF.
+            threading.Thread(target=self._serve_upcall, args=[frame], daemon=True).start()
+
+    # ---- For the crew's thread
+
+    def _run(self) -> None:
+        if not self._owner.acquire(blocking=False):
+            return
+        try:
+            ready: dict[int, int] = {}
+            while self._step(ready):
+                ready = self._watch.wait(self._alarm)
+        except BaseException as error:
+            failure = RuntimeError(f"the thread that looks after {self.name!r} failed: {error!r}")
+            failure.__cause__ = error
+            with self.lock:
+                self._fail(failure)
+                for child in self.children:
+                    child.kill()
+                    self._end_request(child, failure)
+            while self._finished:
+                with contextlib.suppress(BaseException):
+                    request = self._finished.popleft()
+                    request.error = failure
+                    request.publish()
+        finally:
+            self._end()
+
+    def _step(self, ready: dict[int, int]) -> bool:
+        """Do all that is due, and return whether the crew goes on."""
+        with self.lock:
+            for child in list(self.children):
+                self._tend(child, ready)
+        while True:
+            if self.cancel_time < _NEVER:
+                self.drop_queue()
+            while self._finished:  # Outside the lock, since it runs the users' code.
+                self._settle(self._finished[0])
+                self._finished.popleft()
+            with self.lock:
+                alarm = self._plan()
+                if not self._finished:
+                    # An alarm stays until it is due, which spares later requests waking us.
+                    self._alarm = min(alarm, self._alarm if _left(self._alarm) else _NEVER)
+                    self.waiters.ring()
+                    return bool(self.children or self.queue) or not self.closing
+
+    def _tend(self, child: _Child, ready: dict[int, int]) -> None:
+        watch = child.process.exit_watch
+        ended = False
+        if watch is None or watch.fileno() in ready:
+            swept = child.request is not None or child.cancelled or not child.leaving
+            ended = child.process.reap(sweep=swept and not child.read())
+        if child.request is not None and not child.sent:
+            self._send(child, child.request)
+        if ended or child.fd in ready or child.conn._incoming.head.tell():
+            self._receive(child, drain=ended)
+        if ended:
+            self._bury(child)
+        elif (now := time.monotonic()) >= child.kill_time:
+            child.kill()
+        elif now >= child.time_limit:
+            child.time_out()
+
+    def _receive(self, child: _Child, *, drain: bool) -> None:
+        while frame := child.read():
+            if frame.kind == _UPCALL:
+                self._pass_upcall(child.conn._take(frame), child)
+            elif frame.kind == _EXIT:
+                child.conn._take(frame)
+                if child.request is not None or not child.leaving:
+                    child.declared = frame.number
+                    child.expect_exit(_GRACE)
+            elif request := self._take_reply(child, frame):
+                self._finished.append(request)
+            if not drain:
+                break
+
+    def _bury(self, child: _Child) -> None:
+        self._on_death(child)
+        self._watch.remove(child.fd)
+        if child.process.exit_watch is not None:
+            self._watch.remove(child.process.exit_watch.fileno())
+        self.children.remove(child)
+        child.close()
+
+    def _plan(self) -> float:
+        """Hand out work, dismiss whom we no longer need, and return when to look again."""
+        alarm = self._on_turn()
+        if self.closing and self.farewell and not self.queue and self.failure is None:
+            self.queue.append(self.farewell)
+            self.farewell = None
+        self._dispatch()
+        for child in self.children:
+            if self.cancel_time < _NEVER:
+                child.cancel(self.cancel_time)
+            if self.closing and not (self.queue or child.request or child.leaving):
+                child.dismiss(self.exit_grace)
+            if child.silent:
+                self._watch.remove(child.fd)
+            else:
+                self._watch.set(child.fd, write=not child.sent)
+            if child.process.exit_watch is not None:
+                self._watch.set(child.process.exit_watch.fileno())
+            else:
+                alarm = min(alarm, _deadline(0.002 if child.silent else 0.1))
+            alarm = min(alarm, child.time_limit, child.kill_time)
+        return alarm
+
+    def _end_request(self, child: _Child, error: BaseException) -> None:
+        if (request := child.request) is not None:
+            request.error, child.request = error, None
+            self._finished.append(request)
+
+    def _fail(self, error: BaseException, *, seen: bool = False) -> None:
+        """Take no more work, and fail what is queued. The error is `seen` if someone gets it."""
+        with self.lock:
+            seen = seen or any(request.future or request.upcalls is not None for request in self.queue)
+            if self.failure is None:
+                self.failure = _Failure(self.name, error, seen)
+            self.closing = True
+            while self.queue:
+                self.queue[0].error = self.failure.error
+                self._finished.append(self.queue.popleft())
+
+    def _end(self) -> None:
+        try:
+            with self.lock:
+                while self.children:
+                    self.children.pop().close()
+                self.farewell = None
+                self._watch.close()
+                self.spares.clear()
+        finally:
+            self.closing = self.ended = True
+            self.running.discard(self)
+            self.waiters.ring()
+
+    # ---- For subclasses
+
+    def _understaffed(self) -> bool:
+        return False
+
+    def _on_turn(self) -> float:
+        """Add requests or children, and return when to be asked again."""
+        return _NEVER
+
+    def _on_outcome(self, request: _Request) -> None:
+        if request.vital and request.error is not None:
+            self._fail(request.error)
+
+    def _on_death(self, child: _Child) -> None:
+        if child.request is not None or self.queue or not self.closing:
+            death, vital = child.death(), child.request is not None and child.request.vital
+            error = child.verdict or death
+            self._fail(error if vital else death, seen=child.cancelled or not vital)
+            self._end_request(child, error)
+
+
+def _end_children(interrupted: bool | None = None) -> None:
+    """Let pools finish, unless we were interrupted; then end every child."""
+    if interrupted is None:
+        last = getattr(sys, "last_value", None)
+        interrupted = isinstance(last, KeyboardInterrupt) and not hasattr(sys, "ps1")
+    try:
+        while not interrupted:
+            busy = [c for c in list(_Crew.running) if c.finishes_at_exit and not c.is_idle()]
+            if not busy:
+                break
+            busy[0].wait(busy[0].is_idle)
+    finally:
+        crews, deadline = list(_Crew.running), _deadline(_GRACE + 0.5)
+        for crew in crews:
+            crew.cancel()
+        for crew in crews:
+            crew.join(_left(deadline) if not _WINDOWS else deadline - time.monotonic())
+        for failure in list(_Failure.alive):
+            failure.report()
+
+
+_end_children_at_exit = functools.cache(lambda: atexit.register(_end_children))
+
+
+class _OneCall(_Crew):
+    """A crew that makes one call and ends."""
+
+    exit_grace = _NEVER
+    hang_up: Callable[[], Connection | None] = staticmethod(lambda: None)
+
+    def begin(self, request: _Request, env: _Env, forked_call: Callable[[], Any] | None) -> None:
+        request.vital, self.call = True, request
+        self._limit = _deadline(request.timeout)
+        self.queue.append(request)
+        self.closing = True
+        self.start(env, forked_call)
+
+    def _on_turn(self) -> float:
+        if self.call.done:  # The timeout covers the child's exit too.
+            self.exit_grace = self._limit - time.monotonic()
+        return _NEVER
+
+    def _on_death(self, child: _Child) -> None:
+        super()._on_death(child)
+        # Something that the child started may hold its end of the task's connection open.
+        if (conn := self.hang_up()) is not None and sys.platform == "linux":
+            conn._socket.hang_up()
+
+
+class ExecingProcess(Generic["_T"]):
+    """Runs `target(*args, **kwargs)` in a fresh interpreter, from `start()` or `with` on.
+
+    `env_update` is in force before the interpreter starts, and None removes a variable.
+    `fork=True` forks without exec: it is faster, and nothing is pickled on the way in.
+    Leaving `with` waits for the child and raises an error that nobody has seen; on an
+    exception it cancels the child. A dropped process runs on, and its error is printed.
+    """
+
+    def __init__(
+        self,
+        target: Callable[..., _T],
+        args: Iterable[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        name: str | None = None,
+        env_update: Mapping[str, str | None] | None = None,
+        fork: bool = False,
+    ) -> None:
+        _check_callable("the target", target)
+        if fork and env_update:
+            raise ValueError("env_update needs a fresh interpreter, so it cannot go with fork=True")
+        if fork:
+            _require_posix("fork=True")
+        self.name = _name_of(target) if name is None else name
+        self._call: Any = target, tuple(args), dict(kwargs or {})
+        self._env, self._fork = _check_env(env_update), fork
+        self._crew: _OneCall | None = None
+
+    def start(self) -> None:
+        """Copy the arguments and start the child, without waiting for it. Works once."""
+        crew, request, begin = self._prepare(None)
+        begin(request)
+
+    def _prepare(self, timeout: float | None) -> tuple[_OneCall, _Request, Callable[[_Request], None]]:
+        if self._call is None:
+            raise RuntimeError(f"{self.name!r} has been started already")
+        crew, (target, args, kwargs) = _OneCall(self.name), self._call
+        forked_call = functools.partial(target, *args, **kwargs) if self._fork else None
+        call = (_METHOD, "__call__", (), {}) if self._fork else (_CALL, target, args, kwargs)
+        try:
+            request = _Request(crew.request(*call), self.name, timeout)
+        except BaseException:
+            crew._end()
+            raise
+
+        def begin(request: _Request) -> None:
+            self._on_start(crew)
+            crew.begin(request, self._env, forked_call)
+            self._crew, self._call = crew, None
+
+        return crew, request, begin
+
+    def _on_start(self, crew: _OneCall) -> None:
+        pass
+
+    def _started(self) -> _OneCall:
+        if self._crew is None:
+            raise RuntimeError(f"{self.name!r} has not been started; call start() first")
+        self._crew.check_owner()
+        return self._crew
+
+    def result(self, timeout: float | None = None) -> _T:
+        """Return the target's result or raise its exception, or ProcDied if there is neither.
+
+        After `timeout` seconds, raise TimeoutError and leave the child running.
+        """
+        crew, deadline = self._started(), _deadline(timeout)
+        if not crew.wait(lambda: crew.call.done, timeout):
+            raise TimeoutError(f"{self.name!r} has no result after {timeout} s")
+        crew.join(min(_GRACE, deadline - time.monotonic()))  # Its threads may keep it for longer.
+        if crew.failure is not None:
+            raise crew.failure.take()
+        result: _T = crew.call.value
+        return result
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait until the child has ended, or for `timeout` seconds. Raises no outcome."""
+        self._started().join(timeout)
+
+    def is_alive(self) -> bool:
+        """Tell whether the child has been started and has not ended."""
+        return self._crew is not None and not self._started().ended
+
+    def terminate(self) -> None:
+        """Send SIGTERM to the child, without waiting."""
+        self._stop_by().terminate()
+
+    def kill(self) -> None:
+        """Kill the child and what it started, without waiting."""
+        self._stop_by().kill()
+
+    def _stop_by(self) -> _Process:
+        child = self._started().child
+        child.cancelled = True  # Its death is no news.
+        return child.process
+
+    def cancel(self, grace: float = 1.0) -> None:
+        """Raise KeyboardInterrupt in the child, and wait for its end.
+
+        After `grace` seconds, kill it and what it started.
+        """
+        _check_seconds("grace", grace)
+        self._started().finish(cancel=True, grace=grace)
+
+    def stack(self) -> str:
+        """Return the live child's Python stacks, or "" if they cannot be had within a second."""
+        return self._started().child.process.stack()
+
+    @property
+    def pid(self) -> int | None:
+        """The child's process id, or None before `start()`."""
+        return self._crew and self._crew.child.process.pid
+
+    @property
+    def exitcode(self) -> int | None:
+        """The exit status: -N after signal N, and None while it runs or if it is unknown."""
+        return self._crew and self._crew.child.process.exitcode
+
+    def __enter__(self) -> Self:
+        if self._crew is None:
+            self.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._crew is not None:
+            self._crew.finish(cancel=kind is not None)
+            if kind is None:
+                self._crew.raise_unseen()
+
+    def __repr__(self) -> str:
+        state = "new" if self._crew is None else "ended" if self._crew.ended else "running"
+        return f"<{type(self).__name__} {self.name!r} {state} pid={self.pid} exitcode={self.exitcode}>"
+
+
+# ==== Calls =======================================================================================
+
+
+def async_call(
+    func: Callable[..., _T],
+    /,
+    *args: Any,
+    timeout: float | None = None,
+    name: str | None = None,
+    env_update: Mapping[str, str | None] | None = None,
+    fork: bool = False,
+) -> _T:
+    """Return `func(*args)` from a fresh interpreter, or raise its exception. Blocks until it ends.
+
+    After `timeout` seconds, kill the child and what it started, and raise ProcTimeout. If the child
+    ends with no result, raise ProcDied. The other keywords are those of ExecingProcess.
+    """
+    _check_seconds("timeout", timeout)
+    process = ExecingProcess(func, args, name=name, env_update=env_update, fork=fork)
+    crew, request, begin = process._prepare(timeout)
+    try:
+        result: _T = crew.run(request, begin)
+        return result
+    finally:
+        if crew.failure is not None:
+            crew.failure.take()
+        if crew in crew.running:
+            crew.finish(cancel=not request.done)
+
+
+class _TaskConnection(Connection):
+    """The parent's end of a task's connection, which knows why the child is gone."""
+
+    crew: _OneCall
+
+    def failure(self) -> BaseException | None:
+        self.crew.wait(lambda: self.crew.call.done, _GRACE)  # EOF can outrun the outcome.
+        return None if self.crew.failure is None else self.crew.failure.take()
+
+    def _raise_died(self) -> NoReturn:
+        raise ProcConnectionDied(f"{self.crew.name!r} has ended or hung up") from self.failure()
+
+
+class _Task:
+    """What the function of an AsyncTask receives."""
+
+    def __init__(self, name: str, conn: Connection) -> None:
+        self.name, self.conn = name, conn
+
+    def put(self, obj: object) -> None:
+        """Send an object to the parent."""
+        self.conn.send(obj)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Return the parent's next object, or raise TimeoutError after `timeout` seconds."""
+        return self.conn.recv(timeout)
+
+
+def _run_task(func: Callable[[_Task], _T], task: _Task) -> _T:
+    _Here.ties += (_private(task.conn),)
+    return func(task)
+
+
+class AsyncTask(ExecingProcess["_T"]):
+    """Starts `func(task)` in a child at once, with a connection between the two.
+
+    The child's `task` has `put`, `get`, `conn` and `name`. Our `conn` stays readable after the
+    child has ended. The keywords and the other methods are those of ExecingProcess.
+    """
+
+    def __init__(
+        self,
+        func: Callable[[Any], _T],
+        *,
+        name: str | None = None,
+        env_update: Mapping[str, str | None] | None = None,
+        fork: bool = False,
+    ) -> None:
+        super().__init__(func, name=name, env_update=env_update, fork=fork)
+        with _forks.lock:
+            ours, theirs = _socket_pair()
+            self._conn = _private(_TaskConnection(ours))
+        with Connection(theirs) as far_end, contextlib.ExitStack() as undo:
+            undo.enter_context(self._conn)
+            self._call = _run_task, (func, _Task(self.name, far_end)), {}
+            self.start()
+            undo.pop_all()
+
+    def _on_start(self, crew: _OneCall) -> None:
+        self._conn.crew, crew.hang_up = crew, weakref.ref(self._conn)
+
+    @property
+    def conn(self) -> Connection:
+        """Our end of the connection."""
+        return self._conn
+
+    def put(self, obj: object) -> None:
+        """Send a copy of `obj` to the child, as `conn.send` does."""
+        self._conn.send(obj)
+
+    def get(self, timeout: float | None = None) -> Any:
+        """Return the child's next object, or raise TimeoutError after `timeout` seconds.
+
+        When nothing is left to read, raise the child's exception, or else ProcConnectionDied.
+        """
+        try:
+            return self._conn.recv(timeout)
+        except ProcConnectionDied as died:
+            error = died.__cause__ or died
+        raise error
+
+
+def is_main_proc() -> bool:
+    """Tell whether this is the top process, and not one of its children at any depth."""
+    return _Here.depth == 0
+
+
+def exec_in_main_proc(func: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """Run `func` in the top process, and return its result or raise its exception. Blocks.
+
+    It runs in the thread that is blocked in `async_call` or `Worker.call`, or else in a thread of
+    its own. A function from the top process's `__main__` uses the real globals there.
+    """
+    _check_callable("func", func)
+    if _Here.parent is None:
+        return func(*args, **kwargs)
+    if _Here.parent.closed:
+        raise ProcConnectionDied("a process that taskproc did not start cannot call the top process")
+    ours, theirs = Pipe()  # Each call has its own, so that no call waits for another.
+    with ours:
+        with theirs:
+            call = None, exec_in_main_proc, (func, *args), kwargs
+            message = _encode(call, ours._spares, _CALL, home=_Here.top)
+            _flush_prints()
+            _Here.parent._write(_encode(theirs, None, _UPCALL))
+        ours._write(message)
+        reply = ours._take(ours._read(_NEVER))
+        if reply.kind == _ERROR:
+            raise _decode_error(reply)
+        result: _T = reply.decode()
+        return result
+
+
+class _MainFunction(_Attachable):
+    """A function that stays in the top process, with its globals; only a token for it travels."""
+
+    known: dict[str, Callable[..., Any]] = {}  # noqa: RUF012 (a child may call them at any time)
+
+    def __init__(self, func: Callable[..., Any] | None, token: str | None = None) -> None:
+        if token is None and func is not None and is_main_proc():
+            token = os.urandom(16).hex()
+            self.known[token] = func
+        self.func, self._token = func or self.known.get(token or ""), token
+        if self.func is not None:
+            self.__wrapped__ = self.func
+
+    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+        return (_MainFunction, (None, self._token)) if self._token else self.__reduce__()
+
+    def __reduce__(self) -> Any:
+        return _MainFunction, (self.func, None if self.func else self._token)
+
+
+def runs_in_main_proc(func: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Make every call of `func` go through `exec_in_main_proc`. What it uses need not travel."""
+    target: Any = _MainFunction(func)
+
+    @functools.wraps(func)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if not is_main_proc():
+            return exec_in_main_proc(wrapper, *args, **kwargs)
+        result: _T = target.func(*args, **kwargs)
+        return result
+
+    wrapper.__wrapped__ = target
+    return wrapper
+
+
+def is_fork() -> bool:
+    """Tell whether this process was started with `fork=True`."""
+    return _Here.forked
+
+
+def must_not_be_in_fork(func: Callable[_P, _T]) -> Callable[_P, _T | None]:
+    """Make `func` do nothing under `fork=True`: there it warns once, and returns None."""
+    warned = False
+
+    @functools.wraps(func)
+    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+        nonlocal warned
+        if not is_fork():
+            return func(*args, **kwargs)
+        if not warned:
+            import warnings
+
+            warned = True
+            warnings.warn(f"{_name_of(func)} is skipped in a forked child", RuntimeWarning, 2)
+        return None
+
+    return wrapper
+
+
+# ==== Workers =====================================================================================
+
+
+@functools.cache
+def _future_class() -> Any:
+    from concurrent.futures import Future
+
+    class TaskFuture(Future["Any"]):
+        """A future whose `result()` reads a quick reply itself."""
+
+        source: tuple[_Crew, weakref.ref[_Request]] | None = None
+
+        def result(self, timeout: float | None = None) -> Any:
+            if self.source and timeout != 0 and (request := self.source[1]()) and request.child:
+                self.source[0].glance(request)
+            try:
+                return super().result(timeout)
+            finally:
+                del self  # An exception's traceback would hold the future that holds it.
+
+    return TaskFuture
+
+
+def _submit(crew: _Crew, kind: int, call: tuple[Any, ...], timeout: float | None) -> Future[Any]:
+    """Return the future of a call. A call that cannot be pickled costs only that future."""
+    crew.check_open()
+    future: Any = _future_class()()
+    try:
+        name = call[0] if isinstance(call[0], str) else _name_of(call[0])
+        request = _Request(crew.request(kind, *call), name, timeout)
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        request.future, future.source = future, (crew, weakref.ref(request))
+        crew.submit(request)
+    result: Future[Any] = future
+    return result
+
+
+class _Proxy:
+    """Turns `proxy.net.reset(x)` into `worker.call("net.reset", x)`."""
+
+    __slots__ = ("__path", "__worker")
+
+    def __init__(self, worker: Worker, path: str) -> None:
+        object.__setattr__(self, "_Proxy__worker", worker)
+        object.__setattr__(self, "_Proxy__path", path)
+
+    def __getattr__(self, name: str) -> _Proxy:
+        if name.startswith(("__", "_Proxy__", "_ipython_", "_repr_")):  # Libraries probe for these.
+            raise AttributeError(name)
+        return _Proxy(self.__worker, f"{self.__path}.{name}" if self.__path else name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.__worker.call(self.__path or "__call__", *args, **kwargs)
+
+    def __bool__(self) -> NoReturn:
+        advice = f"read the value with worker.call(lambda obj: obj.{self.__path})"
+        raise TypeError(f"a proxy only calls methods; {advice}")
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        advice = f"use worker.call(setattr, {name!r}, value)"
+        raise AttributeError(f"a proxy only calls methods; {advice}")
+
+    def __repr__(self) -> str:
+        return f"<proxy {self.__path!r} of {self.__worker!r}>"
+
+
+class _InProcess:
+    """A Worker's object when it has no child."""
+
+    def __init__(self, name: str, factory: Callable[..., Any], args: Sequence[Any]) -> None:
+        self._name, self._lock = name, threading.RLock()
+        self.kept: list[Any] = []
+        self.failure: _Failure | None = None
+        try:
+            self.kept.append(factory(*args))
+        except Exception as error:
+            self.failure = _Failure(name, error)
+
+    def check_open(self) -> None:
+        if self.failure is not None:
+            raise self.failure.take()
+        if not self.kept:
+            raise RuntimeError(f"{self._name!r} has been shut down, and takes no more work")
+
+    def call(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with self._lock:
+            self.check_open()
+            return _call_method(self.kept[0], method, args, kwargs)
+
+    def submit(self, *call: Any) -> Future[Any]:
+        if self.failure is None:
+            self.check_open()
+        future: Future[Any] = _future_class()()
+        try:
+            future.set_result(self.call(*call))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def close(self) -> None:
+        with self._lock:
+            if self.kept:
+                _close_object(self.kept.pop())
+            elif self.failure is not None and not self.failure.seen:
+                raise self.failure.take()
+
+
+class Worker:
+    """Builds `factory(*args)` in a child, keeps it there, and runs its methods one at a time.
+
+    The constructor does not wait; `wait_ready()` or the first call raises what the factory raised.
+    `timeout` is for each call, from when it starts to run: it kills the child and raises
+    ProcTimeout. `in_process=True` keeps the object here, for debugging. Leaving `with` closes the
+    worker, or cancels it on an exception. A dropped worker finishes its calls and ends.
+    """
+
+    _crew: Any = None
+
+    def __init__(
+        self,
+        factory: Callable[..., Any],
+        /,
+        *args: Any,
+        name: str | None = None,
+        env_update: Mapping[str, str | None] | None = None,
+        timeout: float | None = None,
+        in_process: bool = False,
+    ) -> None:
+        _check_callable("the factory", factory)
+        _check_seconds("timeout", timeout)
+        env = _check_env(env_update)
+        self._name, self._timeout = _name_of(factory) if name is None else name, timeout
+        self._local = _InProcess(self._name, factory, args) if in_process else None
+        if not in_process:
+            crew = _Crew(self._name)
+            crew.farewell = _Request(crew.request(_CALL, _close_kept, (), {}), "close", timeout)
+            crew.farewell.vital = True
+            self._build = _start_keeper(crew, factory, args, env)
+            self._crew = crew
+
+    @property
+    def proxy(self) -> Any:
+        """Calls methods by attribute: `proxy.net.reset(x)` is `call("net.reset", x)`."""
+        return _Proxy(self, "")
+
+    def call(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run a method, given by its dotted name or as a function of the object, and wait for it.
+
+        An exception, or Ctrl-C while waiting, leaves the worker usable.
+        """
+        if self._local:
+            return self._local.call(method, args, kwargs)
+        message = self._crew.request(_METHOD, method, args, kwargs)
+        request = _Request(message, method, self._timeout)
+        del message
+        return self._crew.run(request)
+
+    def submit(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Queue what `call` would run, and return its future without waiting."""
+        if self._local:
+            return self._local.submit(method, args, kwargs)
+        return _submit(self._crew, _METHOD, (method, args, kwargs), self._timeout)
+
+    def wait_ready(self, timeout: float | None = None) -> None:
+        """Wait until the object is built. Raises the factory's error, or TimeoutError."""
+        if not self._local and not self._crew.wait(lambda: self._build.done, timeout):
+            raise TimeoutError(f"{self._name!r} is not ready after {timeout} s")
+        if failure := (self._local or self._crew).failure:
+            raise failure.take()
+
+    def close(self, wait: bool = True) -> None:
+        """Finish the submitted calls, call the object's `close()` if it has one, and end the child.
+
+        With `wait`, block until then, and raise an unseen error of the factory or of `close()`.
+        """
+        if self._local:
+            self._local.close()
+        elif wait:
+            self._crew.finish()
+            self._crew.raise_unseen()
+        else:
+            self._crew.close()
+
+    def is_alive(self) -> bool:
+        """Tell whether the worker has neither failed nor ended."""
+        if self._local:
+            return bool(self._local.kept)
+        return not (self._crew.failure or self._crew.ended)
+
+    @property
+    def pid(self) -> int:
+        """The id of the process that holds the object."""
+        return os.getpid() if self._local else int(self._crew.child.process.pid)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or self._local:
+            self.close()
+        else:
+            self._crew.finish(cancel=True)
+
+    def __del__(self) -> None:
+        if self._crew is not None:
+            self._crew.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("a Worker belongs to the process that made it")
+
+    def __repr__(self) -> str:
+        return f"<Worker {self._name!r} {'alive' if self.is_alive() else 'ended'} pid={self.pid}>"
+
+
+def _start_keeper(crew: _Crew, factory: Callable[..., Any], args: Any, env: _Env) -> _Request:
+    """Start a crew whose child builds and keeps an object, and return that first request."""
+    try:
+        build = _Request(crew.request(_KEEP, factory, args, {}), crew.name)
+    except BaseException:
+        crew._end()
+        raise
+    build.vital = True
+    crew.queue.append(build)
+    crew.start(env)
+    return build
+
+
+def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) -> Any:
+    return functools.partial(process_fn, init_fn(*init_args))
+
+
+class _BackgroundCrew(_Crew):
+    """A crew that keeps its results in order, and may make a call whenever it has been idle."""
+
+    _IDLE = 0.03
+
+    def __init__(self, name: str, exec_empty: bool) -> None:
+        super().__init__(name)
+        self.results: deque[Any] = deque()
+        self.pending: set[int] = set()
+        self._exec_empty, self._idle_time = exec_empty, _NEVER
+
+    def step(self, args: Sequence[Any]) -> _Request:
+        request = _Request(self.request(_METHOD, "__call__", args, {}), self.name)
+        request.vital = True
+        return request
+
+    def _on_turn(self) -> float:
+        if not self._exec_empty or self.closing or self.queue or self.child.request:
+            return _NEVER
+        if _left(self._idle_time):
+            return self._idle_time
+        self.queue.append(self.step(()))
+        return _NEVER
+
+    def _on_outcome(self, request: _Request) -> None:
+        super()._on_outcome(request)
+        if request.error is None and (request.number in self.pending or request.value is not None):
+            self.results.append(request.value)
+        self.pending.discard(request.number)
+        self._idle_time = _deadline(self._IDLE)
+
+
+class BackgroundTask:
+    """Computes `state = init_fn(*init_args)` in a child, then `process_fn(state, *args)` per `put`.
+
+    With `max_pending`, `put` waits while that many inputs are unprocessed. A failure ends the task:
+    `put`, `stop` and `join` raise it, and so does `get` after the earlier results. Entering `with`
+    starts the task; leaving it stops the task, or cancels it on an exception.
+    """
+
+    _crew: _BackgroundCrew | None = None
+
+    def __init__(
+        self,
+        init_fn: Callable[..., Any],
+        init_args: Iterable[Any],
+        process_fn: Callable[..., Any],
+        *,
+        name: str | None = None,
+        env_update: Mapping[str, str | None] | None = None,
+        max_pending: int | None = None,
+    ) -> None:
+        _check_callable("init_fn", init_fn)
+        _check_callable("process_fn", process_fn)
+        _check_count("max_pending", max_pending)
+        self._name = _name_of(process_fn) if name is None else name
+        self._recipe = init_fn, tuple(init_args), process_fn
+        self._env, self._max_pending = _check_env(env_update), max_pending or _NEVER
+
+    def start(self, exec_empty: bool = False) -> None:
+        """Start the child, without waiting for it.
+
+        With `exec_empty`, `process_fn(state)` also runs whenever no input has come for 30 ms, and
+        what it returns joins the results unless it is None.
+        """
+        if self._crew is not None:
+            raise RuntimeError(f"{self._name!r} has been started already")
+        crew = _BackgroundCrew(self._name, exec_empty)
+        _start_keeper(crew, _background_step, self._recipe, self._env)
+        self._crew, self._put_lock = crew, threading.Lock()
+
+    def _started(self) -> _BackgroundCrew:
+        if self._crew is None:
+            raise RuntimeError(f"{self._name!r} has not been started; call start() first")
+        return self._crew
+
+    def put(self, *args: Any) -> None:
+        """Queue a copy of the arguments. Never waits for results to be read."""
+        crew = self._started()
+        with self._put_lock:
+            crew.wait(lambda: len(crew.pending) < self._max_pending or crew.closing)
+            request = crew.step(args)
+            try:
+                crew.pending.add(request.number)
+                crew.submit(request)
+            except BaseException:
+                if not (request.child or request.done or request in crew.queue.copy()):
+                    crew.pending.discard(request.number)
+                raise
+
+    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+        """Return the next result. Raises queue.Empty if none comes in time, or the task is over."""
+        crew, deadline = self._started(), _deadline(timeout if block else 0)
+        while crew.wait(lambda: crew.results or crew.ended, deadline - time.monotonic()):
+            with contextlib.suppress(IndexError):  # Another thread may have been quicker.
+                return crew.results.popleft()
+            if crew.ended and not crew.results:
+                break
+        if crew.failure is not None and crew.is_idle() and not crew.results:
+            if not (crew.cancel_time < _NEVER and isinstance(crew.failure.error, ProcDied)):
+                raise crew.failure.take()
+        raise queue.Empty
+
+    def get_nowait(self) -> Any:
+        """Return the next result if there is one, or raise queue.Empty."""
+        return self.get(block=False)
+
+    def stop(self) -> None:
+        """Let the queued input finish, and wait for the child's end. Results stay readable."""
+        self._started().finish()
+        self.join()
+
+    def cancel(self) -> None:
+        """Drop the queued input, interrupt the child, and wait for its end."""
+        self._started().finish(cancel=True)
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait until the task has ended, or for `timeout` seconds."""
+        crew = self._started()
+        crew.join(timeout)
+        if crew.failure is not None and not crew.foreign:
+            if not (crew.cancel_time < _NEVER and isinstance(crew.failure.error, ProcDied)):
+                raise crew.failure.take()
+
+    def __iter__(self) -> Iterator[Any]:
+        """Yield results until the task has ended."""
+        while True:
+            try:
+                yield self.get()
+            except queue.Empty as error:
+                if error is getattr(self._started().failure, "error", None):
+                    raise
+                return
+
+    def __enter__(self) -> Self:
+        if self._crew is None:
+            self.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._started().finish(cancel=kind is not None)
+        if kind is None:
+            self._started().raise_unseen()
+
+    def __del__(self) -> None:
+        if self._crew is not None:
+            self._crew.close()
+
+    def __repr__(self) -> str:
+        state = "new" if self._crew is None else "ended" if self._crew.ended else "running"
+        return f"<BackgroundTask {self._name!r} {state}>"
+
+
+def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
+    if initializer is not None:
+        initializer(*args)
+
+
+def _run_chunk(func: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
+    return [func(*args) for args in chunk]
+
+
+class _PoolCrew(_Crew):
+    """A crew that hires children as work comes, and replaces those that it loses."""
+
+    finishes_at_exit = True
+    _THREAD_VARIABLES = (
+        *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"),
+        *("VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
+    )
+    greeting: _Outgoing
+
+    def __init__(self, size: int, env_for: Callable[[int], _Env | None], tasks_each: float) -> None:
+        super().__init__("Pool", spares=size + 3)
+        self._size, self._env_for, self._tasks_each = size, env_for, tasks_each
+        self._proven = False  # Some child has come through the initializer.
+        self._lost_in_a_row = 0
+
+    def check_open(self) -> None:
+        if self.failure is not None:  # A fresh exception, so that tracebacks do not pile up.
+            error = self.failure.take()
+            raise type(error)(*error.args) from error.__cause__
+        super().check_open()
+
+    def abort(self, request: _Request, error: BaseException) -> bool:
+        with self.lock:
+            child = request.child
+            if child is None or child.request is not request:
+                if request not in self.queue:
+                    return False
+                self.queue.remove(request)  # It was waiting for a second try.
+            else:
+                child.kill(error)
+                child.request = None
+            request.error = error
+            self._watch.wake()
+        self._settle(request)
+        return True
+
+    def _runs_only(self, request: _Request) -> bool:
+        return self._tasks_each == _NEVER and super()._runs_only(request)
+
+    def _understaffed(self) -> bool:
+        return bool(self.queue) and len(self.children) < self._size
+
+    def _take_reply(self, child: _Child, frame: _Incoming) -> _Request | None:
+        request = super()._take_reply(child, frame)
+        if child.served > self._tasks_each and not child.leaving:  # The greeting counts as one.
+            child.dismiss(self.exit_grace)
+        return request
+
+    def _on_turn(self) -> float:
+        self._dispatch()
+        starting = sum(not child.served and not child.leaving for child in self.children)
+        while self._understaffed() and len(self.queue) > starting and self.cancel_time == _NEVER:
+            try:
+                self._hire()
+                starting += 1
+            except Exception as error:
+                if not isinstance(error, OSError):
+                    self._break(error)
+                elif not self.children:  # Else the others do the work, and we try again later.
+                    self._fail_next(error)
+                break
+        return _NEVER
+
+    def _hire(self) -> None:
+        index = min(set(range(self._size)) - {child.index for child in self.children})
+        share = str(max(1, _usable_cpus() // self._size))
+        caps = {name: share for name in self._THREAD_VARIABLES if name not in os.environ}
+        env = {**caps, **_check_env(self._env_for(index))}
+        child = _Child(f"pool worker {index}", index)
+        try:
+            child.start(env)
+        except BaseException:
+            child.close()
+            raise
+        self.children.append(child)
+        child.request = _Request(self.greeting, None)
+        child.request.vital = True
+        child.write()
+
+    def _fail_next(self, error: BaseException) -> None:
+        if self.queue:
+            self.queue[0].error = error
+            self._finished.append(self.queue.popleft())
+
+    def _break(self, cause: BaseException) -> None:
+        from concurrent.futures import BrokenExecutor
+
+        error = BrokenExecutor(f"a worker could not start: {type(cause).__name__}: {cause}")
+        error.__cause__ = cause
+        self._fail(error)
+
+    def _on_outcome(self, request: _Request) -> None:
+        if request.vital and request.error is not None:
+            self._break(request.error)
+        elif request.vital:
+            self._proven, self._lost_in_a_row = True, 0
+
+    def _on_death(self, child: _Child) -> None:
+        from concurrent.futures import CancelledError
+
+        if (request := child.request) is None:
+            return
+        error, began = child.verdict or child.death(), child.process.began() == request.number
+        if child.cancelled:
+            if not request.vital:
+                self._end_request(child, CancelledError())
+        elif request.vital:
+            # A kill from outside says nothing about the initializer, unless it never succeeds.
+            killed = child.process.exitcode in (-9, -signal.SIGTERM)
+            self._lost_in_a_row += 1
+            if not killed or (began and not self._proven):
+                self._break(error)
+            elif self._lost_in_a_row >= 10:
+                self._fail_next(error)
+        elif began or child.verdict or request.retried:
+            self._end_request(child, error)
+        else:  # It was dead or stopped before it read the task, which has not run at all.
+            request.retried, request.child, request.counts = True, None, []
+            self.queue.appendleft(request)
+
+
+class Pool(Executor):
+    """A `concurrent.futures.Executor` whose workers start on demand and are replaced when lost.
+
+    A crash (ProcDied), a `task_timeout` (ProcTimeout), an `abort` or a pickling failure costs only
+    that one future. A failing initializer breaks the pool with BrokenExecutor. `env_update` may be
+    a function of the worker's index. BLAS and OpenMP threads are capped at each worker's share of
+    the CPUs, unless their variables are set. Leaving `with` on KeyboardInterrupt cancels all work.
+    """
+
+    _crew: Any = None
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        env_update: _Env | Callable[[int], _Env | None] | None = None,
+        task_timeout: float | None = None,
+        max_tasks_per_child: int | None = None,
+    ) -> None:
+        _check_count("max_workers", max_workers)
+        _check_count("max_tasks_per_child", max_tasks_per_child)
+        _check_seconds("task_timeout", task_timeout)
+        if initializer is not None:
+            _check_callable("the initializer", initializer)
+        if not callable(env_update):
+            env_update = functools.partial(_first, _check_env(env_update))
+        self._max_workers = int(max_workers or _usable_cpus())  # Dask reads this attribute.
+        self._timeout = task_timeout
+        crew = _PoolCrew(self._max_workers, env_update, max_tasks_per_child or _NEVER)
+        try:
+            recipe = initializer, tuple(initargs)
+            crew.greeting = crew.request(_KEEP, _initialize, recipe, {}, once=False)
+        except BaseException:
+            crew._end()
+            raise
+        crew.start(None)
+        self._crew = crew
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """Copy the arguments, queue `fn(*args, **kwargs)`, and return its future. Never blocks."""
+        return _submit(self._crew, _CALL, (fn, args, kwargs), self._timeout)
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[_T]:
+        """Submit `fn` for each item, and return an iterator over the results in order.
+
+        Items go to workers `chunksize` at a time. With `buffersize`, only that many chunks are
+        submitted ahead of the reader. `timeout` counts from this call, and only stops waiting.
+        """
+        _check_count("chunksize", chunksize)
+        _check_count("buffersize", buffersize)
+        self._crew.check_open()
+        deadline, items = _deadline(timeout), zip(*iterables, strict=False)
+        chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
+        if chunksize == 1:
+            unsent: Iterator[Future[Any]] = (self.submit(fn, *args) for args in items)
+        else:
+            unsent = (_submit_chunk(self, fn, chunk) for chunk in chunks)
+        futures = deque(itertools.islice(unsent, buffersize))
+        return _map_results(futures, unsent, deadline, chunked=chunksize > 1)
+
+    def abort(self, future: Future[Any]) -> bool:
+        """Cancel a future even if it runs, by killing its worker. Return False if it was done.
+
+        Its `result()` then raises CancelledError.
+        """
+        from concurrent.futures import CancelledError
+
+        crew, ref = getattr(future, "source", None) or (None, None)
+        if crew is not self._crew and not future.done():
+            raise ValueError("this future does not belong to this pool")
+        self._crew.check_owner()
+        if future.cancel():
+            return True
+        request = ref and ref()
+        return bool(request and not future.done() and self._crew.abort(request, CancelledError()))
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more work, and end the workers when it is done; with `wait`, block until then.
+
+        `cancel_futures` cancels the futures that have not started.
+        """
+        self._crew.close()
+        if cancel_futures and not self._crew.foreign:
+            self._crew.drop_queue()
+        self._crew.finish() if wait else self._crew.close()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object, **__: object) -> None:
+        self._crew.finish(cancel=kind is not None and issubclass(kind, KeyboardInterrupt))
+
+    def __del__(self) -> None:
+        if self._crew is not None:
+            self._crew.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError("a Pool belongs to the process that made it")
+
+    def __repr__(self) -> str:
+        crew = self._crew
+        state = "broken" if crew.failure else "shut down" if crew.closing else "open"
+        return f"<Pool {state}, {len(crew.children)}/{self._max_workers} workers>"
+
+
+def _submit_chunk(pool: Any, func: Callable[..., Any], chunk: list[Any]) -> Future[Any]:
+    future: Future[Any] = pool.submit(_run_chunk, func, chunk)
+    return future
+
+
+def _map_results(
+    futures: deque[Future[Any]], unsent: Iterator[Future[Any]], deadline: float, *, chunked: bool
+) -> Iterator[Any]:
+    try:
+        while futures:
+            futures[0].result(None if deadline == _NEVER else deadline - time.monotonic())
+            futures.extend(itertools.islice(unsent, 1))
+            if chunked:
+                yield from futures.popleft().result()
+            else:
+                yield futures.popleft().result()
+    finally:
+        while futures:
+            futures.pop().cancel()
+
+
+class PropagatingThread(threading.Thread):
+    """A thread whose `join` returns the target's result or raises its exception.
+
+    It takes the arguments of `threading.Thread`. An exception that nobody asks for is printed.
+    """
+
+    _result: Any = None
+    _failure: _Failure | None = None
+
+    def run(self) -> None:
+        """Call the target, and keep its outcome for `join`."""
+        target, args, kwargs = map(vars(self).pop, ("_target", "_args", "_kwargs"))
+        try:
+            self._result = None if target is None else target(*args, **kwargs)
+        except BaseException as error:
+            self._failure = _Failure(self.name, error)
+            _end_children_at_exit()  # Which also prints it.
+
+    def join(self, timeout: float | None = None) -> Any:
+        """Wait for the thread, and return or raise its outcome. At the timeout, return None."""
+        super().join(timeout)
+        if self._failure is not None:
+            raise self._failure.take()
+        return self._result
+
+
+if not TYPE_CHECKING:
+    # `concurrent.futures` would add half to a child's start-up, so Pool gets its base on first use.
+    _Pool = Pool
+    del Pool
+
+    def __getattr__(name):
+        if name != "Pool":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        import concurrent.futures
+
+        _Pool.__bases__ = (concurrent.futures.Executor,)
+        return globals().setdefault(name, _Pool)
+
+    def __dir__():
+        return sorted({*globals(), "Pool"})
+
+
+# ==== Child entry =================================================================================
+
+
+def _read_settings() -> tuple[_Socket, _File, dict[str, Any]]:
+    """Return what the parent passed, or exit with status 2 if no parent started us."""
+    try:
+        flag, fd = sys.argv[1:]
+        if flag == "--forkExecProc":
+            scratch = _File(os.dup(0))
+            settings = marshal.loads(_pread(0, os.fstat(0).st_size, 0))[1]
+            return _Socket(int(fd)), scratch, settings
+    except (ValueError, OSError, EOFError, TypeError):
+        pass
+    purpose = "is a library that runs Python callables in child processes"
+    print(f"{sys.argv[0]} {purpose}. Import it; only its children run it.", file=sys.stderr)
+    sys.exit(2)
+
+
+def _main() -> None:
+    """Become the parent's copy of this module, in a process that looks like the parent."""
+    sys.argv = sys.argv[sys.argv[0] == "-c" :]
+    sock, scratch, settings = _read_settings()
+    sys.path[:], sys.argv = settings["path"], settings["argv"]
+    _Here.depth, _Here.top = settings["depth"], settings["top"]
+    _linux.intersection_update(settings["linux"])
+    module, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    package, _, leaf = settings["name"].rpartition(".")
+    vars(module).update(__file__=settings["file"], __package__=package)
+    _take_name(settings["name"], module)
+    if package:
+        setattr(_rebuild_import(package), leaf, module)
+    getattr(sys.modules.get("linecache"), "cache", {}).clear()  # It holds the stub as "<string>".
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # A crash must not take prints with it.
+    gc.freeze()  # The collections at exit can skip all that came before the user's code.
+    status = _serve(Connection(sock), _Socket(settings["lifeline"]), scratch)
+    if status < 0:
+        sys.excepthook = lambda *_: None  # Only the parent shows a traceback.
+        raise KeyboardInterrupt
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    _main()

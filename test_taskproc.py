@@ -1,0 +1,2775 @@
+"""Tests for taskproc, in the order of its sections. They use real children, signals and kills."""
+
+import abc
+import asyncio
+import collections
+import concurrent.futures as cf
+import contextlib
+import ctypes
+import dataclasses
+import enum
+import faulthandler
+import functools
+import gc
+import importlib.util
+import inspect
+import io
+import linecache
+import logging
+import multiprocessing.connection
+import operator
+import os
+import pickle
+import pydoc
+import queue
+import random
+import re
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import traceback
+import types
+import typing
+import weakref
+import xml.dom.minidom
+import zipapp
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as npst
+
+import taskproc
+from taskproc import (
+    AsyncTask,
+    BackgroundTask,
+    ExecingProcess,
+    Pipe,
+    Pool,
+    ProcConnectionDied,
+    ProcDied,
+    ProcTimeout,
+    SharedArrays,
+    Worker,
+    async_call,
+    dumps,
+    exec_in_main_proc,
+    loads,
+    shared_zeros,
+)
+
+# Under a name that nobody can import, this file's code travels by value, as a script's does.
+sys.modules["tests_by_value"] = sys.modules[__name__]
+__name__, __spec__ = "tests_by_value", None
+
+ROOT = Path(__file__).parent
+WINDOWS = sys.platform == "win32"
+PATIENCE = 60  # Only a failing test waits this long.
+MIB = 1 << 20
+
+posix = pytest.mark.skipif(WINDOWS, reason="Windows lacks this")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+with_fallbacks = pytest.mark.usefixtures("system")
+cases = pytest.mark.parametrize
+seeded = settings(max_examples=120, derandomize=True, database=None, deadline=None)
+
+
+def needs(*version):
+    return pytest.mark.skipif(sys.version_info < version, reason="needs a newer Python")
+
+
+# ==== Helpers =====================================================================================
+
+
+def eventually(condition):
+    """Wait for a change that has no event of its own, such as one in /proc."""
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.002)
+
+
+def state_of(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
+    except OSError:
+        return None
+
+
+def is_running(pid):
+    if WINDOWS:
+        import _winapi
+
+        try:
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+        except OSError:
+            return False
+        running = _winapi.WaitForSingleObject(handle, 0) != 0
+        _winapi.CloseHandle(handle)
+        return running
+    return state_of(pid) not in (None, "Z", "X")
+
+
+def wait_gone(*pids):
+    eventually(lambda: not any(map(is_running, pids)))
+
+
+def kill(pid):
+    os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def stop(pid):
+    os.kill(pid, signal.SIGSTOP)
+    eventually(lambda: state_of(pid) == "T")
+
+
+def children():
+    found = []
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(path.read_text().rpartition(") ")[2].split()[1]) == os.getpid():
+                found.append(int(path.parent.name))
+    return found
+
+
+def mapped_bytes():
+    """Return the sizes of this process's mappings of our memory."""
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = [line.split()[0].split("-") for line in lines if "(deleted)" in line]
+    return [int(end, 16) - int(start, 16) for start, end in spans]
+
+
+def memory(field, pid="self"):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def resources():
+    found = {"threads": threading.active_count()}
+    if sys.platform == "linux":
+        found["descriptors"] = len(os.listdir("/proc/self/fd"))
+        found["mappings"] = len(mapped_bytes())
+        found["processes"] = len(children())
+    return found
+
+
+@pytest.fixture(autouse=True)
+def no_leaks():
+    before = resources()
+    yield
+    deadline = time.monotonic() + 5
+    while any(count > before[name] for name, count in resources().items()):
+        assert time.monotonic() < deadline, f"leak: {before} became {resources()}"
+        gc.collect()
+        time.sleep(0.002)
+
+
+@pytest.fixture(params=["native", "portable"] if sys.platform == "linux" else ["native"])
+def system(request, monkeypatch):
+    """Run a test with Linux's features, and again with every fallback; children follow suit."""
+    if request.param == "portable":
+        monkeypatch.setattr(taskproc, "_linux", set())
+
+
+@pytest.fixture
+def pipe():
+    first, second = Pipe()
+    with first, second:
+        yield first, second
+
+
+class Scripts:
+    """Runs programs in a folder that holds nothing but a copy of taskproc.py."""
+
+    def __init__(self, folder):
+        self.folder, self.started = folder, []
+        shutil.copy(taskproc.__file__, folder)
+
+    def write(self, name, source):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(source), encoding="utf-8")
+        return path
+
+    def start(self, source, *flags, command=None, **options):
+        self.write("main.py", "import os, signal, sys, time, taskproc\n" + textwrap.dedent(source))
+        unset = "PYTHONPATH", "PYTHONUNBUFFERED", "PYTEST_CURRENT_TEST"
+        env = {name: value for name, value in os.environ.items() if name not in unset}
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        options = {"cwd": self.folder, "env": env, "text": True, **pipes, **options}
+        command = [sys.executable, *flags, *(command or ["main.py"])]
+        self.started.append(subprocess.Popen(command, **options))
+        return self.started[-1]
+
+    def run(self, source, *flags, input=None, **options):
+        """Return what a program prints, after checking that it ends well and with no warning."""
+        process = self.start(source, *flags, **options)
+        out, err = process.communicate(input, timeout=2 * PATIENCE)
+        assert (process.returncode, err) == (0, ""), err
+        return out.strip()
+
+
+@pytest.fixture
+def scripts(tmp_path):
+    scripts = Scripts(tmp_path)
+    yield scripts
+    for process in scripts.started:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """Return a function that makes a module, importable or else loaded by its path."""
+    names = []
+
+    def make(source, importable=True):
+        names.append(name := f"library_{len(names)}")
+        path = tmp_path / f"{name}.py"
+        path.write_text(textwrap.dedent(source))
+        if importable:
+            monkeypatch.syspath_prepend(tmp_path)
+        spec = importlib.util.spec_from_file_location(name, path)
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+    yield make
+    for name in names:
+        del sys.modules[name]
+
+
+def thread(target, *args):
+    started = taskproc.PropagatingThread(target=target, args=args, daemon=True)
+    started.start()
+    return started
+
+
+def hang(announce=None):
+    if announce is not None:
+        announce.send(os.getpid())
+    while True:
+        time.sleep(0.05)
+
+
+def segfault():
+    faulthandler._sigsegv()
+
+
+def fail(error):
+    raise error
+
+
+def echo(value):
+    return value
+
+
+class Alarm(KeyboardInterrupt):
+    """Raised by `interrupted`, so that a real Ctrl-C still stops the tests."""
+
+
+@contextlib.contextmanager
+def interrupted(when):
+    """Interrupt the block, in the main thread, as soon as `when()` holds."""
+
+    def ring():
+        eventually(when)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: fail(Alarm()))
+    try:
+        with pytest.raises(Alarm):
+            ringer = thread(ring)
+            yield
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    ringer.join()
+
+
+def main_thread_is_in(function):
+    frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
+    return any(frame.f_code.co_name == function for frame, _ in frames)
+
+
+class Unloadable:
+    def __reduce__(self):
+        return fail, (LookupError("cannot load"),)
+
+
+# ==== The file ====================================================================================
+
+
+def test_help_documents_every_public_name_and_method():
+    text = pydoc.render_doc(taskproc, renderer=pydoc.plaintext)
+    for name in taskproc.__all__:
+        obj = getattr(taskproc, name)
+        assert f"{name}(" in text and obj.__doc__
+        members = vars(obj).items() if isinstance(obj, type) else ()
+        assert [key for key, member in members if key[0] != "_" and not member.__doc__] == []
+
+
+def test_import_starts_opens_and_changes_nothing(scripts):
+    source = """
+        import atexit, os, signal, sys, threading
+        def state():
+            fds = os.listdir("/proc/self/fd") if sys.platform == "linux" else None
+            handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+            return fds, handlers, threading.active_count(), atexit._ncallbacks(), dict(os.environ)
+        before = state()
+        import taskproc
+        print(state() == before, "numpy" in sys.modules)
+    """
+    assert scripts.run("", command=["-c", textwrap.dedent(source)]) == "True False"
+
+
+@cases("example", re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S))
+def test_readme_example_runs(scripts, example):
+    if WINDOWS and "shared" in example.lower():
+        pytest.skip("Windows has no shared memory")
+    if "dask" in example:
+        pytest.importorskip("distributed")
+    process = scripts.start(example)
+    errors = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == 0, errors
+
+
+@cases("error", [ProcDied("text", 7, "stack", -9), ProcTimeout("text", 7, "stack")])
+def test_errors_survive_plain_pickle(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy), vars(copy)) == (type(error), "text", vars(error))
+
+
+# ==== Pickling: functions =========================================================================
+
+LIMIT = 8
+COUNT = 0
+A_LOCK = threading.Lock()
+floor = (number for number in ())
+
+
+def test_function_keeps_defaults_attributes_and_names():
+    def scale(x: int, by=2, *, plus=1) -> int:
+        """Scale it."""
+        return x * by + plus
+
+    scale.unit = "m"
+
+    def probe(f):
+        return f(3), f.unit, f.__doc__, f.__qualname__, f.__module__, f.__annotations__
+
+    assert async_call(probe, scale) == probe(scale)
+
+
+def test_recursive_generator_and_coroutine_functions_travel():
+    def even(n):
+        return n == 0 or odd(n - 1)
+
+    def odd(n):
+        return n != 0 and even(n - 1)
+
+    def numbers():
+        yield from range(LIMIT)
+
+    async def later():
+        return sum(numbers())
+
+    assert async_call(lambda: (even(10), asyncio.run(later()))) == (True, 28)
+
+
+def test_closures_share_cells_and_empty_cells_stay_empty():
+    def make():
+        total = 0
+
+        def add(n):
+            nonlocal total
+            total += n
+
+        return add, lambda: total, lambda: unset
+        unset = None
+
+    def probe(add, get, get_unset):
+        add(5)
+        with contextlib.suppress(NameError):
+            return get_unset()
+        return get()
+
+    assert async_call(probe, *make()) == 5
+
+
+def bump():
+    global COUNT
+    COUNT += 1
+    return lambda: COUNT
+
+
+def test_functions_share_globals_and_nothing_changes_ours():
+    assert async_call(lambda a, b: (a(), a(), b())[2], bump, lambda: COUNT) == 2
+    returned_reader, returned_bump = async_call(lambda: (bump(), bump))
+    returned_bump()
+    assert (returned_reader(), COUNT) == (2, 0)
+
+
+def test_only_the_globals_that_code_reads_travel():
+    def task():
+        class Options:
+            limit = LIMIT
+
+        return np.floor(2.5), Options.limit, "A_LOCK" in globals()
+
+    assert async_call(task) == (2, 8, False)
+
+
+def test_submodule_used_in_nested_code_is_imported():
+    def task():
+        return (lambda: xml.dom.minidom.parseString("<a/>"))().documentElement.tagName
+
+    assert async_call(task) == "a"
+
+
+def test_functools_wrappers_travel():
+    @functools.lru_cache(maxsize=64, typed=True)
+    def fib(n):
+        return n if n < 2 else fib(n - 1) + fib(n - 2)
+
+    @functools.singledispatch
+    def kind(x):
+        return "other"
+
+    kind.register(int, lambda x: "int")
+
+    @contextlib.contextmanager
+    def managed():
+        yield 4
+
+    def task(twice):
+        with managed() as four:
+            return fib(30), fib.cache_parameters(), kind(1), kind(""), twice(four)
+
+    expected = 832040, {"maxsize": 64, "typed": True}, "int", "other", 8
+    assert async_call(task, functools.partial(lambda a, b: a * b, 2)) == expected
+
+
+def test_string_annotations_resolve():
+    def split(part: "Fraction", rest: list["Path"]) -> "int": ...
+
+    class Share:
+        part: "Fraction"
+
+    hints = async_call(lambda: typing.get_type_hints(split))
+    assert hints == {"part": Fraction, "rest": list[Path], "return": int}
+    if sys.version_info < (3, 14):
+        assert async_call(typing.get_type_hints, Share) == {"part": Fraction}
+
+
+def test_notebook_source_reaches_inspect_and_tracebacks(monkeypatch):
+    cell, names = "def from_cell():\n    return 1 / 0\n", {}
+    monkeypatch.setitem(linecache.cache, "<cell>", (len(cell), None, cell.splitlines(True), "<cell>"))
+    exec(compile(cell, "<cell>", "exec"), names)
+    assert async_call(inspect.getsource, names["from_cell"]) == cell
+    with pytest.raises(ZeroDivisionError) as caught:
+        async_call(names["from_cell"])
+    assert "return 1 / 0" in str(caught.value.__cause__)
+
+
+def test_importable_code_goes_by_reference_and_uses_its_own_globals(library):
+    module = library("""
+        import functools, threading
+        state = threading.local()
+        def flagged(func):
+            @functools.wraps(func)
+            def wrapper():
+                state.inside = True
+                return func()
+            return wrapper
+        class Session:
+            @classmethod
+            def inside(cls, lock=threading.Lock()):
+                return getattr(state, "inside", False)
+    """)
+    assert async_call(module.flagged(lambda: module.Session.inside())) is True
+    assert async_call(module.Session.inside) is False
+
+
+def test_module_loaded_by_path_goes_by_value(library):
+    module = library("SPOONS = 3\ndef sugar(cups): return cups * SPOONS", importable=False)
+    assert async_call(module.sugar, 2) == 6
+
+    def task(recipe):
+        recipe.SPOONS = 5
+        return recipe.sugar(2)
+
+    assert (async_call(task, module), module.SPOONS) == (10, 3)
+
+
+def test_relative_imports_work_from_main_and_from_a_package_loaded_by_path(scripts):
+    scripts.write("far/pack/__init__.py", "def get():\n    from .part import X\n    return X")
+    scripts.write("far/pack/part.py", "X = 4")
+    scripts.write("app/part.py", "X = 5")
+    source = """
+        import importlib.util, sys, taskproc
+        spec = importlib.util.spec_from_file_location("pack", "far/pack/__init__.py")
+        sys.modules["pack"] = pack = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(pack)
+        def get():
+            from .part import X
+            return X
+        print(taskproc.async_call(pack.get), taskproc.async_call(get))
+    """
+    scripts.write("app/run.py", source)
+    assert scripts.run("", command=["-m", "app.run"]) == "4 5"
+
+
+@needs(3, 12)
+def test_type_parameters_and_aliases_travel(scripts):
+    source = """
+        type Tree = int | list[Tree]
+        type Pair[T] = tuple[T, T]
+        class Node[T: Node, *Rest, **P]:
+            def join(self, other: "Node[T]") -> T: ...
+        def first[K](items: list[K], tree: Tree) -> K: return items[0]
+        def probe():
+            (t,) = Pair.__type_params__
+            names = [p.__name__ for p in Node.__type_params__ + first.__type_params__]
+            recursive = Tree.__value__ == int | list[Tree]
+            return names, recursive, Pair.__value__ == tuple[t, t], Node.__type_params__[0].__bound__
+        print(taskproc.async_call(probe) == (["T", "Rest", "P", "K"], True, True, Node))
+    """
+    assert scripts.run(source) == "True"
+
+
+@needs(3, 14)
+def test_lazy_annotations_stay_lazy(scripts):
+    source = """
+        import abc, dataclasses
+        class Shape(abc.ABC):
+            Unit = float
+            sides: int
+            def grow(self, by: Unit) -> None: ...
+        @dataclasses.dataclass
+        class Bill:
+            amount: Undefined
+        def halve(bill: Undefined): return bill.amount / 2
+        probe = lambda: (Shape.__annotations__, Shape.grow.__annotations__, halve(Bill(8)))
+        print(taskproc.async_call(probe) == ({"sides": int}, {"by": float, "return": None}, 4))
+    """
+    assert scripts.run(source) == "True"
+
+
+# ==== Pickling: classes ===========================================================================
+
+
+@cases("fork", [False, pytest.param(True, marks=posix)])
+def test_class_keeps_its_identity_there_and_back_and_ours_is_untouched(fork):
+    class Shelf:
+        stock = []
+
+        def method(self): ...
+
+    def task():
+        Shelf.stock.append("theirs")
+        Shelf.extra = 1
+        return Shelf(), Shelf
+
+    before = dict(vars(Shelf))
+    instance, cls = async_call(task, fork=fork)
+    assert type(instance) is cls is Shelf and Shelf.stock == [] and not hasattr(Shelf, "extra")
+    assert all(vars(Shelf)[name] is value for name, value in before.items())
+
+
+def test_class_keeps_order_names_and_descriptors():
+    class measured(property):
+        def __init__(self, getter):
+            super().__init__(getter)
+            self.unit = "m"
+
+    class Base:
+        def size(self):
+            return 1
+
+    class Rope(Base):
+        """A rope."""
+
+        wash, cut, boil = 1, 2, 3
+        length = measured(lambda self: 12)
+        cells = functools.cached_property(lambda self: [0])
+        make = classmethod(lambda cls: cls())
+        twice = staticmethod(lambda x: 2 * x)
+        double = functools.partialmethod(lambda self, n: 2 * n, 4)
+        __name__ = property(lambda self: "a rope's own")
+
+        def size(self):
+            return super().size() + 1
+
+    def probe(cls):
+        rope = cls.make()
+        names = [key for key in vars(cls) if key[0] != "_"], cls.__qualname__, cls.__doc__
+        values = rope.length, cls.length.unit, rope.size(), rope.twice(2), rope.double()
+        return names, values, rope.cells is rope.cells, rope.__name__, cls.__name__
+
+    assert async_call(probe, Rope) == probe(Rope)
+
+
+def test_slots_are_real():
+    class Pin:
+        __slots__ = ("__secret", "__weakref__", "x")
+
+        def __init__(self):
+            self.x, self.__secret = 1, 2
+
+        def probe(self):
+            return self.x + self.__secret, hasattr(self, "__dict__"), weakref.ref(self)() is self
+
+    assert async_call(Pin().probe) == (3, False, True)
+
+
+@cases("options", [{}, {"frozen": True, "slots": True, "order": True}])
+def test_dataclass_keeps_its_fields_and_markers(options):
+    @dataclasses.dataclass(**options)
+    class Crate:
+        kilos: int
+        tare: dataclasses.InitVar[int] = 0
+        unit: typing.ClassVar[str] = "kg"
+        tags: list = dataclasses.field(default_factory=list, metadata={"k": 1})
+
+    def probe(crate):
+        fields = dataclasses.fields(crate)
+        required = [field.name for field in fields if field.default is dataclasses.MISSING]
+        changed = dataclasses.replace(crate, kilos=5, tare=0)
+        return required, dataclasses.asdict(Crate(2)), changed, repr(crate), dict(fields[1].metadata)
+
+    assert async_call(probe, Crate(3)) == probe(Crate(3))
+
+
+def test_enums_keep_members_aliases_flags_and_attributes():
+    class Access(enum.IntFlag):
+        NONE, READ, WRITE, RUN, BOTH = 0, 1, 2, 4, 3
+
+    class Planet(enum.Enum):
+        EARTH = HOME = (6.0, 1)
+        MARS = (0.6, 2)
+
+        def __init__(self, mass, moons):
+            self.moons = moons
+
+        def other(self):
+            return Planet.MARS
+
+    class Word(enum.StrEnum):
+        YES = enum.auto()
+
+    def probe(access, planet):
+        members = access | Access.WRITE, access | Access.RUN, planet.other(), Word("yes")
+        return members, (Access.NONE.name, Planet["HOME"] is planet, planet.moons, len(Planet))
+
+    members, facts = async_call(probe, Access.READ, Planet.EARTH)
+    assert all(map(operator.is_, members, (Access.BOTH, Access(5), Planet.MARS, Word.YES)))
+    assert facts == ("NONE", True, 1, 2)
+
+
+def test_class_hooks_do_not_run_again(library):
+    module = library("class Route:\n def __init_subclass__(cls, *, path): cls.path = path")
+
+    class Sealed(type):
+        def __new__(mcs, name, bases, body, *, scale=1, **rest):
+            return super().__new__(mcs, name, bases, body | {"area": body["side"] * scale}, **rest)
+
+        def __setattr__(cls, name, value):
+            raise AttributeError("sealed")
+
+    class Tile(metaclass=Sealed, scale=2):
+        side, known = 3, []
+
+        def __init_subclass__(cls):
+            Tile.known.append(cls)
+
+    class Small(Tile):
+        side = 1
+
+    class Home(module.Route, path="/"): ...
+
+    expected = 6, Sealed, [Small], "/"
+    assert async_call(lambda: (Tile.area, type(Small), Tile.known, Home.path)) == expected
+    assert Tile.known == [Small]
+
+
+def test_abstract_classes_stay_abstract_and_keep_registered_subclasses():
+    class Shape(abc.ABC):
+        @abc.abstractmethod
+        def area(self): ...
+
+    Shape.register(int)
+    assert async_call(lambda: (inspect.isabstract(Shape), isinstance(1, Shape))) == (True, True)
+
+
+def test_typing_constructs_travel():
+    T = typing.TypeVar("T", bound=int)
+    Metres = typing.NewType("Metres", float)
+    Old = collections.namedtuple("Old", "a b", defaults=[2])
+
+    class Box(typing.Generic[T]):
+        pass
+
+    Box.alias = Box[int]
+
+    class Point(typing.NamedTuple):
+        x: int = 1
+
+    class Head(typing.TypedDict):
+        id: int
+
+    class Row(Head, total=False):
+        note: str
+
+    @typing.runtime_checkable
+    class Closer(typing.Protocol):
+        def close(self): ...
+
+    def probe():
+        rows = Row.__required_keys__, typing.get_type_hints(Row), Row(id=1)
+        closers = isinstance(io.BytesIO(), Closer), isinstance(3, Closer)
+        return T, T.__bound__, Metres, Metres(2.0), Box.alias, Point()._asdict(), Old(1), rows, closers
+
+    assert async_call(probe) == probe()
+
+
+class Config:
+    scale = 10
+
+    def __getstate__(self):
+        return {"packed": self.depth}
+
+    def default_depth(self):
+        return DEFAULT.depth
+
+    def __setstate__(self, state):
+        self.depth = min(state["packed"] * self.scale, LIMIT * 10)
+
+    def __hash__(self):
+        return 1
+
+
+DEFAULT = Config()
+DEFAULT.depth = 4
+Config.presets = {DEFAULT: "default"}
+
+
+@cases("task", [lambda: Config().default_depth(), lambda: DEFAULT.depth, DEFAULT.default_depth])
+def test_class_and_its_instances_may_refer_to_each_other(task):
+    assert async_call(task) == 40
+
+
+def test_class_made_in_a_child_is_freed_with_its_last_instance():
+    made = weakref.ref(type(async_call(lambda: type("Made", (), {"f": lambda self: 1})())))
+    gc.collect()
+    assert made() is None
+
+
+# ==== Pickling: other objects =====================================================================
+
+
+def test_views_proxies_and_weak_containers_travel():
+    class Symbol: ...
+
+    ages, kept = {"b": 2, "a": 1}, Symbol()
+    views = ages.keys(), ages.values(), ages.items(), types.MappingProxyType(ages)
+    weak = weakref.WeakValueDictionary(k=kept), weakref.WeakKeyDictionary({kept: 1})
+    weak += weakref.WeakSet([kept]), weakref.ref(kept), weakref.ref(Symbol())
+    grid = memoryview(bytearray(range(8))).cast("H", (2, 2))
+
+    def probe():
+        links = weak[0]["k"] is kept, weak[1][kept], kept in weak[2], weak[3]() is kept, weak[4]()
+        return [(type(v).__name__, list(v)) for v in views], links, grid.tolist(), grid.readonly
+
+    assert async_call(probe) == probe()
+
+
+def test_code_modules_and_hand_bound_methods_travel():
+    holder = types.SimpleNamespace(base=5)
+    holder.add = types.MethodType(lambda self, n: self.base + n, holder)
+    code = compile("6 * 7", "<text>", "eval")
+    assert async_call(lambda: (holder.add(2), eval(code), os.path)) == (7, 42, os.path)
+
+
+def test_loggers_and_streams_become_the_childs_own():
+    def probe(log, stream):
+        return log is logging.getLogger("a.b"), stream is sys.stderr
+
+    assert async_call(probe, logging.getLogger("a.b"), sys.stderr) == (True, True)
+
+
+@cases("make", [threading.Lock, lambda: (n for n in ()), lambda: open(__file__)])  # noqa: SIM115
+def test_what_cannot_travel_is_named_with_the_variable_that_led_to_it(make):
+    culprit, harmless = make(), Fraction(1)
+    holder = {"deep": [culprit]}
+    with pytest.raises(pickle.PicklingError, match=f"{type(culprit).__name__}.*'holder'") as caught:
+        async_call(lambda: (harmless, holder))
+    assert "harmless" not in str(caught.value)
+    getattr(culprit, "close", int)()
+
+
+def test_error_names_the_whole_path_to_a_global():
+    def inner():
+        return A_LOCK
+
+    with pytest.raises(pickle.PicklingError, match=r"global 'A_LOCK'.*variable 'inner'"):
+        dumps(lambda: inner())
+    with pytest.raises(pickle.PicklingError) as caught:
+        dumps([lambda: DEFAULT, A_LOCK])
+    assert "DEFAULT" not in str(caught.value)
+
+
+def test_truncated_data_and_deep_nesting_raise_clear_errors():
+    data = dumps({"f": lambda: LIMIT, "array": np.arange(4)})
+    for size in range(len(data)):
+        with pytest.raises(pickle.UnpicklingError, match="truncated"):
+            loads(data[:size])
+    nested = functools.reduce(lambda inner, _: [inner], range(200_000), [])
+    with pytest.raises(pickle.PicklingError, match="deeply"):
+        dumps(nested)
+
+
+@cases("protocol", [None, 2, 3, 4, 5, -1])
+def test_plain_pickle_reads_every_protocol(protocol):
+    func, array = pickle.loads(dumps((lambda: DEFAULT.depth, np.arange(3)), protocol))
+    assert (func(), array.tolist(), array.flags.writeable) == (40, [0, 1, 2], True)
+
+
+def test_pickler_respects_a_dispatch_table():
+    pickler = taskproc.Pickler(stream := io.BytesIO())
+    pickler.dispatch_table = {ValueError: lambda error: (str, ("replaced",))}
+    pickler.dump(ValueError())
+    assert loads(stream.getvalue()) == "replaced"
+
+
+def test_helpers_that_stored_pickles_name_keep_their_names_and_arguments():
+    prefixes = "_rebuild_", "_fill_", "_prime_", "_finish_", "_first"
+    helpers = {name: f for name, f in vars(taskproc).items() if name.startswith(prefixes)}
+    found = {name: len(inspect.signature(func).parameters) for name, func in helpers.items()}
+    assert found.items() >= STORED_HELPERS.items()
+
+
+STORED_HELPERS = {}
+
+
+class Refused(Exception):
+    __slots__ = ("host",)
+
+    def __init__(self, code, *, host):
+        super().__init__(f"{host} said {code}")
+        self.code, self.host = code, host
+
+
+class Missing(FileNotFoundError):
+    def __init__(self, path):
+        super().__init__(2, "not here", path)
+
+
+class Picky(Exception):
+    def __reduce__(self):
+        return Picky, ("by its own rule",)
+
+
+@cases(
+    "error",
+    [
+        Refused(503, host="alpha"),
+        Missing("a.txt"),
+        OSError(18, "cross-device", "from", None, "to"),
+        BlockingIOError(11, "full", 7),
+        StopIteration(5),
+        SyntaxError("bad", ("file.py", 3, 4, "x ="),),
+        UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid"),
+        ImportError("no", name="thing", path="/there"),
+        KeyError("key"),
+        subprocess.CalledProcessError(2, ["ls"], b"out"),
+        asyncio.CancelledError("inside"),
+    ],
+    ids=repr,
+)
+def test_exception_arrives_with_its_type_text_and_fields(error):
+    with pytest.raises(type(error)) as caught:
+        async_call(fail, error)
+    names = "args code host errno filename filename2 value lineno text start reason name path output"
+    for name in [*names.split(), "characters_written"]:
+        assert getattr(caught.value, name, None) == getattr(error, name, None)
+    assert (type(caught.value), str(caught.value)) == (type(error), str(error))
+
+
+def test_exception_keeps_notes_and_groups_and_describes_what_cannot_travel():
+    def task():
+        inner = ValueError("inner", threading.Lock())
+        inner.lock, inner.me = threading.Lock(), inner
+        inner.add_note("a note")
+        raise ExceptionGroup("both", [inner, Picky("x")])
+
+    with pytest.raises(ExceptionGroup, match="both") as caught:
+        async_call(task)
+    inner, picky = caught.value.exceptions
+    assert inner.__notes__ == ["a note"] and inner.me is inner
+    assert "lock" in inner.lock and "lock" in inner.args[1]
+    assert picky.args == ("by its own rule",)
+
+
+def test_exception_that_cannot_be_rebuilt_becomes_a_remote_error():
+    class Stubborn(Exception):
+        def __reduce__(self):
+            return Unloadable().__reduce__()
+
+    with pytest.raises(taskproc.RemoteError, match="Stubborn: the text") as caught:
+        async_call(lambda: fail(Stubborn("the text")))
+    assert "in fail" in str(caught.value.__cause__)
+
+
+# ==== Pickling: arrays ============================================================================
+
+
+@st.composite
+def arrays(draw):
+    dtype = draw(npst.scalar_dtypes() | npst.byte_string_dtypes() | npst.nested_dtypes(max_leaves=3))
+    shape = draw(npst.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4))
+    if shape and draw(st.booleans()):  # Large enough for shared memory.
+        shape = (*shape[:-1], 300_000 // dtype.itemsize)
+    data = random.Random(draw(st.integers())).randbytes(int(np.prod(shape)) * dtype.itemsize + 1)
+    array = np.ndarray(shape, dtype, data, draw(st.integers(0, 1)), order=draw(st.sampled_from("CF")))
+    steps = [slice(None, None, draw(st.sampled_from([1, 1, -1, 2]))) for _ in shape]
+    return array[(*steps, ...)].transpose(draw(st.permutations(range(len(shape)))))
+
+
+def assert_is_private_copy(copy, array):
+    assert (type(copy), copy.shape, copy.dtype) == (type(array), array.shape, array.dtype)
+    assert copy.tobytes() == array.tobytes()
+    assert copy.flags.writeable and copy.flags.aligned and not taskproc.is_shared(copy)
+    assert not np.shares_memory(copy, array)
+    assert copy.flags.f_contiguous or not array.flags.f_contiguous
+
+
+@seeded
+@given(arrays())
+def test_any_array_survives_dumps_and_a_connection(array):
+    assert_is_private_copy(loads(dumps(array)), array)
+    first, second = Pipe()
+    with first, second:
+        for _ in range(2):  # The second time, the memory is recycled.
+            sender = thread(first.send, {"inside": [array]})
+            assert_is_private_copy(second.recv(PATIENCE)["inside"][0], array)
+            sender.join()
+
+
+@cases("size", [3, 100_000])
+def test_array_subclasses_and_object_arrays_travel(size, tmp_path):
+    class Signal(np.ndarray):
+        def __array_finalize__(self, source):
+            self.hertz = getattr(source, "hertz", None)
+
+    wave = np.arange(size).view(Signal)
+    wave.hertz = 50
+    masked = np.ma.masked_less(np.arange(size), 1)
+    records = np.zeros(size, [("id", "i4")]).view(np.recarray)
+    on_disk = np.memmap(tmp_path / "data", "u1", "w+", shape=size)
+    objects = np.array([lambda: 1, None])
+    back = async_call(lambda *a: (a[0] * 2, *a[1:]), wave, masked, records, on_disk, objects)
+    assert (type(back[0]), back[0].hertz, back[0][2]) == (Signal, 50, 4)
+    assert back[1].count() == size - 1 and back[2].id.shape == back[3].shape == (size,)
+    assert back[4][0]() == 1
+
+
+# ==== Shared memory ===============================================================================
+
+
+@posix
+@with_fallbacks
+def test_shared_array_is_a_reference_through_any_number_of_hops():
+    array = shared_zeros((4, 6), "i4", order="F")
+    view = array[1::2, ::-2]
+    back = async_call(async_call, lambda v: (v.fill(7), v)[1], view)
+    assert array.sum() == 7 * view.size and type(back) is np.ndarray
+    assert back.__array_interface__ == view.__array_interface__ and array.flags.f_contiguous
+
+
+@posix
+@seeded
+@given(arrays(), st.booleans())
+def test_any_view_of_a_shared_array_arrives_as_the_same_view(array, writable):
+    shared = taskproc.as_shared(array)
+    view = shared[::-2].T if shared.ndim else shared
+    view.flags.writeable = writable
+    first, second = Pipe()
+    with first, second:
+        first.send(view)
+        back = second.recv()
+    assert shared.tobytes() == array.tobytes() and taskproc.as_shared(view) is view
+    assert taskproc.is_shared(back) and (back.dtype, back.flags.writeable) == (view.dtype, writable)
+    assert not view.size or back.__array_interface__ == view.__array_interface__
+    assert_is_private_copy(loads(dumps(view)), view)
+
+
+@posix
+def test_shared_array_outlives_the_process_that_made_it():
+    with AsyncTask(lambda task: (task.put(taskproc.as_shared([1, 2])), hang())) as task:
+        array = task.get()
+        task.kill()
+    async_call(lambda: array.fill(3))
+    assert array.tolist() == [3, 3] and not taskproc.is_shared(array.copy())
+
+
+@posix
+@cases(
+    ("shape", "dtype", "error"),
+    [
+        (3, object, TypeError),
+        (3, str, TypeError),
+        (3, [("a", object)], TypeError),
+        (-1, float, ValueError),
+        (1.5, float, TypeError),
+        (1 << 50, "u1", MemoryError),
+    ],
+)
+def test_what_cannot_be_shared_raises(shape, dtype, error):
+    with pytest.raises(error):
+        shared_zeros(shape, dtype)
+
+
+@posix
+@with_fallbacks
+def test_hundreds_of_shared_arrays_fit_in_one_message():
+    many = [shared_zeros(1) for _ in range(600)]
+    async_call(lambda: [array.fill(index) for index, array in enumerate(many)])
+    assert [array[0] for array in many] == list(range(600))
+
+
+@posix
+@with_fallbacks
+def test_kept_arrays_are_never_overwritten_and_hold_no_descriptor(pipe):
+    before, kept = len(os.listdir("/dev/fd")), []
+    for index in range(200):
+        pipe[0].send(np.full(50_000, index))
+        kept.append(pipe[1].recv()[::2] if index % 3 else pipe[1].recv().copy())
+    assert len(os.listdir("/dev/fd")) <= before + 4
+    pipe[0].close()
+    assert all((array == index).all() for index, array in enumerate(kept))
+
+
+@linux
+def test_memory_is_recycled_then_released_when_messages_shrink_or_at_close(pipe):
+    def send(size):
+        pipe[0].send(np.ones(size, "u1"))
+        return pipe[1].recv().ctypes.data
+
+    before = memory("RssShmem")
+    assert len({send(32 * MIB) for _ in range(5)}) == 1
+    assert memory("RssShmem") - before >= 32 * MIB
+    for _ in range(10):
+        send(MIB)
+    assert memory("RssShmem") - before < 8 * MIB
+    pipe[0].close()
+    assert memory("RssShmem") - before < MIB / 2
+
+
+@posix
+@with_fallbacks
+def test_received_array_stays_private_across_a_fork(pipe):
+    pipe[0].send(np.ones(MIB))
+    array, (ours, theirs) = pipe[1].recv(), Pipe()
+
+    def forked(mine):
+        mine[0] = 5
+        theirs.send("written")
+        theirs.recv()
+        return mine[:3].tolist()
+
+    array[2] = 3
+    with ours, theirs, ExecingProcess(forked, [array], fork=True) as process:
+        ours.recv()
+        assert array[0] == 1
+        array[1] = 9
+        del array
+        for _ in range(3):
+            pipe[0].send(np.zeros(MIB))
+            assert not pipe[1].recv().any()
+        ours.send("go on")
+        assert process.result() == [5, 1, 3]
+
+
+AT_THE_LIMIT = """
+import numpy, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+def use_up_descriptors(files=[]):
+    try:
+        while True:
+            files.append(os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        return files
+"""
+
+
+@posix
+def test_large_arrays_still_flow_at_the_descriptor_limit(scripts):
+    source = """
+with taskproc.Pool(1) as pool:
+    kept = list(pool.map(numpy.negative, [numpy.full(50_000, n) for n in range(300)]))
+    assert [array[-1] for array in kept] == [-n for n in range(300)]
+    for run in (lambda: use_up_descriptors(), lambda: pool.submit(use_up_descriptors).result()):
+        run()
+        for n in range(3):
+            assert pool.submit(numpy.negative, numpy.full(400_000, n)).result()[-1] == -n
+print("ok")
+"""
+    assert scripts.run(AT_THE_LIMIT + source) == "ok"
+
+
+@posix
+def test_shared_arrays_at_the_descriptor_limit_raise_and_are_never_copied(scripts):
+    source = """
+ours, theirs = taskproc.Pipe()
+ours.send([taskproc.shared_zeros(1) for _ in range(3)])
+ours.send("next")
+use_up_descriptors()
+for attempt in (lambda: taskproc.shared_zeros(1), theirs.recv):
+    try:
+        attempt()
+    except OSError as error:
+        print("ulimit -n" in str(error))
+print(theirs.recv())
+"""
+    assert scripts.run(AT_THE_LIMIT + source).split() == ["True", "True", "next"]
+
+
+@linux
+def test_arrays_are_copied_when_mappings_run_low(pipe, monkeypatch):
+    pipe[0].send(np.ones(MIB))
+    monkeypatch.setattr(taskproc, "_MOST_MAPPINGS", 0)
+    before = len(mapped_bytes())
+    sender = thread(pipe[0].send, np.ones(MIB))
+    kept = [pipe[1].recv(), pipe[1].recv()]
+    sender.join()
+    assert len(mapped_bytes()) == before and sum(map(np.sum, kept)) == 2 * MIB
+
+
+@linux
+def test_nothing_depends_on_dev_shm(scripts):
+    if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to mount")
+    scripts.write("small.py", "import numpy, taskproc as t\nprint(t.async_call(sum, numpy.ones(10**6)))")
+    line = 'mount -t tmpfs -o size=4k none /dev/shm && "$0" small.py'
+    command = ["unshare", "-m", "sh", "-c", line, sys.executable]
+    assert subprocess.check_output(command, cwd=scripts.folder).strip() == b"1000000.0"
+
+
+# ==== Connection ==================================================================================
+
+
+def test_messages_from_many_threads_arrive_whole_and_in_order(pipe):
+    def send(name):
+        for index in range(40):
+            pipe[0].send((name, index, bytes([name]) * (index * 20_000)))
+
+    senders, seen = [thread(send, name) for name in range(4)], collections.Counter()
+    for _ in range(160):
+        name, index, data = pipe[1].recv(PATIENCE)
+        assert index == seen[name] and data == bytes([name]) * (index * 20_000)
+        seen[name] += 1
+    for sender in senders:
+        sender.join()
+
+
+@cases(
+    "buffer",
+    [b"", bytearray(b"ab"), np.eye(3), np.eye(3)[:2].T, np.zeros((0, 2)), np.zeros(2, "M8[s]")],
+    ids=repr,
+)
+def test_send_bytes_takes_any_contiguous_buffer(pipe, buffer):
+    pipe[0].send_bytes(buffer)
+    assert pipe[1].recv_bytes() == (buffer.tobytes("A") if hasattr(buffer, "flags") else buffer)
+
+
+@linux
+def test_message_over_2_gib(pipe):
+    sender = thread(pipe[0].send_bytes, bytes(size := (2 << 30) + 5))
+    assert len(pipe[1].recv_bytes()) == size
+    sender.join()
+    pipe[0].send(np.broadcast_to(np.uint8(3), size))
+    assert pipe[1].recv()[-1] == 3
+
+
+def test_connection_works_with_selectors_and_reads_no_further_than_a_message(pipe):
+    assert not pipe[1].poll()
+    pipe[0].send(1)
+    pipe[0].send(2)
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe[1], selectors.EVENT_READ)
+        assert pipe[1].recv() == 1 and selector.select(PATIENCE)
+    assert WINDOWS or multiprocessing.connection.wait([pipe[1]], 0) == [pipe[1]]
+    assert pipe[1].poll() and pipe[1].recv() == 2 and not pipe[1].poll(0.01)
+
+
+def test_connection_can_be_sent_and_its_messages_outlive_the_sender(pipe):
+    process = ExecingProcess(lambda conn: (conn.send("last words"), os._exit(1)), [pipe[1]])
+    process.start()
+    pipe[1].close()
+    with pytest.raises(ProcDied):
+        process.result()
+    assert pipe[0].recv() == "last words" and pipe[0].poll(PATIENCE)
+    with pytest.raises(ProcConnectionDied):
+        pipe[0].recv()
+    with pytest.raises(ProcConnectionDied):
+        while True:
+            pipe[0].send(1)
+
+
+@linux
+def test_timeout_half_way_through_a_message_loses_nothing(pipe):
+    with ExecingProcess(pipe[1].send, [data := os.urandom(8 * MIB)]) as process:
+        assert pipe[0].poll(PATIENCE)
+        stop(process.pid)
+        with pytest.raises(TimeoutError):
+            pipe[0].recv(0.05)
+        assert pipe[0].poll()
+        os.kill(process.pid, signal.SIGCONT)
+        assert pipe[0].recv() == data
+
+
+def test_bad_messages_leave_the_connection_usable(pipe):
+    with pytest.raises(pickle.PicklingError):
+        pipe[0].send(A_LOCK)
+    with pytest.raises((BufferError, ValueError)):
+        pipe[0].send_bytes(np.eye(3)[:, 0])
+    pipe[0].send(Unloadable())
+    pipe[0].send("fine")
+    with pytest.raises(LookupError):
+        pipe[1].recv()
+    assert pipe[1].recv() == "fine"
+
+
+@posix
+def test_interrupted_send_closes_the_connection_and_delivers_nothing(pipe):
+    with interrupted(lambda: main_thread_is_in("_wait")):
+        pipe[0].send(bytes(8 * MIB))
+    assert pipe[0].closed
+    with pytest.raises(ProcConnectionDied):
+        pipe[1].recv()
+
+
+def test_closed_connection_raises_and_wakes_its_reader(pipe):
+    reader = thread(pipe[0].recv)
+    eventually(lambda: pipe[0]._waiting)
+    pipe[0].close()
+    pipe[0].close()
+    for use in reader.join, pipe[0].recv, pipe[0].poll, pipe[0].fileno, lambda: pipe[0].send(1):
+        with pytest.raises(OSError, match="closed"):
+            use()
+    assert "closed" in repr(pipe[0])
+
+
+def test_connection_cannot_be_stored(pipe):
+    with pytest.raises(pickle.PicklingError, match="not stored"):
+        dumps(pipe[0])
+
+
+# ==== Locks =======================================================================================
+
+
+@pytest.fixture(params=["ReadWriteLock", pytest.param("SharedReadWriteLock", marks=posix)])
+def lock(request, system):
+    lock = getattr(taskproc, request.param)()
+    yield lock
+    vars(lock).clear()  # pytest keeps the object beyond the check for leaks.
+
+
+def can_take(side):
+    taken = side.acquire(blocking=False)
+    if taken:
+        side.release()
+    return taken
+
+
+def others_can_take(lock):
+    """Return whether another thread can read and write, after checking that a process agrees."""
+    answer = thread(lambda: (can_take(lock.readlock), can_take(lock.writelock))).join()
+    if isinstance(lock, taskproc.SharedReadWriteLock):
+        assert async_call(lambda: (can_take(lock.readlock), can_take(lock.writelock))) == answer
+    return answer
+
+
+def take_once(side):
+    with side:
+        return True
+
+
+def test_readers_overlap_and_a_writer_excludes_everybody(lock):
+    with lock.readlock:
+        assert others_can_take(lock) == (True, False)
+    with lock.writelock:
+        assert others_can_take(lock) == (False, False)
+    assert others_can_take(lock) == (True, True)
+
+
+def test_waiting_writer_holds_back_new_readers_but_not_reentry(lock):
+    with lock.readlock:
+        writer = thread(take_once, lock.writelock)
+        eventually(lambda: not thread(can_take, lock.readlock).join())
+        assert can_take(lock.readlock)
+    assert writer.join()
+
+
+def test_writer_reenters_and_may_stay_on_as_a_reader(lock):
+    with lock.writelock:
+        assert can_take(lock.writelock) and lock.readlock.acquire()
+    assert others_can_take(lock) == (True, False)
+    lock.readlock.release()
+    assert others_can_take(lock) == (True, True)
+
+
+@cases(("stream", "late"), [("readlock", "writelock"), ("writelock", "readlock")])
+def test_neither_side_starves(lock, stream, late):
+    done = threading.Event()
+
+    def keep_taking():
+        while not done.is_set():
+            with getattr(lock, stream):
+                done.wait(0.001)
+
+    others = [thread(keep_taking) for _ in range(3)]
+    assert all(take_once(getattr(lock, late)) for _ in range(20))
+    done.set()
+    for other in others:
+        other.join()
+
+
+def test_misuse_of_a_lock_raises(lock):
+    with lock.readlock:
+        with pytest.raises(RuntimeError, match="inside the read lock"):
+            lock.writelock.acquire()
+        for release in lock.writelock.release, lambda: thread(lock.readlock.release).join():
+            with pytest.raises(RuntimeError, match="does not hold"):
+                release()
+    with pytest.raises(ValueError, match="timeout"):
+        lock.readlock.acquire(False, 1)
+    assert others_can_take(lock) == (True, True)
+
+
+def test_thread_lock_cannot_be_sent():
+    with pytest.raises(pickle.PicklingError, match="SharedReadWriteLock"):
+        async_call(echo, taskproc.ReadWriteLock())
+
+
+@posix
+def test_timeout_and_interrupt_leave_the_lock_sound(lock, pipe):
+    def hold():
+        with lock.readlock:
+            pipe[1].send("held")
+            pipe[1].recv()
+
+    with Worker(int, in_process=type(lock) is taskproc.ReadWriteLock) as holder:
+        waiter = thread(holder.call, lambda _: hold())
+        pipe[0].recv()
+        assert not lock.writelock.acquire(timeout=0.02)
+        assert others_can_take(lock) == (True, False)
+        with interrupted(lambda: not can_take(lock.readlock)):
+            lock.writelock.acquire()
+        assert others_can_take(lock) == (True, False)
+        pipe[0].send("let go")
+        waiter.join()
+    assert others_can_take(lock) == (True, True)
+
+
+@posix
+@with_fallbacks
+def test_writer_in_another_process_holds_back_new_readers():
+    lock = taskproc.SharedReadWriteLock()
+    with lock.readlock:
+        (writer := ExecingProcess(take_once, [lock.writelock])).start()
+        eventually(lambda: not thread(can_take, lock.readlock).join())
+    assert writer.result()
+
+
+@posix
+@with_fallbacks
+@cases("side", ["readlock", "writelock"])
+def test_killing_a_holder_frees_the_lock_even_if_it_forked(side):
+    lock = taskproc.SharedReadWriteLock()
+
+    def hold(task):
+        with getattr(lock, side):
+            if not (pid := os.fork()):
+                os.setsid()
+                hang()
+            eventually(lambda: os.getsid(pid) == pid)
+            task.put(pid)
+            hang()
+
+    with AsyncTask(hold, env_update={"PYTHONWARNINGS": "ignore"}) as task:
+        forked = task.get()
+        assert not can_take(lock.writelock)
+        task.kill()
+    assert lock.writelock.acquire(timeout=PATIENCE) and is_running(forked)
+    lock.writelock.release()
+    kill(forked)
+
+
+@posix
+@with_fallbacks
+def test_lock_that_arrives_again_is_the_same_lock_and_a_fork_does_not_hold_it():
+    lock = taskproc.SharedReadWriteLock()
+    with lock.writelock:
+        assert can_take(async_call(echo, lock).writelock)
+        assert others_can_take(lock) == (False, False)
+        assert async_call(can_take, lock.readlock, fork=True) is False
+
+
+# ==== Shared store ================================================================================
+
+
+@posix
+@with_fallbacks
+def test_adds_from_four_processes_are_exact_and_never_seen_half_done():
+    store = SharedArrays({"w": np.zeros(5000, "i8")})
+
+    def train():
+        for _ in range(2000):
+            store.add({"w": np.ones(5000, "i8")})
+
+    with Pool(4) as pool:
+        futures = [pool.submit(train) for _ in range(4)]
+        while not all(future.done() for future in futures):
+            assert np.ptp(store.read()["w"]) == 0
+    assert (store.read()["w"] == 8000).all()
+
+
+@posix
+@cases("store_dtype", [None, np.float16])
+def test_store_keeps_dtypes_and_shapes(store_dtype):
+    arrays = {"w": np.full((2, 2), 0.1, "f4"), "step": np.array(70001), "none": np.zeros((0, 3))}
+    store = SharedArrays(arrays, store_dtype)
+    values = async_call(store.read)
+    assert [(a.dtype, a.shape) for a in values.values()] == [
+        (a.dtype, a.shape) for a in arrays.values()
+    ]
+    assert values["w"][0, 0] == np.float32((store_dtype or np.float32)(0.1))
+    assert store.add({"step": 1}) == {"step": 70002}
+    store.write({"w": np.ones((2, 2))})
+    store.read(["w"])["w"].fill(9)
+    assert store.update({"w": np.zeros((2, 2))}, lambda new, old: (new + old) / 2)["w"].sum() == 2
+
+
+@posix
+def test_wrong_name_shape_dtype_or_failing_func_changes_nothing():
+    store = SharedArrays({"a": [1, 2], "b": [3]})
+    for bad, error in ({"c": [1]}, KeyError), ({"b": 1}, ValueError), ({"b": [0.5]}, TypeError):
+        for change in store.write, store.add, lambda new: store.update(new, np.add):
+            with pytest.raises(error, match=f"'{next(iter(bad))}'"):
+                change({"a": [7, 7], **bad})
+    with pytest.raises(ZeroDivisionError):
+        store.update({"a": [7, 7]}, lambda new, old: (old.fill(0), 1 / 0))
+    assert {name: a.tolist() for name, a in store.read().items()} == {"a": [1, 2], "b": [3]}
+    with pytest.raises(TypeError, match="'a'"):
+        SharedArrays({"a": [None]})
+
+
+@posix
+def test_different_arrays_are_updated_in_parallel():
+    store = SharedArrays({"a": 0, "b": 0})
+    assert store.update({"a": 1}, lambda *_: async_call(store.add, {"b": 5})["b"]) == {"a": 5}
+
+
+@linux
+def test_array_whose_writer_died_raises_until_it_is_written_again():
+    store = SharedArrays({"a": np.zeros(MIB, "u1"), "b": 0})
+
+    def die_while_storing():
+        source = shared_zeros(MIB, "u1")
+        ctypes.CDLL(None).mprotect(ctypes.c_void_p(source.ctypes.data + MIB // 2), 4096, 0)
+        store.write({"a": source})
+
+    with pytest.raises(ProcDied, match="SIGSEGV"):
+        async_call(die_while_storing)
+    for use in store.read, lambda: store.add({"a": np.ones(MIB, "u1")}):
+        with pytest.raises(RuntimeError, match="died while storing 'a'"):
+            use()
+    assert store.read(["b"]) == {"b": 0}
+    store.write({"a": np.ones(MIB, "u1")})
+    assert store.read()["a"].all()
+
+
+@posix
+def test_thousand_arrays_need_few_descriptors(scripts):
+    source = """
+ones = {str(n): numpy.ones(3) for n in range(1000)}
+store = taskproc.SharedArrays(ones)
+taskproc.async_call(store.add, ones)
+print(sum(array.sum() for array in store.read().values()))
+"""
+    assert scripts.run(AT_THE_LIMIT + source) == "6000.0"
+
+
+@linux
+def test_unrelated_process_attaches_by_key_and_bad_keys_open_nothing(scripts, tmp_path):
+    store = SharedArrays({"n": 1})
+    scripts.run(f"taskproc.SharedArrays.attach({store.key!r}).add({{'n': 2}})")
+    assert store.read() == {"n": 3}
+    pid, _, token = store.key.split("-")
+    os.mkfifo(tmp_path / "fifo")  # Opening it would block.
+    other = os.open(tmp_path / "fifo", os.O_PATH)
+    stale = async_call(lambda: SharedArrays({}).key), SharedArrays({}).key
+    for key in *stale, "", "../etc", None, f"{pid}-{other}-{token}", store.key + "0":
+        with pytest.raises(LookupError):
+            SharedArrays.attach(key)
+    os.close(other)
+
+
+@pytest.mark.skipif(not WINDOWS, reason="is about Windows")
+def test_what_windows_lacks_raises_not_implemented():
+    uses = lambda: shared_zeros(1), taskproc.SharedReadWriteLock, lambda: SharedArrays({})
+    for use in *uses, lambda: SharedArrays.attach("1-2-3"), lambda: async_call(int, fork=True):
+        with pytest.raises(NotImplementedError):
+            use()
+
+
+# ==== Process =====================================================================================
+
+
+@with_fallbacks
+def test_process_lifecycle(pipe):
+    process = ExecingProcess(lambda a, b: pipe[1].recv() + a + b, [1], {"b": 2}, name="adder")
+    assert (process.pid, process.exitcode, process.is_alive()) == (None, None, False)
+    with process:
+        assert process.join(0.01) is None and process.is_alive() and "running" in repr(process)
+        with pytest.raises(TimeoutError) as caught:
+            process.result(0.01)
+        assert type(caught.value) is TimeoutError
+        pipe[0].send(3)
+    assert (process.result(), process.result(), process.exitcode, process.name) == (6, 6, 0, "adder")
+
+
+def test_bad_input_raises_and_leaves_nothing_behind():
+    for error, match, attempt in [
+        (TypeError, "callable", lambda: async_call(3)),
+        (pickle.PicklingError, "lock", lambda: async_call(echo, A_LOCK)),
+        (pickle.PicklingError, "lock", lambda: AsyncTask(lambda task: A_LOCK)),
+        (TypeError, "'A': 1", lambda: async_call(int, env_update={"A": 1})),
+        (ValueError, "A=", lambda: async_call(int, env_update={"A=": "1"})),
+        (ValueError, "fork", lambda: async_call(int, env_update={"A": "1"}, fork=True)),
+        (ValueError, "negative", lambda: async_call(int, timeout=-1)),
+        (RuntimeError, "start", ExecingProcess(int).result),
+    ]:
+        with pytest.raises(error, match=match):
+            attempt()
+    with ExecingProcess(int) as process, pytest.raises(RuntimeError, match="already"):
+        process.start()
+
+
+def test_child_gets_our_path_argv_folder_and_updated_environment(monkeypatch, tmp_path):
+    def probe():
+        env = [os.environ.get(name) for name in ("KEPT", "GONE")]
+        return sys.path, sys.argv, os.getcwd(), env, sys.flags.hash_randomization, sys.stdin.read()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("KEPT", "1")
+    monkeypatch.setenv("GONE", "1")
+    found = async_call(probe, env_update={"GONE": None, "PYTHONHASHSEED": "0"})
+    assert found == (sys.path, sys.argv, os.getcwd(), ["1", None], 0, "")
+
+
+@linux
+def test_child_has_no_terminal_and_none_of_our_descriptors(tmp_path):
+    def probe():
+        links = [os.path.realpath(f"/proc/self/fd/{fd}") for fd in os.listdir("/proc/self/fd")]
+        return os.getsid(0) == os.getpid(), links, Path("/proc/self/cmdline").read_text()
+
+    with open(tmp_path / "secret", "w") as file:
+        os.set_inheritable(file.fileno(), True)
+        own_session, links, command = async_call(probe)
+    assert own_session and file.name not in links and "taskproc.py\0--forkExecProc\0" in command
+
+
+def test_child_without_arrays_imports_little(scripts):
+    source = """
+        import numpy
+        heavy = {"numpy", "concurrent.futures", "subprocess", "pickle", "ctypes", "socket"}
+        print(taskproc.async_call(lambda: heavy & sys.modules.keys()))
+    """
+    assert scripts.run(source) == "set()"
+
+
+def test_prints_are_out_before_the_result(scripts):
+    source = """
+        print("one")
+        with taskproc.Worker(int) as worker:
+            worker.call(lambda _: print("two", end=" "))
+            print("three", flush=True)
+    """
+    assert scripts.run(source).split() == ["one", "two", "three"]
+
+
+def test_childs_traceback_is_the_cause_of_its_exception():
+    with pytest.raises(KeyError) as caught:
+        async_call(async_call, fail, KeyError("deep"))
+    assert "raise error" in str(caught.value.__cause__)
+
+
+@cases(("task", "error"), [(threading.Lock, pickle.PicklingError), (Unloadable, LookupError)])
+def test_result_that_cannot_travel_raises(task, error):
+    with pytest.raises(error):
+        async_call(lambda: task())
+
+
+def exit_despite_a_thread():
+    threading.Thread(target=hang).start()
+    sys.exit(4)
+
+
+@with_fallbacks
+@cases(
+    ("task", "exitcode", "text"),
+    [
+        (lambda: sys.exit(0), 0, "status 0"),
+        (lambda: os._exit(3), 3, "status 3"),
+        (exit_despite_a_thread, 4, "status 4"),
+        (lambda: fail(KeyboardInterrupt()), -2, "SIGINT"),
+        pytest.param(lambda: kill(os.getpid()), -9, "SIGKILL.*out of memory", marks=posix),
+        pytest.param(segfault, -11, r"(?s)SIGSEGV.*in segfault", marks=posix),
+        pytest.param(lambda: (os.closerange(3, 999), hang()), -9, "SIGKILL", marks=posix),
+    ],
+)
+def test_child_that_ends_without_a_result_raises_proc_died(task, exitcode, text):
+    with pytest.raises(ProcDied, match=text) as caught:
+        async_call(task, name="trial")
+    assert caught.value.exitcode == exitcode and f"'trial' (pid {caught.value.pid})" in str(caught.value)
+
+
+@linux
+@with_fallbacks
+@cases("moment", ["starting", "reading", "replying"])
+def test_child_killed_at_an_awkward_moment_raises_proc_died(moment):
+    def reply():
+        conn = taskproc._Here.parent  # Only a stalled send leaves the reply half-way for certain.
+        conn._wait = lambda *_, **__: kill(os.getpid())
+        return bytes(64 * MIB)
+
+    process = ExecingProcess(*((reply,) if moment == "replying" else (len, [bytes(64 * MIB)])))
+    process.start()
+    if moment == "reading":
+        eventually(lambda: memory("VmRSS", process.pid) > 20 * MIB)
+    if moment != "replying":
+        kill(process.pid)
+    with pytest.raises(ProcDied, match="SIGKILL"):
+        process.result(PATIENCE)
+
+
+@linux
+@with_fallbacks
+def test_death_is_seen_though_a_grandchild_holds_the_sockets_open():
+    def task(task):
+        libc = ctypes.PyDLL(None)  # Its fork runs no hooks, so the copy closes nothing.
+        if not (pid := libc.fork()):
+            libc.setsid()
+            libc.pause()
+        eventually(lambda: os.getsid(pid) == pid)
+        task.put(pid)
+        os._exit(1)
+
+    child = AsyncTask(task)
+    grandchild = child.get()
+    with pytest.raises(ProcDied):
+        child.get(PATIENCE)
+    kill(grandchild)
+
+
+@posix
+def test_broken_interpreter_fails_clearly_and_is_not_respawned(monkeypatch):
+    with pytest.raises(ProcDied, match="while starting"):
+        async_call(int, env_update={"PYTHONHOME": "/nowhere"})
+    starts = []
+    with Pool(1, env_update=lambda i: starts.append(i) or {"PYTHONHOME": "/nowhere"}) as pool:
+        assert isinstance(pool.submit(int).exception(), cf.BrokenExecutor)
+    assert starts == [0]
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    with pytest.raises(RuntimeError, match="Python interpreter"):
+        async_call(int)
+
+
+def start_helper_and_hang(announce):
+    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    announce.send((os.getpid(), helper.pid))
+    hang()
+
+
+@with_fallbacks
+def test_timeout_kills_what_the_child_started_and_shows_where_it_was(pipe):
+    with Worker(int, timeout=2) as worker:
+        worker.wait_ready()
+        with pytest.raises(ProcTimeout, match="in start_helper_and_hang") as caught:
+            worker.call(lambda _: start_helper_and_hang(pipe[1]))
+        assert not worker.is_alive() and "in hang" in caught.value.stack
+        with pytest.raises(ProcDied):
+            worker.call(echo)
+    wait_gone(*pipe[0].recv())
+
+
+@posix
+@cases("stuck", [lambda: os.kill(os.getpid(), signal.SIGSTOP), lambda: ctypes.PyDLL(None).pause()])
+def test_timeout_ends_a_child_that_is_stopped_or_holds_the_gil(stuck):
+    with pytest.raises(ProcTimeout):
+        async_call(lambda: [stuck() for _ in iter(int, 1)], timeout=0.5)
+
+
+@with_fallbacks
+def test_stack_shows_a_live_child_and_kill_ends_what_it_started(pipe):
+    with ExecingProcess(start_helper_and_hang, [pipe[1]]) as process:
+        pids = pipe[0].recv()
+        assert "in start_helper_and_hang" in process.stack() and process.is_alive()
+        process.kill()
+    wait_gone(*pids)
+    assert process.stack() == ""
+
+
+def test_terminate_ends_the_child():
+    with ExecingProcess(hang) as process:
+        process.terminate()
+    with pytest.raises(ProcDied, match="SIGTERM"):
+        process.result()
+
+
+@with_fallbacks
+@cases("fork", [False, pytest.param(True, marks=posix)])
+def test_cancel_runs_finally_blocks_and_prints_nothing(pipe, capfd, fork):
+    def task():
+        try:
+            start_helper_and_hang(pipe[1])
+        finally:
+            pipe[1].send("cleaned up")
+
+    with pytest.raises(KeyError), ExecingProcess(task, fork=fork) as process:
+        pids = pipe[0].recv()
+        raise KeyError
+    assert pipe[0].recv() == "cleaned up" and not process.is_alive()
+    wait_gone(*pids)
+    with ExecingProcess(hang, fork=fork) as early:
+        early.cancel(PATIENCE)
+    assert capfd.readouterr().err == ""
+
+
+def ignore_everything(announce):
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.SIG_IGN)
+    hang(announce)
+
+
+def test_cancel_kills_a_child_that_ignores_it(pipe):
+    with ExecingProcess(ignore_everything, [pipe[1]]) as process:
+        pipe[0].recv()
+        process.cancel(grace=0.05)
+        assert not process.is_alive()
+
+
+def test_leaving_with_raises_only_an_error_that_nobody_has_seen():
+    with pytest.raises(KeyError), ExecingProcess(fail, [KeyError()]) as process:
+        process.join()
+    with ExecingProcess(fail, [KeyError()]) as process, pytest.raises(KeyError):
+        process.result()
+
+
+def test_error_that_nobody_asked_for_is_printed_once(scripts):
+    source = """
+        def fail(text): raise KeyError(text)
+        kept, dropped = (taskproc.ExecingProcess(fail, [text]) for text in ("kept", "dropped"))
+        for process in kept, dropped:
+            process.start()
+            process.join()
+        del process, dropped
+        thread = taskproc.PropagatingThread(target=fail, args=["thread"])
+        thread.start()
+    """
+    errors = scripts.start(source).communicate(timeout=PATIENCE)[1]
+    assert errors.count("nobody asked") == 3
+    assert all(f"KeyError: '{text}'" in errors for text in ("kept", "dropped", "thread"))
+
+
+def test_dropped_process_runs_on_and_is_reaped(pipe):
+    ExecingProcess(lambda: pipe[1].send(pipe[1].recv())).start()
+    gc.collect()
+    pipe[0].send("still there")
+    assert pipe[0].recv() == "still there"
+
+
+def test_child_started_from_a_finished_thread_lives_on():
+    class Device:
+        def serve(self, task):
+            while (command := task.conn.recv()) != "quit":
+                task.conn.send_bytes(task.conn.recv_bytes().upper() + command.encode())
+            return task.name
+
+    with thread(lambda: AsyncTask(Device().serve, name="device")).join() as task:
+        task.conn.send("!")
+        task.conn.send_bytes(b"abc")
+        assert task.conn.poll(PATIENCE) and task.conn.recv_bytes() == b"ABC!"
+        task.put("quit")
+    assert task.result() == "device"
+
+
+@posix
+def test_fork_pickles_nothing_on_the_way_in_and_skips_marked_functions():
+    marked = taskproc.must_not_be_in_fork(lambda: "ran")
+
+    def task():
+        with pytest.warns(RuntimeWarning, match="skipped") as warned:
+            results = marked(), marked()
+        return taskproc.is_fork(), A_LOCK.locked(), results, len(warned), async_call(taskproc.is_fork)
+
+    assert async_call(task, fork=True) == (True, False, (None, None), 1, False)
+    assert (taskproc.is_fork(), marked(), async_call(marked)) == (False, "ran", "ran")
+
+
+def test_module_that_starts_a_child_when_imported_hits_the_depth_limit(scripts):
+    scripts.write("eager.py", "import taskproc\ndef f(): ...\ntaskproc.async_call(f)")
+    errors = scripts.start("import eager").communicate(timeout=2 * PATIENCE)[1]
+    assert re.search("RecursionError.*16.*imported", errors.splitlines()[-1])
+
+
+@posix
+@cases("method", ["fork", "spawn"])
+def test_multiprocessing_works_inside_and_around_us(scripts, method):
+    source = f"""
+        import multiprocessing
+        context = multiprocessing.get_context({method!r})
+        def inside():
+            with context.Pool(1) as pool:
+                return pool.apply(abs, [-1])
+        if __name__ == "__main__":
+            with taskproc.Worker(list) as worker, context.Pool(1) as daemonic:
+                print(taskproc.async_call(inside), daemonic.apply(taskproc.async_call, [abs, -2]))
+                print(worker.call(len))
+    """
+    assert scripts.run(source, "-Wignore").split() == ["1", "2", "0"]
+
+
+def test_failure_of_our_own_thread_fails_those_who_wait(monkeypatch):
+    with Worker(int) as worker:
+        worker.wait_ready()
+        running, queued = worker.submit(lambda _: hang()), worker.submit(echo)
+        monkeypatch.setattr(worker._crew, "_tend", lambda *_: fail(MemoryError("injected")))
+        worker.close(wait=False)
+        for future in running, queued:
+            with pytest.raises(RuntimeError, match="injected"):
+                future.result(PATIENCE)
+
+
+# ---- The parent's end
+
+FAMILY = """
+import ctypes, subprocess
+def stuck(task):
+    helper = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    task.put((os.getpid(), helper.pid))
+    while True:
+        ctypes.PyDLL(None).sleep(600) if "setsig" in taskproc._linux else time.sleep(600)
+"""
+
+
+@cases("features", ["taskproc._linux", "set()"])
+@cases("ending", ["kill", "exit"])
+def test_children_never_outlive_the_parent(scripts, ending, features):
+    source = f"""
+taskproc._linux = {features}
+task = taskproc.AsyncTask(stuck)
+starting = taskproc.Worker(time.sleep, 600)
+print(*task.get(), starting.pid, taskproc.Worker(time.sleep, 600).pid, flush=True)
+sys.stdin.read()
+"""
+    parent = scripts.start(FAMILY + source)
+    pids = list(map(int, parent.stdout.readline().split()))
+    assert len(pids) == 4
+    parent.kill() if ending == "kill" else parent.stdin.close()
+    wait_gone(parent.pid, *pids)
+    assert parent.stderr.read() == ""
+
+
+@posix
+def test_forked_copy_neither_kills_our_children_nor_keeps_them_alive(scripts):
+    source = """
+        with taskproc.Worker(list) as worker:
+            if not os.fork():
+                try:
+                    worker.call(len)
+                except RuntimeError as error:
+                    sys.exit(0 if "forked" in str(error) else 1)
+            assert os.wait()[1] == 0 and worker.call(len) == 0
+            if not (copy := os.fork()):
+                time.sleep(600)
+            print(worker.pid, copy, flush=True)
+            worker.call(lambda _: time.sleep(600))
+    """
+    parent = scripts.start(source)
+    child, copy = map(int, parent.stdout.readline().split())
+    parent.kill()
+    wait_gone(child)
+    kill(copy)
+
+
+def test_pools_finish_their_futures_at_exit_and_workers_are_closed(scripts):
+    source = """
+        class Device:
+            def close(self): print("closed")
+        worker, pool = taskproc.Worker(Device), taskproc.Pool(1)
+        worker.wait_ready()
+        for n in range(3):
+            pool.submit(print, n)
+    """
+    assert scripts.run(source).split() == ["0", "1", "2", "closed"]
+
+
+@linux
+@cases(
+    "wait",
+    [
+        "taskproc.async_call(hang)",
+        "taskproc.Worker(int).call(hang)",
+        "pool = taskproc.Pool(1); [f.result() for f in [pool.submit(hang), pool.submit(hang)]]",
+        "with taskproc.Pool(1) as pool: pool.submit(hang), pool.submit(hang)",
+    ],
+)
+def test_ctrl_c_on_a_terminal_gives_one_traceback_and_ends_everything(scripts, wait):
+    source = f"""
+        import fcntl, termios
+        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        def hang(*_):
+            print(os.getpid(), flush=True)
+            time.sleep(600)
+        {wait}
+    """
+    terminal, far_end = os.openpty()
+    parent = scripts.start(source, stdin=far_end, start_new_session=True)
+    child = int(parent.stdout.readline())
+    os.write(terminal, b"\x03")
+    out, errors = parent.communicate(timeout=PATIENCE)
+    os.close(terminal), os.close(far_end)
+    assert (out, errors.count("Traceback"), parent.returncode) == ("", 1, -signal.SIGINT)
+    assert not is_running(child)
+
+
+@linux
+@cases("call", ["worker.call(echo, data)", "pool.submit(echo, 0, data).result()", "one_shot(data)"])
+def test_interrupts_at_random_moments_break_nothing(scripts, call):
+    source = f"""
+        import gc, random, numpy, threading
+        sys.unraisablehook = lambda _: None  # An interrupt may land in a finalizer.
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        echo, rng = lambda _, x: x, random.Random(0)
+        one_shot = lambda data: taskproc.async_call(echo, 0, data)
+        rounds, span = (60, 0.004) if "one_shot" in {call!r} else (1500, 0.0003)
+        with taskproc.Worker(int) as worker, taskproc.Pool(2) as pool:
+            for n in range(rounds):
+                data = rng.choice([n, n, n, bytes(300_000), bytearray(n)])
+                assert {call} == data
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, span))
+                    while True:
+                        assert {call} == data
+                except KeyboardInterrupt:
+                    pass
+        print("ok")
+    """
+    assert scripts.run(source) == "ok"
+
+
+@posix
+def test_signal_handler_may_close_a_worker_that_is_being_called(scripts):
+    source = """
+        for n in range(10):
+            worker = taskproc.Worker(list)
+            worker.wait_ready()
+            signal.signal(signal.SIGALRM, lambda *_: (worker.close(), 1 / 0))
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.002)
+                while True:
+                    worker.call(len)
+            except ZeroDivisionError:
+                worker.close()
+        print("ok")
+    """
+    assert scripts.run(source) == "ok"
+
+
+# ---- Hosts and vendoring
+
+EXERCISE = """
+import numpy
+class Point: pass
+def work(array):
+    with taskproc.Pool(1) as inner:
+        return Point(), inner.submit(numpy.negative, array).result(), taskproc.is_main_proc()
+point, array, is_main = taskproc.async_call(work, numpy.ones(100_000))
+assert type(point) is Point and array.sum() == -100_000 and not is_main
+with taskproc.Pool(1) as pool:
+    assert type(pool.submit(os._exit, 1).exception()) is taskproc.ProcDied
+    assert pool.submit(taskproc.exec_in_main_proc, os.getpid).result() == os.getpid()
+    error = pool.submit(taskproc.async_call, os._exit, 1).exception()
+    assert type(error) is taskproc.ProcDied
+with taskproc.ExecingProcess(time.sleep, [600]) as process:
+    process.cancel(600)
+with taskproc.AsyncTask(lambda task: None) as task:
+    try:
+        while True:
+            task.put(bytes(100_000))
+    except taskproc.ProcConnectionDied:
+        pass
+with open(DONE, "w"):
+    pass
+"""
+
+HOSTS = {
+    "SIGCHLD ignored": "signal.signal(signal.SIGCHLD, signal.SIG_IGN)",
+    "SIGINT ignored": "signal.signal(signal.SIGINT, signal.SIG_IGN)",
+    "signals blocked": "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())",
+    "SIGPIPE at its default": "signal.signal(signal.SIGPIPE, signal.SIG_DFL)",
+    "default socket timeout": "import socket; socket.setdefaulttimeout(1e-6)",
+    "deleted folder": "os.mkdir('x'); os.chdir('x'); os.rmdir('../x')",
+    "closed streams": "import numpy; os.closerange(0, 3)",
+    "no streams": "sys.stdin = sys.stdout = sys.stderr = None",
+    "file deleted": "os.remove('taskproc.py')",
+    "no memfd or pidfd in os": "[vars(os).pop(n, 0) for n in ('memfd_create', 'pidfd_open')]",
+    "high descriptors": "import resource as r; r.setrlimit(r.RLIMIT_NOFILE, (4096, 4096))\n"
+    "[os.dup(0) for _ in range(1100)]",
+}
+
+
+def exercise(scripts, prelude, *flags, **options):
+    done = scripts.folder / "done"
+    scripts.run(f"DONE = {str(done)!r}\n{prelude}\n{EXERCISE}", *flags, **options)
+    return done.exists()
+
+
+@posix
+@cases("host", HOSTS)
+def test_works_in_an_unusual_host(scripts, host):
+    assert exercise(scripts, HOSTS[host])
+
+
+@cases("flags", ["-OO", "-I", "-X dev -W error"])
+def test_child_gets_our_interpreter_flags_and_we_cause_no_warning(scripts, flags):
+    prelude = """
+flags = lambda: (tuple(sys.flags), set(sys.warnoptions), sys._xoptions)
+if taskproc.async_call(flags) != flags():
+    sys.exit("flags differ")
+if os.name == "posix":
+    with taskproc.Worker(int):
+        taskproc.async_call(int, fork=True)
+"""
+    runner = "import sys; sys.path.insert(0, '.'); exec(open('main.py').read())"
+    assert exercise(scripts, prelude, *flags.split(), command=["-c", runner])
+
+
+@linux
+def test_works_for_a_user_who_is_not_root_in_a_read_only_folder(scripts):
+    # Dropping every capability leaves root's id, so that this Python stays readable.
+    prelude = """
+import ctypes, numpy, resource
+libc = ctypes.CDLL(None)
+libc.prctl(28, 3, 0, 0, 0)  # PR_SET_SECUREBITS: root's id brings no privilege, after exec either.
+assert libc.capset((ctypes.c_int * 2)(0x20080522, 0), (ctypes.c_int * 6)()) == 0
+open(DONE, "w").close(), os.chmod(".", 0o555)
+assert not os.access(".", os.W_OK, effective_ids=True)
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+store = taskproc.SharedArrays({"n": 1})
+assert taskproc.async_call(lambda: taskproc.SharedArrays.attach(store.key).add({"n": 1})) == {"n": 2}
+with taskproc.AsyncTask(lambda task: [task.put(numpy.ones(9999)) for _ in range(200)]) as task:
+    task.join(1)  # More descriptors are in flight than the limit allows.
+    assert sum(task.get()[0] for _ in range(200)) == 200
+"""
+    assert exercise(scripts, prelude)
+
+
+BY_PATH = """
+import importlib.util
+spec = importlib.util.spec_from_file_location({!r}, "vendor/taskproc.py")
+taskproc = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(taskproc)
+"""
+VENDORED = {
+    "renamed": ("procs.py", "import procs as taskproc"),
+    "in a package": ("pack/sub/tp.py", "import pack.sub.tp as taskproc"),
+    "odd letters": ("a b é 界/tp.py", "sys.path.append('a b é 界'); import tp as taskproc"),
+    "by path": ("vendor/taskproc.py", BY_PATH.format("unlisted")),
+    "by path, with a dotted name": ("vendor/taskproc.py", BY_PATH.format("no.such.package")),
+    "by path, under the other copy's name": ("vendor/taskproc.py", BY_PATH.format("taskproc")),
+}
+
+
+@cases("how", VENDORED)
+def test_vendored_copy_works_beside_another(scripts, how):
+    path, load = VENDORED[how]
+    scripts.write(path, Path(taskproc.__file__).read_text("utf-8"))
+    prelude = f"""
+other = taskproc.Worker(list)
+{load}
+copies = lambda: [name for name, m in list(sys.modules.items()) if "async_call" in vars(m)]
+assert taskproc.async_call(copies) == [taskproc.async_call.__module__] and other.call(len) == 0
+"""
+    assert exercise(scripts, prelude)
+
+
+def test_works_from_a_zipapp(scripts):
+    source = f"import os, time, taskproc\nassert '.pyz' in taskproc.__file__\nDONE = 'done'{EXERCISE}"
+    shutil.move(scripts.folder / "taskproc.py", scripts.write("app/__main__.py", source).parent)
+    zipapp.create_archive(scripts.folder / "app")
+    assert exercise(scripts, "", command=["app.pyz"])
+
+
+@cases("command", [["-"], ["-c", "exec(input())"]])
+def test_works_without_a_script(scripts, command):
+    line = "import taskproc; x = 21; print(taskproc.async_call(lambda: 2 * x))"
+    assert scripts.run("", command=command, input=line) == "42"
+
+
+def test_files_beside_us_or_in_the_working_folder_shadow_nothing(scripts):
+    for name in "pickle", "queue", "socket", "struct", "select", "threading", "weakref":
+        scripts.write(f"trap/{name}.py", "raise SystemExit('shadowed')")
+    shutil.copy(scripts.folder / "taskproc.py", scripts.folder / "trap/tp.py")
+    source = """
+        import subprocess
+        sys.path.insert(0, os.path.abspath("trap"))
+        os.chdir("trap")
+        import tp
+        print(tp.async_call(lambda: 42))
+    """
+    assert scripts.run(source) == "42"
+
+
+# ==== Calls =======================================================================================
+
+
+@with_fallbacks
+@cases("fork", [False, pytest.param(True, marks=posix)])
+def test_task_messages_come_before_its_exception(fork):
+    task = AsyncTask(lambda task: (task.put(task.get() + 1), fail(KeyError())), fork=fork)
+    with pytest.raises(TimeoutError):
+        task.get(0.01)
+    task.put(1)
+    task.join()
+    assert task.get() == 2
+    with pytest.raises(KeyError):
+        task.get()
+    with pytest.raises(ProcConnectionDied) as caught:
+        task.conn.recv()
+    assert type(caught.value.__cause__) is KeyError
+
+
+def test_get_from_a_task_that_ended_well_raises_connection_died():
+    with AsyncTask(lambda task: 5) as task, pytest.raises(ProcConnectionDied):
+        task.get()
+    assert task.result() == 5
+
+
+def where():
+    return os.getpid(), threading.get_ident(), taskproc.is_main_proc()
+
+
+@cases("fork", [False, pytest.param(True, marks=posix)])
+def test_exec_in_main_proc_runs_in_the_blocked_thread_from_any_depth_and_thread(fork):
+    def grandchild():
+        return thread(exec_in_main_proc, where).join(), taskproc.is_main_proc()
+
+    assert async_call(async_call, grandchild, fork=fork) == (where(), False)
+    assert exec_in_main_proc(where) == where()
+    with pytest.raises(KeyError):
+        async_call(exec_in_main_proc, fail, KeyError(), fork=fork)
+
+
+def test_calls_to_main_wait_neither_for_the_parent_nor_for_each_other():
+    barrier = threading.Barrier(3)
+    meet = taskproc.runs_in_main_proc(lambda: barrier.wait(PATIENCE))
+    with ExecingProcess(lambda: [t.join() for t in [thread(meet), thread(meet)]]) as process:
+        mine = barrier.wait(PATIENCE)
+    assert {mine, *process.result()} == {0, 1, 2}
+
+
+def test_function_from_main_uses_the_real_globals_there(scripts):
+    source = """
+        import threading
+        seen, total, lock = [], 0, threading.Lock()
+        def record(x):
+            global total
+            total += x
+            seen.append(x)
+        @taskproc.runs_in_main_proc
+        def guarded(x, *, times):
+            with lock:
+                record(x * times)
+        def work():
+            taskproc.exec_in_main_proc(record, 1)
+            guarded(2, times=2)
+        taskproc.async_call(work)
+        taskproc.async_call(taskproc.async_call, work)
+        print(seen, total)
+    """
+    assert scripts.run(source) == "[1, 4, 1, 4] 10"
+
+
+# ==== Workers: Worker =============================================================================
+
+
+class Counter:
+    def __init__(self, start=0, announce=None):
+        self.value, self.log, self.announce = start, [], announce
+
+    def add(self, amount, *, times=1):
+        self.value += amount * times
+        return self.value
+
+    def close(self):
+        if self.announce:
+            self.announce.send(self.value)
+
+
+@with_fallbacks
+@cases("in_process", [False, True])
+def test_worker_keeps_its_object_and_closes_it_after_the_submitted_calls(pipe, in_process):
+    with Worker(Counter, 10, pipe[1], in_process=in_process) as worker:
+        assert worker.proxy.add(1, times=2) == 12 and worker.call("add", 1) == 13
+        worker.proxy.log.append("x")
+        assert worker.call(lambda counter, n: counter.log * n, 2) == ["x", "x"]
+        for error, match, attempt in [
+            (AttributeError, "missing", worker.proxy.missing),
+            (TypeError, "not a method", worker.proxy.value),
+            (TypeError, "worker.call", lambda: bool(worker.proxy.value)),
+            (AttributeError, "worker.call", lambda: setattr(worker.proxy, "value", 1)),
+            (TypeError, "unsupported", worker.submit("add", None).result),
+        ]:
+            with pytest.raises(error, match=match):
+                attempt()
+        assert worker.is_alive() and (worker.pid == os.getpid()) == in_process
+        futures = [worker.submit("add", 1) for _ in range(50)]
+    assert [future.result() for future in futures] == list(range(14, 64))
+    assert pipe[0].recv() == 63 and not pipe[0].poll() and "ended" in repr(worker)
+    with pytest.raises(RuntimeError, match="shut down"):
+        worker.call("add", 1)
+
+
+@cases("in_process", [False, True])
+@cases("first_use", [Worker.wait_ready, Worker.close, lambda worker: worker.call(echo)])
+def test_factorys_error_is_raised_once(capfd, in_process, first_use):
+    with Worker(fail, KeyError("factory"), in_process=in_process) as worker:
+        with pytest.raises(KeyError, match="factory"):
+            first_use(worker)
+        assert not worker.is_alive()
+    del worker
+    gc.collect()
+    assert capfd.readouterr().err == ""
+
+
+def test_error_in_the_objects_close_is_raised():
+    worker = Worker(lambda: types.SimpleNamespace(close=lambda: fail(KeyError("closing"))))
+    with pytest.raises(KeyError, match="closing"):
+        worker.close()
+
+
+def test_constructor_and_submit_do_not_wait_and_copy_their_arguments(pipe):
+    buffer = np.ones(MIB)
+    with Worker(lambda data: pipe[1].recv(), bytes(8 * MIB)) as worker:
+        future, cancelled = worker.submit(lambda _, a: a.sum(), buffer), worker.submit(fail)
+        buffer.fill(0)
+        with pytest.raises(TimeoutError):
+            worker.wait_ready(0.01)
+        assert cancelled.cancel()
+        pipe[0].send("go")
+        assert future.result() == MIB
+
+
+def test_calls_from_many_threads_run_one_at_a_time_and_in_order():
+    def use():
+        future = worker.submit("add", 1)
+        return worker.proxy.add(1) > future.result(0)
+
+    with Worker(Counter) as worker:
+        users = [thread(lambda: all(use() for _ in range(300))) for _ in range(4)]
+        assert all(user.join() for user in users) and worker.proxy.add(0) == 2400
+
+
+@posix
+def test_ctrl_c_in_a_waiting_caller_leaves_the_worker_usable(pipe):
+    with Worker(Counter) as worker:
+        with interrupted(pipe[0].poll):
+            worker.call(lambda _: (pipe[1].send("running"), pipe[1].recv()))
+        pipe[0].send("go")
+        assert worker.proxy.add(2) == 2
+
+
+def test_timeout_counts_from_when_the_call_starts_to_run():
+    with Worker(lambda: time.sleep(1.2), timeout=1) as worker:
+        assert worker.call(echo) is None
+
+
+def test_cancelled_worker_closes_its_object(pipe):
+    with pytest.raises(KeyError), Worker(Counter, 5, pipe[1]) as worker:
+        running, queued = worker.submit(lambda counter: hang(counter.announce)), worker.submit(echo)
+        pipe[0].recv()
+        raise KeyError
+    assert pipe[0].recv() == 5 and queued.cancelled() and type(running.exception()) is ProcDied
+
+
+@with_fallbacks
+def test_worker_killed_while_idle_raises_proc_died():
+    with Worker(Counter) as worker:
+        worker.wait_ready()
+        kill(worker.pid)
+        with pytest.raises(ProcDied):
+            worker.proxy.add(1)
+
+
+def test_calling_back_into_the_same_worker_raises():
+    again = taskproc.runs_in_main_proc(lambda: worker.call(echo))
+    with Worker(int) as worker:
+        for call in worker.call, lambda func: worker.submit(func).result():
+            with pytest.raises(RuntimeError, match="this very call"):
+                call(lambda _: again())
+        assert worker.call(lambda _: exec_in_main_proc(where)) == where()
+
+
+@cases("make", [lambda: Worker(int), lambda: Pool(1)])
+def test_handle_dropped_in_a_cycle_finishes_its_work_and_ends(make):
+    handle = make()
+    handle.cycle, future = handle, handle.submit(lambda *_: os.getpid())
+    del handle
+    gc.collect()
+    wait_gone(future.result(PATIENCE))
+
+
+@linux
+def test_idle_worker_uses_no_cpu_and_many_calls_no_memory():
+    def switches():
+        paths = [*Path(f"/proc/{worker.pid}/task").iterdir(), f"/proc/self/task/{helper.native_id}"]
+        return [re.findall("ctxt_switches.*", Path(path, "status").read_text()) for path in paths]
+
+    with Worker(list) as worker:
+        sizes = []
+        for count in 2000, 30_000:
+            assert not any(worker.call(len) for _ in range(count))
+            sizes.append(memory("VmRSS") + memory("VmRSS", worker.pid))
+        assert sizes[1] - sizes[0] < MIB
+        (helper,) = [t for t in threading.enumerate() if t.name.startswith("taskproc")]
+        eventually(lambda: switches() == (time.sleep(0.3), switches())[1])
+
+
+def test_gymnasium_environments_in_workers_match_one_process():
+    gymnasium = pytest.importorskip("gymnasium")
+
+    def trajectories(in_process):
+        workers = [Worker(gymnasium.make, "CartPole-v1", in_process=in_process) for _ in range(3)]
+        steps = [[w.submit("reset", seed=seed) for seed, w in enumerate(workers)]]
+        steps += [[worker.submit("step", n % 2) for worker in workers] for n in range(15)]
+        for wait in False, True:
+            for worker in workers:
+                worker.close(wait)
+        return [[future.result()[0].tolist() for future in step] for step in steps]
+
+    assert trajectories(False) == trajectories(True)
+
+
+# ==== Workers: BackgroundTask =====================================================================
+
+
+def test_frames_from_one_reused_buffer_give_the_right_results():
+    frame = np.empty((1080, 1920, 3), "u1")
+    with BackgroundTask(int, [1], lambda step, image: image + step, max_pending=2) as task:
+        for index in range(25):
+            frame.fill(index)
+            task.put(frame)
+    assert [(image.min(), image.max()) for image in list(task)] == [(n, n) for n in range(1, 26)]
+    with pytest.raises(queue.Empty):
+        task.get()
+
+
+def test_put_waits_only_while_max_pending_inputs_are_unprocessed(pipe):
+    with BackgroundTask(echo, [pipe[1]], lambda conn: conn.recv(), max_pending=2) as task:
+        task.put(), task.put()
+        third = thread(task.put)
+        third.join(0.1)
+        assert third.is_alive()
+        for get in task.get_nowait, lambda: task.get(timeout=0.01):
+            with pytest.raises(queue.Empty):
+                get()
+        for value in None, 1, 2:
+            pipe[0].send(value)
+        third.join()
+    assert list(task) == [None, 1, 2]
+
+
+@cases("process_fn", [lambda _, x: 6 // x, lambda _, x: 6 // x if x else os._exit(1)])
+def test_failure_ends_the_task_and_comes_after_the_earlier_results(pipe, process_fn):
+    task = BackgroundTask(pipe[1].recv, (), process_fn)
+    task.start()
+    for x in 1, 2, 0, 3:
+        task.put(x)
+    pipe[0].send("go")
+    for use in task.join, task.stop, lambda: task.put(1):
+        with pytest.raises((ZeroDivisionError, ProcDied)):
+            use()
+    assert (task.get(), task.get()) == (6, 3)
+    with pytest.raises((ZeroDivisionError, ProcDied)):
+        task.get()
+
+
+def test_exec_empty_runs_while_no_input_comes():
+    def process(calls, *args):
+        calls.append(args)
+        return args[0] if args else "third idle call" if calls.count(()) == 3 else None
+
+    task = BackgroundTask(list, (), process)
+    task.start(exec_empty=True)
+    with task:
+        assert task.get() == "third idle call"
+        task.put("input")
+        assert task.get() == "input"
+
+
+def test_cancel_drops_the_queued_input(pipe):
+    with BackgroundTask(echo, [pipe[1]], hang) as task:
+        task.put(), task.put()
+        pipe[0].recv()
+        task.cancel()
+        task.join()
+    assert list(task) == [] and not pipe[0].poll()
+
+
+def test_bad_input_to_workers_raises():
+    for error, match, attempt in [
+        (ValueError, "max_workers", lambda: Pool(0)),
+        (TypeError, "max_workers", lambda: Pool(1.5)),
+        (ValueError, "task_timeout", lambda: Pool(task_timeout=-1)),
+        (ValueError, "max_tasks_per_child", lambda: Pool(max_tasks_per_child=0)),
+        (TypeError, "initializer", lambda: Pool(initializer=1)),
+        (pickle.PicklingError, "lock", lambda: Pool(initializer=echo, initargs=[A_LOCK])),
+        (ValueError, "chunksize", lambda: Pool().map(abs, [], chunksize=0)),
+        (ValueError, "timeout", lambda: Worker(int, timeout=-1)),
+        (pickle.PicklingError, "lock", lambda: Worker(echo, A_LOCK)),
+        (ValueError, "max_pending", lambda: BackgroundTask(int, (), echo, max_pending=0)),
+        (RuntimeError, "start", BackgroundTask(int, (), echo).put),
+        (KeyError, "init", BackgroundTask(fail, [KeyError("init")], echo).__enter__().get),
+    ]:
+        with pytest.raises(error, match=match):
+            attempt()
+
+
+# ==== Workers: Pool ===============================================================================
+
+
+@with_fallbacks
+def test_each_failure_in_a_sweep_costs_only_its_own_future(pipe):
+    with Pool(2, task_timeout=3) as pool:
+        good = [pool.submit(pow, n, 2) for n in range(5)]
+        aborted = pool.submit(hang, pipe[1])
+        bad = [
+            (pool.submit(hang), ProcTimeout, "(?s)'hang'.*in hang"),
+            (pool.submit(segfault), ProcDied, "(?s)'segfault'.*in segfault"),
+            (pool.submit(fail, KeyError("trial")), KeyError, "trial"),
+            (pool.submit(sys.exit, 3), ProcDied, "status 3"),
+            (pool.submit(echo, A_LOCK), pickle.PicklingError, "lock"),
+            (pool.submit(threading.Lock), pickle.PicklingError, "lock"),
+            (pool.submit(echo, Unloadable()), LookupError, "cannot load"),
+            (pool.submit(Unloadable), LookupError, "cannot load"),
+            (aborted, cf.CancelledError, None),
+        ]
+        good += [pool.submit(pow, n, 2) for n in range(5, 10)]
+        pid = pipe[0].recv()
+        assert pool.abort(aborted)
+        wait_gone(pid)
+        assert [future.result() for future in good] == [n * n for n in range(10)]
+        for future, error, match in bad:
+            with pytest.raises(error, match=match):
+                future.result()
+        assert not pool.abort(good[0])
+
+
+@with_fallbacks
+@cases("when", ["dead", "dying", pytest.param("stopped", marks=linux)])
+def test_idle_workers_death_fails_no_future(when):
+    with Pool(1) as pool:
+        pid = pool.submit(os.getpid).result()
+        stop(pid) if when == "stopped" else kill(pid)
+        if when == "dead" or WINDOWS:
+            wait_gone(pid)
+        future = pool.submit(np.sum, np.ones(MIB))
+        if when == "stopped":
+            kill(pid)
+        assert future.result() == MIB
+
+
+@linux
+def test_stopped_worker_holds_up_only_its_own_task():
+    with Pool(2) as pool:
+        stop(pid := pool.submit(os.getpid).result())
+        held = pool.submit(len, bytes(8 * MIB))
+        assert list(pool.map(abs, range(100))) == list(range(100)) and not held.done()
+        os.kill(pid, signal.SIGCONT)
+        assert held.result() == 8 * MIB
+        stop(pid)
+
+
+@cases("initializer", [lambda: fail(KeyError("no model")), lambda: kill(os.getpid())])
+def test_failing_initializer_breaks_the_pool_and_is_not_retried(pipe, initializer):
+    with Pool(1, initializer=lambda: (pipe[1].send("tried"), initializer())) as pool:
+        error = pool.submit(int).exception()
+        assert isinstance(error, cf.BrokenExecutor) and type(error.__cause__) in (KeyError, ProcDied)
+        with pytest.raises(cf.BrokenExecutor):
+            pool.submit(int)
+    assert pipe[0].recv() == "tried" and not pipe[0].poll()
+
+
+def test_globals_belong_to_the_child_only_if_its_initializer_or_tasks_claim_them(scripts):
+    source = """
+        MODEL, CACHE, LAZY, RATE = None, {}, None, 1
+        class Settings: depth = 1
+        def init():
+            global MODEL
+            MODEL = "loaded"
+            CACHE["warm"] = True
+        def task():
+            global LAZY
+            LAZY = (LAZY or 0) + 1
+            return MODEL, CACHE, LAZY, RATE, Settings.depth, helper()
+        helper = lambda: "old"
+        with taskproc.Pool(1, initializer=init) as pool:
+            print(*pool.submit(task).result())
+            RATE, Settings.depth, helper = 2, 2, lambda: "new"
+            print(*pool.submit(task).result())
+        print(MODEL, CACHE, LAZY)
+    """
+    expected = ["loaded {'warm': True} 1 1 1 old", "loaded {'warm': True} 2 2 2 new", "None {} None"]
+    assert scripts.run(source).splitlines() == expected
+
+
+def test_module_added_to_the_path_after_the_start_is_found(library):
+    with Pool(1) as pool:
+        pool.submit(int).result()
+        assert pool.submit(library("def f(): return 4").f).result() == 4
+
+
+def test_workers_start_on_demand_with_their_index_and_share_of_threads(pipe, monkeypatch):
+    def probe(conn):
+        conn.send(tuple(map(os.getenv, ["GPU", "OMP_NUM_THREADS", "MKL_NUM_THREADS"])))
+        hang()
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setenv("MKL_NUM_THREADS", "7")
+    with Pool(1000, env_update=lambda index: {"GPU": str(index)}) as pool:
+        assert "0/1000" in repr(pool)
+        futures = []
+        for index in "01":
+            futures.append(pool.submit(probe, pipe[1]))
+            assert pipe[0].recv() == (index, "1", "7")
+        assert "2/1000" in repr(pool) and all(map(pool.abort, futures))
+
+
+def test_max_tasks_per_child_replaces_workers():
+    with Pool(1, max_tasks_per_child=2) as pool:
+        pids = [pool.submit(os.getpid).result() for _ in range(5)]
+    assert list(collections.Counter(pids).values()) == [2, 2, 1]
+
+
+@cases("options", [{}, {"chunksize": 3}, {"buffersize": 2}, {"chunksize": 2, "buffersize": 1}])
+def test_map_gives_results_in_order_and_raises_in_place(options):
+    with Pool(2) as pool:
+        assert list(pool.map(pow, range(10), [2] * 8, **options)) == [n * n for n in range(8)]
+        results = pool.map(lambda x: 1 // x, [1] * 6 + [0], **options)
+        assert [next(results) for _ in range(6)] == [1] * 6
+        with pytest.raises(ZeroDivisionError):
+            next(results)
+
+
+def test_map_submits_eagerly_unless_buffered_and_its_timeout_only_stops_waiting(pipe):
+    with Pool(1) as pool:
+        eager, buffered = iter(range(9)), iter(range(9))
+        pool.map(abs, eager), pool.map(abs, buffered, buffersize=2)
+        assert (next(eager, None), next(buffered)) == (None, 2)
+        results = pool.map(lambda _: pipe[1].recv(), range(5), timeout=0.05)
+        with pytest.raises(TimeoutError):
+            next(results)
+        pipe[0].send("the others were cancelled")
+
+
+def test_pool_keeps_the_executor_contract(pipe, caplog):
+    pool, chained = Pool(1), queue.SimpleQueue()
+    assert isinstance(pool, cf.Executor) and pool.submit(dict, fn=1, self=2).result()["self"] == 2
+    first, dropped, last = pool.submit(pipe[1].recv), pool.submit(fail), pool.submit(abs, -2)
+    first.add_done_callback(lambda _: fail(KeyError("in a callback")))
+    first.add_done_callback(lambda _: chained.put(pool.submit(abs, -3)))
+    eventually(first.running)
+    assert dropped.cancel() and not first.cancel() and not cf.wait([first], 0.01).done
+    pipe[0].send(1)
+    assert not cf.wait([first, dropped, last]).not_done
+    assert {f.result() for f in cf.as_completed([first, last, chained.get()])} == {1, 2, 3}
+    assert "in a callback" in caplog.text
+    running, pending = pool.submit(pipe[1].recv), pool.submit(fail)
+    eventually(running.running)
+    pool.shutdown(wait=False, cancel_futures=True)
+    assert pending.cancelled() and cf.wait([pending], 0).done
+    for use in lambda: pool.submit(int), lambda: pool.map(abs, []):
+        with pytest.raises(RuntimeError, match="shut down"):
+            use()
+    pipe[0].send(4)
+    pool.shutdown()
+    assert running.result(0) == 4
+
+
+def test_leaving_with_on_keyboard_interrupt_cancels_everything(pipe):
+    with pytest.raises(Alarm), Pool(1) as pool:
+        futures = pool.submit(hang, pipe[1]), pool.submit(int)
+        pipe[0].recv()
+        raise Alarm
+    for future in futures:
+        with pytest.raises(cf.CancelledError):
+            future.result(0)
+
+
+def test_fifty_thousand_queued_tasks():
+    count = 2000 if WINDOWS else 50_000
+    with Pool(2) as pool:
+        assert list(pool.map(abs, range(count))) == list(range(count))
+
+
+def test_pool_works_with_asyncio():
+    async def main(pool):
+        loop = asyncio.get_running_loop()
+        return await asyncio.gather(*(loop.run_in_executor(pool, lambda n=n: n) for n in range(3)))
+
+    with Pool(2) as pool:
+        assert asyncio.run(main(pool)) == [0, 1, 2]
+
+
+def test_pool_works_with_tqdm(monkeypatch):
+    tqdm = pytest.importorskip("tqdm").tqdm
+    monkeypatch.setattr(tqdm, "monitor_interval", 0)  # Its thread and its lock would count as leaks.
+    tqdm.set_lock(threading.RLock())
+    with Pool(2) as pool:
+        assert sum(tqdm(pool.map(abs, range(5)), total=5, file=(bar := io.StringIO()))) == 10
+    assert "5/5" in bar.getvalue()
+
+
+def test_pool_serves_the_cells_of_a_notebook(scripts):
+    pytest.importorskip("nbclient")
+    source = """
+        import nbclient, nbformat.v4 as v4
+        cells = [
+            "import taskproc\\npool = taskproc.Pool(1)\\ndef f(): return 'old'",
+            "pool.submit(f).result()",
+            "def f(): return 'new'\\npool.submit(f).result()",
+            "def g(): raise KeyError('boom')\\npool.submit(g).result()",
+            # The kernel relays our children's output from a thread, so the cell waits for that.
+            "import sys, threading\\nrelayed = threading.Event()\\nwrite = sys.stdout.write\\n"
+            "sys.stdout.write = lambda text: (write(text), relayed.set())\\n"
+            "pool.submit(print, 'hello').result()\\nassert relayed.wait(60)",
+        ]
+        book = v4.new_notebook(cells=[v4.new_code_cell(cell) for cell in cells])
+        nbclient.NotebookClient(book, allow_errors=True, timeout=90).execute()
+        for cell in book.cells[1:]:
+            print(cell.outputs)
+    """
+    out = scripts.start(source).communicate(timeout=2 * PATIENCE)[0].splitlines()
+    assert "'old'" in out[0] and "'new'" in out[1] and "hello" in out[3]
+    assert "def g(): raise KeyError" in out[2]
+
+
+def test_executor_code_moves_to_dask_and_we_run_inside_it(scripts):
+    pytest.importorskip("distributed")
+    source = """
+        import dask, distributed
+        def total(executor):
+            return sum(executor.map(lambda x: x * x, range(5)))
+        def stuck():
+            try:
+                taskproc.async_call(time.sleep, 600, timeout=0.5)
+            except taskproc.ProcTimeout:
+                return taskproc.async_call(lambda: "killed")
+        if __name__ == "__main__":
+            with taskproc.Pool(2) as pool:
+                print(total(pool), *dask.compute(dask.delayed(abs)(-4), scheduler=pool))
+            options = dict(n_workers=1, host="127.0.0.1", dashboard_address="127.0.0.1:0")
+            with distributed.LocalCluster(**options) as cluster, cluster.get_client() as client:
+                print(total(client.get_executor()), client.submit(stuck).result())
+    """
+    out, errors = scripts.start(source).communicate(timeout=2 * PATIENCE)
+    assert out.split() == ["30", "4", "30", "killed"], errors
+
+
+def chaos_task(number, array, fate):
+    if fate == "hang":
+        hang()
+    return number, -array if fate != "raise" else fail(KeyError(number))
+
+
+def run_chaos(pool, numbers, rng, counts):
+    """Keep a pool busy while its workers are killed and stopped, and check every outcome."""
+
+    def check(number, fate, future):
+        try:
+            got, array = future.result(PATIENCE)
+        except (ProcDied, ProcTimeout, cf.CancelledError, KeyError) as error:
+            assert not isinstance(error, KeyError) or (fate, error.args) == ("raise", (number,))
+            assert not isinstance(error, cf.CancelledError) or future in aborted
+            counts[type(error).__name__] += 1
+        else:
+            assert fate == "return" and got == number and (array == -number).all()
+            counts["right"] += 1
+
+    window, aborted = collections.deque(), weakref.WeakSet()
+    for number in numbers:
+        fate = rng.choices(["return", "raise", "hang"], [1000, 20, 1])[0]
+        array = np.full(rng.choice([1, 1000, 20_000, 200_000]), number)
+        window.append((number, fate, pool.submit(chaos_task, number, array, fate)))
+        blow = rng.choices(["none", "abort", "SIGKILL", "SIGSTOP"], [1000, 4, 14, 1])[0]
+        if blow == "abort":
+            aborted.add(victim := rng.choice(window)[2])
+            pool.abort(victim)
+        elif blow != "none" and (pids := children()):
+            with contextlib.suppress(OSError):
+                pid = rng.choice(pids)
+                # No timeout covers a worker that is still starting, so only others are stopped.
+                if blow == "SIGKILL" or "_multiarray_umath" in Path(f"/proc/{pid}/maps").read_text():
+                    os.kill(pid, getattr(signal, blow))
+                    counts[blow] += 1
+        if len(window) > 20:
+            check(*window.popleft())
+    for entry in window:
+        check(*entry)
+
+
+@linux
+@pytest.mark.timeout(0)
+def test_chaos_ends_every_future_with_the_right_value_or_error():
+    tasks, counts = int(os.environ.get("TASKPROC_CHAOS_TASKS", "1500")), collections.Counter()
+    before = memory("VmRSS")
+    with Pool(3, task_timeout=1) as pool:
+        run_chaos(pool, range(tasks), random.Random(0), counts)
+    gc.collect()
+    print(dict(counts), f"memory grew by {(memory('VmRSS') - before) / MIB:.1f} MiB")
+    assert counts["ProcDied"] <= counts["SIGKILL"] >= tasks // 200 and counts["right"] > tasks * 0.8
+    assert memory("VmRSS") - before < 32 * MIB
+
+
+def test_propagating_thread_returns_or_raises_in_join():
+    release = threading.Event()
+    waiting = thread(lambda: release.wait() and "result")
+    assert waiting.join(0.01) is None
+    release.set()
+    assert waiting.join() == "result"
+    with pytest.raises(KeyError):
+        thread(fail, KeyError()).join()
+
+
+# ==== Child entry =================================================================================
+
+
+@cases("args", [[], ["--help"], ["--forkExecProc"], ["--forkExecProc", "1"]])
+def test_file_run_by_hand_says_what_it_is_for(scripts, args):
+    process = scripts.start("", command=["taskproc.py", *args])
+    assert process.wait(PATIENCE) == 2 and "Import it" in process.stderr.read()
