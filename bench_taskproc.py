@@ -115,7 +115,7 @@ if __name__ == "__main__":
 """
 IDLE_WORKERS = {
     "taskproc": "import taskproc; e = taskproc.Pool(1); pid = e.submit(os.getpid).result()",
-    "floor": "e = subprocess.Popen([sys.executable, '-uc', 'import sys; print(); sys.stdin.read()'],"
+    "floor": "e = subprocess.Popen([sys.executable, '-uc', 'print(); open(0).read()'],"
     " stdin=-1, stdout=-1); e.stdout.readline(); pid = e.pid",
     "spawn": "import concurrent.futures as cf, multiprocessing as mp;"
     " e = cf.ProcessPoolExecutor(1, mp.get_context('spawn')); pid = e.submit(os.getpid).result()",
@@ -177,7 +177,11 @@ def executors(stack):
         stack.enter_context(pool)
         yield name, lambda *call, pool=pool: pool.submit(*call).result(), pool.map
     plain = stack.enter_context(SPAWN.Pool(WORKERS))
-    yield "mp.Pool", lambda f, *args: plain.apply(f, args), functools.partial(plain.map, chunksize=1)
+    yield (
+        "mp.Pool",
+        lambda f, *args: plain.apply(f, args),
+        functools.partial(plain.map, chunksize=1),
+    )
     if pebble := peer("pebble"):
         stones = stack.enter_context(pebble.ProcessPool(WORKERS, context=SPAWN))
         yield (
@@ -227,7 +231,9 @@ def array_callers(stack, mmap_mode="r"):
         executor = stack.enter_context(loky.ProcessPoolExecutor(WORKERS))
         yield "loky", lambda *call: executor.submit(*call).result()
     if joblib := peer("joblib"):
-        parallel = stack.enter_context(joblib.Parallel(WORKERS, max_nbytes="512K", mmap_mode=mmap_mode))
+        parallel = stack.enter_context(
+            joblib.Parallel(WORKERS, max_nbytes="512K", mmap_mode=mmap_mode)
+        )
         yield "joblib", lambda func, *args: parallel([joblib.delayed(func)(*args)])
 
 
@@ -368,8 +374,8 @@ def process_lock(stack):
     lock = taskproc.SharedReadWriteLock()
     yield "taskproc", take_turns(lambda: lock.readlock, lambda: lock.writelock)
     if fasteners := peer("fasteners"):
-        file = stack.enter_context(tempfile.NamedTemporaryFile())
-        theirs = fasteners.InterProcessReaderWriterLock(file.name)
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        theirs = fasteners.InterProcessReaderWriterLock(Path(folder, "lock"))
         yield "fasteners", take_turns(theirs.read_lock, theirs.write_lock)
 
 
@@ -407,7 +413,11 @@ def table_line(name, samples, unit):
     peers = sorted(medians.keys() - {"taskproc", "floor"}, key=medians.get)
     others = ", ".join(f"{who} {cell(who)}" for who in peers)
     lead = f"{medians[peers[0]] / medians['taskproc']:.2f}x" if peers else ""
-    floor = f"{medians['taskproc'] / medians['floor']:.2f}x of {cell('floor')}" if "floor" in medians else ""
+    floor = (
+        f"{medians['taskproc'] / medians['floor']:.2f}x of {cell('floor')}"
+        if "floor" in medians
+        else ""
+    )
     return f"| {name} | {cell('taskproc')} | {others} | {lead} | {floor} |"
 
 
@@ -415,9 +425,14 @@ def main(wanted):
     names = [name for name in ROWS if not wanted or name.startswith(tuple(wanted))]
     if not names:
         sys.exit(f"no such row; choose from: {'; '.join(ROWS)}")
-    print(f"Python {platform.python_version()}, numpy {np.__version__}, {platform.platform()}", end="")
+    print(
+        f"Python {platform.python_version()}, numpy {np.__version__}, {platform.platform()}", end=""
+    )
     print(f", {os.cpu_count()} CPUs, pools of {WORKERS} workers\n", flush=True)
-    lines = ["| Work | taskproc | Peers | Lead over the best | Against the floor |", "|---" * 5 + "|"]
+    lines = [
+        "| Work | taskproc | Peers | Lead over the best | Against the floor |",
+        "|---" * 5 + "|",
+    ]
     for number, name in enumerate(names, 1):
         print(f"[{number}/{len(names)}] {name}", file=sys.stderr)
         make, rounds, unit = ROWS[name]

@@ -36,7 +36,8 @@ connection, locks, shared store, process, calls, workers, child entry.
 
 from __future__ import annotations
 
-import _abc
+import _abc  # type: ignore[import-not-found]
+import _thread
 import atexit
 import contextlib
 import copyreg
@@ -74,6 +75,7 @@ if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
     _T = TypeVar("_T")
+    _CrewT = TypeVar("_CrewT", bound="_Crew")
     _P = ParamSpec("_P")
     _Env = Mapping[str, str | None]
     _Array = NDArray[Any]
@@ -211,7 +213,9 @@ def _check_env(update: _Env | None) -> _Env:
         raise TypeError(f"env_update must be a mapping, not {type(update).__name__}")
     for name, value in (update or {}).items():
         if not isinstance(name, str) or not isinstance(value, str | None):
-            raise TypeError(f"env_update takes strings (or None to remove), not {name!r}: {value!r}")
+            raise TypeError(
+                f"env_update takes strings (or None to remove), not {name!r}: {value!r}"
+            )
         if not name or "=" in name or "\0" in name + (value or ""):
             raise ValueError(f"env_update cannot set {name!r} to {value!r}")
     return dict(update or {})
@@ -222,11 +226,14 @@ def _check_env(update: _Env | None) -> _Env:
 _WINDOWS = sys.platform == "win32"
 _NEVER = float("inf")
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
+_PASSES_FILES = not _WINDOWS
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
 
 # What Linux offers beyond POSIX. Each use has a fallback, which the tests force by emptying this.
-_linux = {"epoll", "memfd", "mremap", "ofd", "pidfd", "setsig"} if sys.platform == "linux" else set()
+_linux = (
+    {"epoll", "memfd", "mremap", "ofd", "pidfd", "setsig"} if sys.platform == "linux" else set()
+)
 
 
 def _deadline(timeout: float | None) -> float:
@@ -320,7 +327,7 @@ def _above_streams(fd: int) -> int:
 class _File:
     """Owns one descriptor, until `close()` or until it is dropped."""
 
-    _fds: list[int] = []  # noqa: RUF012 (for an instance whose __init__ failed)
+    _fds: list[int] = []  # For an instance whose __init__ failed.
 
     def __init__(self, fd: int) -> None:
         self._fds = [_above_streams(fd)]
@@ -332,7 +339,7 @@ class _File:
         return self._fds.pop()
 
     def close(self, _close: Callable[[int], None] = os.close) -> None:
-        try:  # noqa: SIM105 (at shutdown, finalizers run after the module's names are gone)
+        try:  # At shutdown, finalizers run after the module's names are gone.
             _close(self._fds.pop())  # Only one of two racing threads gets the number.
         except (IndexError, OSError):
             pass
@@ -348,7 +355,7 @@ class _Socket(socket.socket):
         self.setblocking(False)  # Also undoes socket.setdefaulttimeout().
 
     def __del__(self) -> None:
-        try:  # noqa: SIM105 (as in _File.close)
+        try:  # As in _File.close.
             self.close()
         except OSError:
             pass
@@ -358,14 +365,13 @@ class _Socket(socket.socket):
         with contextlib.suppress(OSError):
             self.shutdown(how)
 
-    def wait(self, deadline: float, *, write: bool = False, spin: float = 0.0) -> bool:
-        """Wait until a read or write would not block, without sleeping for the first `spin` s."""
-        fd = self.fileno()
-        if fd < 0:
+    def wait(self, deadline: float, *, write: bool = False, spin: bool = False) -> bool:
+        """Wait until a read or write would not block. With `spin`, poll briefly before sleeping."""
+        if (fd := self.fileno()) < 0:
             return True
-        ready = _poller(*(((), (fd,)) if write else ((fd,), ())))
+        ready = _poller((), (fd,)) if write else _poller((fd,), ())
         if sys.platform != "win32" and spin:
-            until = time.monotonic() + spin
+            until = time.monotonic() + 0.00005  # About the cost of sleeping and being woken.
             while time.monotonic() < until:
                 if ready(0):
                     return True
@@ -404,7 +410,7 @@ class _Batches(list["Any"]):
     """Owns the descriptors in results of `recvmsg`. At our limit, the kernel leaves some out."""
 
     def take(self) -> list[_File]:
-        files = []
+        files: list[_File] = []
         while self:
             for _, _, data in self.pop(0)[1]:
                 files += map(_File, memoryview(data).cast("i"))
@@ -461,32 +467,29 @@ class _Watch:
                 with select.epoll() as epoll:
                     self._epoll = select.epoll.fromfd(fcntl.fcntl(epoll, fcntl.F_DUPFD_CLOEXEC, 3))
                 _forks.add(self, "close")
-        self._writing: dict[int, bool] = {}
-        self.set(self._bell.fileno())
+        self._modes: dict[int, str] = {}
+        self.set(self._bell.fileno(), "read")
 
-    def set(self, fd: int, write: bool = False) -> None:
-        """Watch `fd` for reading, and perhaps for writing too."""
-        if (before := self._writing.get(fd)) is not write:
-            self._writing[fd] = write
+    def set(self, fd: int, mode: Literal["read", "write", "mute"]) -> None:
+        """Watch `fd` for reading, or for writing too. "mute" hints that another thread reads."""
+        if (before := self._modes.get(fd)) != mode:
+            self._modes[fd] = "" if before else mode  # If we are interrupted, the next call acts.
             if sys.platform == "linux" and self._epoll:
-                change = self._epoll.register if before is None else self._epoll.modify
-                change(fd, select.EPOLLIN | (select.EPOLLOUT if write else 0))
+                events = select.EPOLLIN * (mode != "mute") | select.EPOLLOUT * (mode == "write")
+                (self._epoll.register if before is None else self._epoll.modify)(fd, events)
+            self._modes[fd] = mode
 
-    def remove(self, fd: int) -> None:
-        if self._writing.pop(fd, None) is not None and self._epoll:
+    def remove(self, fd: int | None) -> None:
+        if fd is not None and self._modes.pop(fd, None) is not None and self._epoll:
             self._epoll.unregister(fd)
-
-    def mute(self, fd: int, muted: bool) -> None:
-        """Spare the waiting thread a wake-up for input that another thread reads. Only a hint."""
-        if sys.platform == "linux" and self._epoll and self._writing.get(fd) is False:
-            self._epoll.modify(fd, 0 if muted else select.EPOLLIN)
 
     def wait(self, deadline: float) -> dict[int, int]:
         if self._epoll:
-            ready = dict(self._epoll.poll(_left(deadline), len(self._writing)))
+            ready = dict(self._epoll.poll(_left(deadline), len(self._modes)))
         else:
-            writers = [fd for fd, write in self._writing.items() if write]
-            ready = dict(_poller(list(self._writing), writers)(_left(deadline) * 1000))
+            modes = self._modes.copy()
+            writers = [fd for fd in modes if modes[fd] == "write"]
+            ready = dict(_poller(modes, writers)(_left(deadline) * 1000))
         if self._bell.fileno() in ready:
             self._bell.recv(4096)
         return ready
@@ -577,7 +580,9 @@ class _Mapping:
     count = 0
     address = 0
 
-    def __init__(self, file: _File, size: int, *, private: bool = False, warm: bool = False) -> None:
+    def __init__(
+        self, file: _File, size: int, *, private: bool = False, warm: bool = False
+    ) -> None:
         read_write, flags = 3, 2 if private else 1
         if warm and sys.platform == "linux":
             flags |= 0x8000  # MAP_POPULATE: one call is cheaper than a fault for each page.
@@ -592,7 +597,16 @@ class _Mapping:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return {"version": 3, "typestr": "|u1", "shape": (self.size,), "data": (self.address, False)}
+        return {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (self.size,),
+            "data": (self.address, False),
+        }
+
+    @staticmethod
+    def can_replace() -> bool:
+        return "mremap" in _linux
 
     def replace(self, other: _Mapping) -> None:
         """Show `other`'s pages at our address, in one step that other threads cannot see."""
@@ -636,11 +650,15 @@ class _ByteLocks:
 
     def _try(self, mode: str, start: int, length: int, *, wait: bool) -> None:
         if sys.platform == "linux" and self._own:
-            kind = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}[mode]
+            kind = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}[
+                mode
+            ]
             command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
             fcntl.fcntl(self._file, command, struct.pack("hhqqi4x", kind, 0, start, length, 0))
         elif sys.platform != "win32":
-            kind = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}[mode]
+            kind = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}[
+                mode
+            ]
             flags = 0 if wait or mode == "free" else fcntl.LOCK_NB
             fcntl.lockf(self._file, kind | flags, length, start)
 
@@ -665,10 +683,13 @@ class _BaseProcess:
         "exec(marshal.loads(marshal.loads(sys.stdin.buffer.read())[0]))"
     )
 
+    pid = 0
+    ended = killed = False
+    exitcode: int | None = None
+    exit_fd: int | None = None  # Readable once the child has ended. Without one, poll `reap`.
+    _exit_watch: _File | None = None
+
     def __init__(self) -> None:
-        self.pid, self.ended = 0, False
-        self.exitcode: int | None = None
-        self.exit_watch: _File | None = None  # Readable once it has ended; else, poll it.
         # Guards reaping and signalling. Otherwise A sees "alive", B reaps, the pid is reused,
         # and A signals a stranger.
         self._lock = threading.RLock()
@@ -683,8 +704,7 @@ class _BaseProcess:
         python = sys.executable
         if getattr(sys, "frozen", False) or not python:
             raise RuntimeError(f"children need a Python interpreter, and {python!r} is not one")
-        settings = {**settings, "lifeline": self._far_end.fileno(), "linux": _linux}
-        boot = marshal.dumps((marshal.dumps(_BYTECODE), settings))
+        boot = marshal.dumps((marshal.dumps(_BYTECODE), settings | {"linux": _linux}))
         _write_at(self.scratch, boot, 0)
         os.lseek(self.scratch.fileno(), 0, os.SEEK_SET)
         self._stack_start = len(boot)
@@ -700,8 +720,9 @@ class _BaseProcess:
         raise NotImplementedError
 
     def began(self) -> int:
-        """Return the number of the last request that the child began."""
-        return int.from_bytes(_pread(self.scratch.fileno(), 8, 0))
+        """Return the number of the last call that the child began, or 0."""
+        mark = _pread(self.scratch.fileno(), 8, 0)
+        return 0 if any(mark[:1]) else int.from_bytes(mark)  # Boot data starts with no zero.
 
     def new_stacks(self) -> str:
         """Return what the child wrote since the last call."""
@@ -714,20 +735,36 @@ class _BaseProcess:
     def stack(self) -> str:
         """Return the live child's stacks, or "" if it does not answer within a second."""
         self._ask_for_stack()
-        text, deadline = "", _deadline(1.0)
-        while not self.ended and _left(deadline):
-            time.sleep(0.01)  # The dump has no end mark; it is whole once it stops growing.
-            more = self.new_stacks()
-            if text.endswith("\n") and not more:
-                break
-            text += more
-        return text
+        size, deadline = self._stack_start, _deadline(1.0)
+        with contextlib.suppress(OSError):  # The child may end, and the file be closed.
+            while not self.ended and _left(deadline):
+                time.sleep(0.02)  # The dump has no end mark; it is whole once it stops growing.
+                before, size = size, os.fstat(self.scratch.fileno()).st_size
+                if size == before > self._stack_start:
+                    break
+        return "" if self.ended else self.new_stacks()
 
     def close(self) -> None:
         with self._lock:
-            for file in self._lifeline, self._far_end, self.scratch, self.exit_watch:
+            for file in self._lifeline, self._far_end, self.scratch, self._exit_watch:
                 if file is not None:
                     file.close()
+
+
+def _boot_settings() -> tuple[_File, dict[str, Any]]:
+    """In a new child: return the scratch file, which came as stdin, and the settings in it."""
+    settings = marshal.loads(_pread(0, os.fstat(0).st_size, 0))[1]
+    _linux.intersection_update(settings["linux"])
+    return _File(os.dup(0)), settings
+
+
+def _describe_exit(code: int | None) -> str:
+    from signal import Signals
+
+    if code is None or code >= 0:
+        return "ended" if code is None else f"exited with status {code}"
+    names = {known.value: known.name for known in Signals}
+    return f"was killed by {names.get(-code, f'signal {-code}')}"
 
 
 def _follow_lifeline(lifeline: _Socket, scratch: _File) -> None:
@@ -763,10 +800,9 @@ def _tie_to_parent(lifeline: _Socket, scratch: _File) -> None:
         threading.Thread(target=_follow_lifeline, args=(lifeline, scratch), daemon=True).start()
 
 
-def _hold_interrupts(held: bool) -> None:
-    """Hold back SIGINT in a child, or let every signal in."""
+def _let_signals_in() -> None:
     if sys.platform != "win32":
-        signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGINT] if held else [])
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
 
 if sys.platform != "win32":
@@ -787,6 +823,13 @@ if sys.platform != "win32":
     def _claim_socket(ticket: Any, attached: Callable[[int], _File]) -> _Socket:
         return _Socket(attached(ticket).detach())
 
+    _inherit_socket = _Socket
+
+    def _cut_off(sock: _Socket) -> None:
+        """End a stream whose peer has died, though other processes may hold the peer's end."""
+        if sys.platform == "linux":  # Other systems would discard the data that has come.
+            sock.hang_up()
+
     def _physical_memory() -> int:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
@@ -799,7 +842,7 @@ if sys.platform != "win32":
 
         def spawn(self, control: _Socket, settings: dict[str, Any], env: _Env) -> None:
             with self._starting():
-                fds = control.fileno(), self._far_end.fileno()
+                settings["sockets"] = fds = control.fileno(), self._far_end.fileno()
                 popen = self._launch(control, settings, env, pass_fds=fds, start_new_session=True)
                 self.pid, popen.returncode = popen.pid, 0  # Popen is not to reap it.
 
@@ -820,7 +863,7 @@ if sys.platform != "win32":
                 signal.set_wakeup_fd(-1)
                 if (status := main(self._far_end, self.scratch)) < 0:
                     signal.signal(-status, signal.SIG_DFL)
-                    _hold_interrupts(False)
+                    _let_signals_in()
                     signal.raise_signal(-status)
             finally:
                 os._exit(status)
@@ -843,10 +886,11 @@ if sys.platform != "win32":
             if "pidfd" in _linux:
                 pidfd_open = getattr(os, "pidfd_open", functools.partial(_libc, "syscall", 434))
                 with _forks.lock, contextlib.suppress(OSError):
-                    self.exit_watch = _private(_File(pidfd_open(self.pid, 0)))
+                    self._exit_watch = _private(_File(pidfd_open(self.pid, 0)))
+                    self.exit_fd = self._exit_watch.fileno()
 
-        def reap(self, *, block: bool = False, sweep: bool = False) -> bool:
-            """Tell whether the child has ended. With `sweep`, what it started then ends too."""
+        def reap(self, *, block: bool = False) -> bool:
+            """Tell whether the child has ended."""
             with self._lock:
                 if self.pid and not self.ended:
                     try:
@@ -856,10 +900,13 @@ if sys.platform != "win32":
                         self.exitcode = os.waitstatus_to_exitcode(status)
                     except ChildProcessError:  # SIGCHLD is ignored, or the program reaps for us.
                         pass
-                    if sweep:
-                        self._send(signal.SIGKILL, -self.pid)
                     self.ended = True
             return True
+
+        def sweep(self) -> None:
+            """Right after `reap`, kill what the child started; those keep its pid from reuse."""
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
 
         def _send(self, number: int, pid: int) -> None:
             with self._lock, contextlib.suppress(ProcessLookupError, PermissionError):
@@ -879,20 +926,29 @@ if sys.platform != "win32":
             self._send(signal.SIGTERM, self.pid)
 
         def kill(self) -> None:
-            self._send(signal.SIGKILL, self.pid)  # A fresh fork leads no group yet.
-            self._send(signal.SIGKILL, -self.pid)
+            self.killed = True
+            with self._lock:
+                self._send(signal.SIGKILL, self.pid)  # A fresh fork leads no group yet.
+                self._send(signal.SIGKILL, -self.pid)
+
+        def close(self) -> None:
+            self.kill()
+            self.reap(block=True)
+            super().close()
 
 else:
     import _winapi
 
     def _require_posix(feature: str) -> None:
-        raise NotImplementedError(f"{feature} needs fork or descriptor passing; Windows has neither")
+        raise NotImplementedError(
+            f"{feature} needs fork or descriptor passing; Windows has neither"
+        )
 
     def _pread(fd: int, size: int, offset: int) -> bytes:
-        import mmap  # Seeking would move the position at which the child writes.
-
-        with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as view:
-            return view[offset : offset + size]
+        os.lseek(fd, offset, os.SEEK_SET)
+        data = os.read(fd, size)
+        os.lseek(fd, 0, os.SEEK_END)  # Where the child adds its stacks.
+        return data
 
     def _pwrite(fd: int, data: ReadableBuffer, offset: int) -> int:
         os.lseek(fd, offset, os.SEEK_SET)
@@ -900,25 +956,58 @@ else:
         os.lseek(fd, 0, os.SEEK_END)
         return count
 
-    def _socket_pair() -> tuple[_Socket, _Socket]:
-        from socket import socketpair  # Loopback TCP, since only sockets work with `selectors`.
+    def _tcp(shared: Any = None) -> Any:
+        """Return a socket: new, or from a handle, or from the result of `share`."""
+        sock = _Socket(socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, shared).detach())
+        sock.setblocking(not isinstance(shared, bytes))  # The mode is common to all who share it.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return sock
 
-        first, second = socketpair()
-        for end in first, second:
-            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def _listener() -> Any:
+        listener = _tcp()
+        listener.bind(("127.0.0.1", 0))
+        listener.listen()
+        return listener
+
+    def _socket_pair() -> tuple[_Socket, _Socket]:
+        """Connect over loopback, since only sockets work with `selectors`."""
+        listener, first = _listener(), _tcp()
+        first.connect(listener.getsockname())
+        while (second := _tcp(listener._accept()[0])).getpeername() != first.getsockname():
+            pass  # It was a stranger.
         return _Socket(first.detach()), _Socket(second.detach())
 
-    def _lend_socket(sock: _Socket, attach: Callable[[_File], int]) -> Any:
-        me, same = _winapi.GetCurrentProcess(), _winapi.DUPLICATE_SAME_ACCESS
-        return os.getpid(), _winapi.DuplicateHandle(me, sock.fileno(), me, 0, False, same)
+    _lenders: dict[object, Any] = {}  # Listeners, by the address of the socket that each lends.
 
-    def _claim_socket(ticket: Any, attached: Callable[[int], _File]) -> _Socket:
-        lender, me = _winapi.OpenProcess(0x40, False, ticket[0]), _winapi.GetCurrentProcess()
-        try:
-            move = _winapi.DUPLICATE_SAME_ACCESS | _winapi.DUPLICATE_CLOSE_SOURCE
-            return _Socket(_winapi.DuplicateHandle(lender, ticket[1], me, 0, False, move))
-        finally:
-            _winapi.CloseHandle(lender)
+    def _lend_socket(sock: _Socket, attach: object = None) -> Any:
+        """Sharing a socket takes the receiver's pid, so a thread waits to be told it."""
+        copy, secret = _tcp(sock.share(os.getpid())), os.urandom(16)
+        listener = _lenders[sock.getsockname()] = _listener()
+        ticket = listener.getsockname(), secret
+        threading.Thread(target=_hand_over, args=(listener, copy, secret), daemon=True).start()
+        return ticket
+
+    def _hand_over(listener: Any, sock: _Socket, secret: bytes) -> None:
+        with contextlib.closing(listener), contextlib.closing(sock), contextlib.suppress(OSError):
+            while (claim := (caller := _tcp(listener._accept()[0])).recv(20))[:16] != secret:
+                pass
+            _lenders.pop(sock.getsockname(), None)
+            caller.sendall(sock.share(int.from_bytes(claim[16:])))
+            caller.shutdown(socket.SHUT_WR)
+            caller.recv(1)  # Our copy must live until the receiver has its own.
+
+    def _claim_socket(ticket: Any, attached: object = None) -> _Socket:
+        with contextlib.closing(_tcp()) as lender:
+            lender.connect(ticket[0])
+            lender.sendall(ticket[1] + os.getpid().to_bytes(4))
+            sock: _Socket = _tcp(b"".join(iter(lambda: lender.recv(4096), b"")))
+            return sock
+
+    _inherit_socket = _claim_socket
+
+    def _cut_off(sock: _Socket) -> None:
+        with contextlib.suppress(OSError, KeyError):  # The other end may never have been claimed.
+            _lenders.pop(sock.getpeername()).close()
 
     def _physical_memory() -> int:
         return 0
@@ -939,18 +1028,23 @@ else:
     class _Process(_BaseProcess):
         """A child in a job object, which ends with all that is in it when our handle closes."""
 
+        _KILLED = 0x10000  # Our own exit status for a kill, reported as SIGTERM.
         _job = 0
+        _lent: Sequence[object] = ()
 
         def spawn(self, control: _Socket, settings: dict[str, Any], env: _Env) -> None:
             import subprocess
 
-            handles = [control.fileno(), self._far_end.fileno()]
-            for handle in handles:
-                os.set_handle_inheritable(handle, True)
+            self._lent = [control.getsockname(), self._far_end.getsockname()]
+            settings["sockets"] = _lend_socket(control), _lend_socket(self._far_end)
             self._job = _kernel32("CreateJobObjectW", 0, 0)
-            limits = struct.pack("qqI", 0, 0, 0x2000).ljust(144 if sys.maxsize >> 32 else 112, b"\0")
-            _kernel32("SetInformationJobObject", self._job, 9, limits, len(limits))  # Kill on close.
-            # A virtual environment's python.exe is only a launcher, which would keep the handles.
+            limits = struct.pack("qqI", 0, 0, 0x2000).ljust(
+                144 if sys.maxsize >> 32 else 112, b"\0"
+            )
+            _kernel32(
+                "SetInformationJobObject", self._job, 9, limits, len(limits)
+            )  # Kill on close.
+            # A virtual environment's python.exe is only a launcher, with a pid of its own.
             python = getattr(sys, "_base_executable", sys.executable)
             env = {name.upper(): value for name, value in env.items()}
             if python != sys.executable:
@@ -960,7 +1054,6 @@ else:
                 settings,
                 env,
                 executable=python,
-                startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C is for the parent.
             )
             self.pid = self._popen.pid
@@ -970,11 +1063,10 @@ else:
         def fork(self, main: Callable[[_Socket, _File], int]) -> None:
             _require_posix("fork=True")
 
-        def reap(self, *, block: bool = False, sweep: bool = False) -> bool:
-            if self.pid:
-                self.exitcode = self._popen.wait() if block else self._popen.poll()
-                self.ended = self.exitcode is not None
-            return self.ended or not self.pid
+        def reap(self) -> bool:
+            code = self._popen.poll()
+            self.exitcode, self.ended = -15 if code == self._KILLED else code, code is not None
+            return self.ended
 
         def _order(self, order: bytes) -> None:
             with contextlib.suppress(OSError):
@@ -992,16 +1084,18 @@ else:
         def kill(self) -> None:
             with self._lock:
                 if self.pid and self._job:
-                    _kernel32("TerminateJobObject", self._job, -signal.SIGTERM)
-                    self._popen.kill()
+                    _kernel32("TerminateJobObject", self._job, self._KILLED)
 
-        terminate = kill
+        terminate = sweep = kill
 
         def close(self) -> None:
             with self._lock:
-                job, self._job = self._job, 0
-                if job:
-                    _winapi.CloseHandle(job)
+                self.kill()
+                if self._job:
+                    _winapi.CloseHandle(self._job)
+                self._job = 0
+            for name in _lenders.keys() & self._lent:
+                _lenders.pop(name, io.BytesIO()).close()
             super().close()
 
 
@@ -1019,11 +1113,12 @@ _PROCESS_TOKEN = os.urandom(8).hex()
 
 
 class _Loading(threading.local):
-    """What the rebuild functions know about the pickle that this thread is loading."""
+    """The message that this thread is loading, for the rebuild functions.
 
-    # "task": globals and classes carry over between loads. "home": our own globals are used.
-    mode: Literal["plain", "task", "home"] = "plain"
-    message: Any = None
+    In `mode` "task", globals and classes carry over between loads; in "home", ours are used.
+    """
+
+    message: Any = types.SimpleNamespace(mode="plain")
 
 
 _loading = _Loading()
@@ -1050,6 +1145,9 @@ class Pickler(pickle.Pickler):
     _trail: tuple[str, ...] = ()
     _last: object = None
     _probing = False
+    _protocol = 5
+    _reducers: Any = None  # These two are made on first use, which plain data never comes to.
+    _stand_ins: Any = None
     _home: str | None = None  # The token of a receiver that needs no copy of its own globals.
 
     def __init__(
@@ -1058,21 +1156,19 @@ class Pickler(pickle.Pickler):
         protocol = 5 if protocol is None or protocol < 0 else protocol
         super().__init__(file, protocol, *args, **kwargs)
         self._protocol = protocol
-        self._reducers: dict[type, _Reducer | None] = {}
-        self._stand_ins: dict[int, tuple[object, Any]] = {}
 
     def dump(self, obj: Any) -> None:
         """Write `obj` to the file."""
         try:
-            super().dump(obj)
+            pickle.Pickler.dump(self, obj)
         except RecursionError:
             raise pickle.PicklingError("cannot pickle an object nested this deeply") from None
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:
+        except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             path = "".join(f", reached through {name}" for name in reversed(self._trail))
             culprit = f"{type(self._last).__module__}.{type(self._last).__qualname__}"
-            raise pickle.PicklingError(f"cannot pickle a {culprit} object{path}: {error}") from error
+            raise pickle.PicklingError(
+                f"cannot pickle a {culprit} object{path}: {error}"
+            ) from error
 
     def reducer_override(self, obj: Any) -> Any:
         """Choose how `obj` travels; `pickle` calls this for all but the simplest types."""
@@ -1080,6 +1176,10 @@ class Pickler(pickle.Pickler):
         if kind is _Step:
             self._trail = self._trail if obj.trail is None else obj.trail
             return obj.call
+        if kind is types.BuiltinFunctionType:
+            return NotImplemented
+        if self._reducers is None:
+            self._reducers, self._stand_ins = {}, {}
         self._last = obj
         try:
             reducer = self._reducers[kind]
@@ -1124,7 +1224,7 @@ class Pickler(pickle.Pickler):
 
     def _reduce_values(self, array: _Array) -> Any:
         layout = _layout(array)
-        data = _raw_bytes(array, layout[2])
+        data = _raw_bytes(array)
         buffer = pickle.PickleBuffer(data) if self._protocol >= 5 else bytes(data)
         return _rebuild_array, (buffer, *layout)
 
@@ -1263,7 +1363,7 @@ def _rebuild_import(name: str) -> types.ModuleType:
 class _Ledger:
     """Marks a module as a stand-in for another process's globals, and guards the child's own."""
 
-    shared: dict[Any, types.ModuleType] = {}  # noqa: RUF012 (the stand-ins that tasks share)
+    shared: dict[Any, types.ModuleType] = {}  # The stand-ins that tasks share.
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
         self.key = key
@@ -1295,7 +1395,9 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
             return _Step(_rebuild_import, known)
     listed = getattr(sys.modules.get(name), "__dict__", None) is variables
     key = _PROCESS_TOKEN, name, id(variables), listed
-    basics = {k: variables[k] for k in ("__name__", "__file__", "__package__") if k in variables}
+    basics: dict[str, Any] = {"__name__": name, "__package__": variables.get("__package__")}
+    if "__file__" in variables:
+        basics["__file__"] = variables["__file__"]
     if "__path__" in variables:
         basics["__path__"] = list(variables["__path__"])
     package = sys.modules.get(name.rpartition(".")[0])  # Relative imports start from it.
@@ -1306,20 +1408,27 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
 
 def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> types.ModuleType:
     process, name, _, listed = key
-    if _loading.mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
+    if (
+        _loading.message.mode == "home"
+        and process == _PROCESS_TOKEN
+        and listed
+        and name in sys.modules
+    ):
         return sys.modules[name]
-    if _loading.mode == "task" and key in _Ledger.shared:
+    if _loading.message.mode == "task" and key in _Ledger.shared:
         return _Ledger.shared[key]
     module = types.ModuleType(name)
     vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_LEDGER: _Ledger(key)})
-    if _loading.mode == "task":
+    if _loading.message.mode == "task":
         _Ledger.shared[key] = module
         if listed and (name == "__main__" or name not in sys.modules):
             sys.modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
     return module
 
 
-def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner: str) -> list[_Step]:
+def _global_steps(
+    pickler: Pickler, variables: Any, names: Iterable[str], owner: str
+) -> list[_Step]:
     """Return the steps that bring the named globals along, if the receiver needs them."""
     shell = pickler._stand_in(variables, _namespace_shell)
     func, (key, *_) = shell.call
@@ -1471,7 +1580,9 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
             steps += _cell_steps(pickler, cell, f"the closure variable {name!r} of {owner}")
             values += gc.get_referents(cell)
     steps += _submodules(values, names)
-    steps.append(pickler._step(f"a default or attribute of {owner}", _fill_attributes, shell, attrs))
+    steps.append(
+        pickler._step(f"a default or attribute of {owner}", _fill_attributes, shell, attrs)
+    )
     return pickler._filled(_Step(_first, shell), steps)
 
 
@@ -1523,7 +1634,7 @@ def _rebuild_lru_cache(func: Any, parameters: dict[str, Any]) -> Any:
 class _Identity:
     """Lets a class or type variable that travels by value be the same object when it returns."""
 
-    by_id: dict[int, _Identity] = {}  # noqa: RUF012 (a metaclass may redefine hashing)
+    by_id: dict[int, _Identity] = {}  # A metaclass may redefine hashing.
     by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
     def __init__(self, obj: object, token: str, *, foreign: bool) -> None:
@@ -1539,7 +1650,9 @@ class _Identity:
     @classmethod
     def accepts_changes(cls, obj: object) -> bool:
         identity = cls.by_id[id(obj)]
-        return not identity.complete or (identity.follows_sender and _loading.mode == "task")
+        return not identity.complete or (
+            identity.follows_sender and _loading.message.mode == "task"
+        )
 
 
 def _rebuild_once(token: str, make: Callable[..., Any], *args: Any) -> Any:
@@ -1553,10 +1666,12 @@ def _rebuild_once(token: str, make: Callable[..., Any], *args: Any) -> Any:
 
 def _identify_classes() -> None:
     """Give every class without an importable name its token, so that a fork knows it too."""
-    found, importable = {id(object): object}, functools.cache(_importable)
+    found: dict[int, type] = {}
+    importable = functools.cache(_importable)
     todo: list[type] = [object]
     while todo:
-        for cls in type.__subclasses__(todo.pop()):
+        subclasses: list[type] = type.__subclasses__(todo.pop())
+        for cls in subclasses:
             if id(cls) not in found:
                 found[id(cls)] = cls
                 todo.append(cls)
@@ -1579,7 +1694,9 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
     if "__slots__" in body:
         blank["__slots__"] = body["__slots__"]
     token = _Identity.token_of(cls)
-    shell = _Step(_rebuild_once, token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank)
+    shell = _Step(
+        _rebuild_once, token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank
+    )
     steps = _class_steps(pickler, cls, body)
     if variables := getattr(sys.modules.get(cls.__module__), "__dict__", None):
         annotations = body.get("__annotations__")
@@ -1704,11 +1821,11 @@ def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
     args += getattr(obj, "__constraints__", ())
     flags = "bound", "covariant", "contravariant", "infer_variance"
     options = {flag: value for flag in flags if (value := getattr(obj, f"__{flag}__", None))}
-    if options.get("bound") is type(None):
+    if options.get("bound") is type(None):  # How a ParamSpec says that it has none.
         del options["bound"]
     if hasattr(obj, "has_default") and obj.has_default():
         options["default"] = obj.__default__
-    make = functools.partial(type(obj), obj.__name__, *args, **options)
+    make = functools.partial(obj.__class__, obj.__name__, *args, **options)
     return _rebuild_once, (_Identity.token_of(obj), _rebuild_typing_name, make, obj.__module__)
 
 
@@ -1740,7 +1857,7 @@ def _rebuild_alias(module: str, name: str, params: list[str], box: list[Any]) ->
 
 def _reduce_forward_ref(pickler: Pickler, ref: Any) -> Any:
     options = {"module": ref.__forward_module__, "is_class": ref.__forward_is_class__}
-    return functools.partial(type(ref), **options), (ref.__forward_arg__,)
+    return functools.partial(ref.__class__, **options), (ref.__forward_arg__,)
 
 
 # ---- Exceptions, arrays and other objects that `pickle` gets wrong
@@ -1749,7 +1866,9 @@ def _reduce_forward_ref(pickler: Pickler, ref: Any) -> Any:
 def _reduce_exception(pickler: Pickler, error: Any) -> Any:
     """Reduce an exception without its `__init__`. A part that cannot travel becomes its repr."""
     portable = pickler._portable
-    fields: list[tuple[Any, Any]] = [(vars(BaseException)["args"], tuple(map(portable, error.args)))]
+    fields: list[tuple[Any, Any]] = [
+        (vars(BaseException)["args"], tuple(map(portable, error.args)))
+    ]
     for base in type(error).__mro__[:-1]:
         built_in = base.__module__ == "builtins"
         for name, field in vars(base).items():
@@ -1759,7 +1878,7 @@ def _reduce_exception(pickler: Pickler, error: Any) -> Any:
                 with contextlib.suppress(AttributeError):
                     if (value := field.__get__(error)) is not None or not built_in:
                         fields.append((field, portable(value)))
-    if type(error).__getstate__ is not object.__getstate__:
+    if error.__class__.__getstate__ is not object.__getstate__:
         state = error.__getstate__()
     else:
         state = {name: portable(value) for name, value in vars(error).items()}
@@ -1799,16 +1918,19 @@ def _layout(array: _Array) -> tuple[tuple[int, ...], Any, Literal["C", "F"]]:
     return array.shape, dtype, "F" if array.flags.fnc else "C"
 
 
-def _raw_bytes(array: _Array, order: Literal["C", "F"]) -> memoryview:
+def _raw_bytes(array: _Array) -> memoryview:
     import numpy
 
-    return numpy.frombuffer(array.ravel(order), "u1").data if array.size else memoryview(b"")
+    flat = array.ravel(_layout(array)[2])
+    return numpy.frombuffer(flat, "u1").data if array.nbytes else memoryview(b"")
 
 
 def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
     import numpy
 
-    array: _Array = numpy.ndarray(shape, dtype, data if len(memoryview(data)) else None, order=order)
+    array: _Array = numpy.ndarray(
+        shape, dtype, data if len(memoryview(data)) else None, order=order
+    )
     return array if array.flags.behaved else array.copy(order)
 
 
@@ -1880,7 +2002,10 @@ _EXACT_REDUCERS: dict[type, _Reducer] = {
     types.MethodType: _reduce_method,
     types.CodeType: _reduce_code,
     types.CellType: _reduce_cell,
-    types.GetSetDescriptorType: lambda _, field: (_rebuild_field, (field.__objclass__, field.__name__)),
+    types.GetSetDescriptorType: lambda _, field: (
+        _rebuild_field,
+        (field.__objclass__, field.__name__),
+    ),
     types.MappingProxyType: lambda _, proxy: (types.MappingProxyType, (dict(proxy),)),
     memoryview: _reduce_memoryview,
     struct.Struct: lambda _, layout: (struct.Struct, (layout.format,)),
@@ -1997,7 +2122,7 @@ class _Segment(_Attachable):
 
 
 def _rebuild_segment(index: int) -> _Segment:
-    return _Segment.adopt(_loading.message.attached(index))
+    return _Segment.adopt(_attached(index))
 
 
 def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writable: bool) -> _Array:
@@ -2074,7 +2199,7 @@ class _Carrier:
         for offset, array in cargo:
             order = _layout(array)[2]
             if self._fresh and array.flags.forc:  # This spares a fault and zeroing for each page.
-                _write_at(self.file, _raw_bytes(array, order), offset)
+                _write_at(self.file, _raw_bytes(array), offset)
                 continue
             if self._mapping is None:
                 self._mapping = _Mapping(self.file, self.capacity, warm=True)
@@ -2109,6 +2234,7 @@ class _Spares:
 
     def load(self, cargo: list[tuple[int, _Array]], size: int) -> _Carrier | None:
         """Copy the arrays into a carrier, or return None if descriptors or mappings run low."""
+        self.grow_older(8)
         try:
             carrier = self._take(size)
             if carrier is not None:
@@ -2158,7 +2284,7 @@ class _Berths(dict[object, _Berth]):
                     self.pop(key, None)
             if berth is not None and berth.private_twin is not None:
                 return numpy.asarray(_Loan(berth, self, identity))
-            if "mremap" in _linux and _Mapping.count < _MOST_MAPPINGS:
+            if _Mapping.can_replace() and _Mapping.count < _MOST_MAPPINGS:
                 return numpy.asarray(_Loan(_Berth(file, size), self, identity))
         copy = numpy.empty(size, "u1")
         for start in range(0, size, 1 << 20):
@@ -2188,22 +2314,59 @@ class _Loan:
         berth.flags[0] = False
 
 
+class _Parcel:
+    """The descriptors that come with one message. If it has a carrier, that is the last."""
+
+    _cargo: _Array | None = None
+
+    def __init__(self, berths: _Berths, reserve: _Reserve) -> None:
+        self._berths, self._reserve, self._batches = berths, reserve, _Batches()
+        self.files: list[_File] = []
+
+    def receive(self, sock: _Socket, count: int) -> None:
+        while len(self._batches) * _FILES_PER_BATCH < count:
+            self._reserve.release()
+            sock.receive_files(self._batches)
+
+    @contextlib.contextmanager
+    def opened(self, count: int) -> Iterator[None]:
+        """Make `files` and `cargo` available, and then close whatever nobody took."""
+        try:
+            self.files = self._batches.take()
+            if len(self.files) < count:
+                raise _out_of_descriptors()
+            yield
+        finally:
+            self.files, self._cargo = [], None
+            self._reserve.refill()
+
+    def cargo(self) -> _Array:
+        if self._cargo is None:
+            self._cargo = self._berths.unload(self.files[-1])
+        return self._cargo
+
+
+def _attached(index: int) -> _File:
+    return _File(_loading.message.parcel.files[index].detach())
+
+
 def _rebuild_cargo(offset: int, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
     import numpy
 
-    return numpy.ndarray(shape, dtype, _loading.message.cargo(), offset, order=order)
+    return numpy.ndarray(shape, dtype, _loading.message.parcel.cargo(), offset, order=order)
 
 
 class _MessagePickler(Pickler):
     """Pickles for a live receiver: it sets descriptors and large arrays aside."""
 
-    def __init__(self, file: SupportsWrite[bytes], carry: bool) -> None:
-        super().__init__(file)
-        self.files: list[_File] = []
-        self.cargo: list[tuple[int, _Array]] = []
-        self.cargo_end, self._carry = _CARGO, carry
+    __init__ = pickle.Pickler.__init__  # Ours would double the cost of a small message.
+    carry = False
+    cargo_end = 0
+    cargo: Any = ()
+    files: Any = ()
 
     def attach(self, file: _File) -> int:
+        self.files = self.files or []
         self.files.append(file)
         return len(self.files) - 1
 
@@ -2217,9 +2380,10 @@ class _MessagePickler(Pickler):
             offset = array.__array_interface__["data"][0] - segment.mapping.address
             place = (offset, array.strides) if array.size else (0, None)
             return _rebuild_view, (segment, *_layout(array)[:2], place, array.flags.writeable)
-        if not self._carry or array.nbytes < _LARGE_ARRAY:
+        if not self.carry or array.nbytes < _LARGE_ARRAY:
             return super()._reduce_values(array)
-        offset, self.cargo_end = self.cargo_end, self.cargo_end + _aligned(array.nbytes)
+        offset, self.cargo = self.cargo_end or _CARGO, self.cargo or []
+        self.cargo_end = offset + _aligned(array.nbytes)
         self.cargo.append((offset, array))
         return _rebuild_cargo, (offset, *_layout(array))
 
@@ -2232,17 +2396,18 @@ class _MessagePickler(Pickler):
 # of socket calls are stored by C code, as in `counts.extend(map(send, ...))`, and any thread can
 # take up a half-moved frame from what was stored.
 
-_HEADER = struct.Struct("<BIqQ")  # Kind, number of descriptors, request number, payload size.
+_HEADER = struct.Struct("<BIqQ")  # Kind, number of descriptors, request number, payload's end.
+_SMALLEST_FRAME = 192  # Shorter ones are padded: one read then gets them, with no reading ahead.
 _DATA, _CALL, _KEEP, _METHOD, _VALUE, _ERROR, _UPCALL, _EXIT = range(8)
 
 
 class _Outgoing:
-    """A frame to send. It holds copies of its contents, and can be sent to several receivers."""
+    """A frame to send. It can be sent more than once."""
 
-    __slots__ = ("files", "number", "parts")
+    __slots__ = ("files", "parts")
 
-    def __init__(self, parts: Sequence[Any], files: Sequence[_File] = (), number: int = 0) -> None:
-        self.parts, self.files, self.number = parts, files, number
+    def __init__(self, parts: Sequence[Any], files: Sequence[_File] = ()) -> None:
+        self.parts, self.files = parts, files
 
     def write(self, sock: _Socket, counts: list[int]) -> bool:
         """Send what the socket takes, noting it in `counts`. Return whether all is out."""
@@ -2251,9 +2416,10 @@ class _Outgoing:
             for part in self.parts:
                 start, end = end, end + len(part)
                 while (done := sum(counts)) < end:
-                    counts[:] = [done]
-                    rest = part if done == start else memoryview(part)[done - start :][: 1 << 24]
-                    counts.extend(map(sock.send, [rest], [_SEND_FLAGS]))
+                    if done:
+                        counts[:] = [done]
+                    rest = memoryview(part)[done - start :] if done else part
+                    counts.extend(map(sock.send, (rest,), (_SEND_FLAGS,)))
             while self.files and (done := (sum(counts) - end) * _FILES_PER_BATCH) < len(self.files):
                 sock.send_files(self.files[done : done + _FILES_PER_BATCH], counts)
         except BlockingIOError:
@@ -2264,14 +2430,13 @@ class _Outgoing:
 def _encode(
     obj: object, spares: _Spares | None, kind: int = _DATA, number: int = 0, home: str | None = None
 ) -> _Outgoing:
-    """Pickle `obj` into a frame. Without `spares`, large arrays go through the socket."""
-    stream = io.BytesIO()
+    """Copy `obj` into a frame. Without `spares`, large arrays go through the socket."""
+    stream = io.BytesIO(bytes(_SMALLEST_FRAME))
     stream.seek(_HEADER.size)
-    pickler = _MessagePickler(stream, carry=spares is not None and not _WINDOWS)
-    pickler._home = home
+    pickler = _MessagePickler(stream, 5)
+    pickler.carry, pickler._home = spares is not None and _PASSES_FILES, home
     pickler.dump(obj)
-    if spares is not None and pickler.cargo:
-        spares.grow_older(8)
+    if spares is not None and pickler.cargo_end:
         if (carrier := spares.load(pickler.cargo, pickler.cargo_end)) is None:
             return _encode(obj, None, kind, number, home)
         pickler.attach(carrier.file)
@@ -2279,67 +2444,38 @@ def _encode(
         stream.write(bytes(min(pickler.cargo_end >> 12, 48 << 10)))
     elif spares is not None and spares.carriers:
         spares.grow_older(1)
-    size = stream.tell() - _HEADER.size
+    header = _HEADER.pack(kind, len(pickler.files), number, stream.tell())
     stream.seek(0)
-    stream.write(_HEADER.pack(kind, len(pickler.files), number, size))
-    return _Outgoing((stream.getvalue(),), pickler.files, number)
+    stream.write(header)
+    return _Outgoing((stream.getvalue(),), pickler.files)
 
 
-class _Incoming:
+class _Incoming(io.BytesIO):
     """A frame as far as it has arrived. Its header is readable without unpickling."""
 
-    kind = file_count = number = 0
-    _batches: Any = ()
-    _files: Sequence[_File] = ()
-    _cargo: _Array | None = None
+    kind = file_count = number = end = 0
+    mode = "plain"
+    parcel: _Parcel | None = None
 
-    def __init__(self, berths: _Berths, reserve: _Reserve) -> None:
-        self.head, self.body = io.BytesIO(), io.BytesIO()
-        self._berths, self._reserve = berths, reserve
-
-    def read(self, sock: _Socket) -> bool:
-        """Take what the socket has of this frame, and no more. Return whether it is whole."""
-        try:
-            self._read_into(self.head, _HEADER.size, sock)
-            self.kind, self.file_count, self.number, size = _HEADER.unpack(self.head.getvalue())
-            self._read_into(self.body, size, sock)
-            while len(self._batches) * _FILES_PER_BATCH < self.file_count:
-                self._batches = self._batches or _Batches()
-                self._reserve.release()
-                sock.receive_files(self._batches)
-        except BlockingIOError:
-            return False
-        return True
-
-    @staticmethod
-    def _read_into(buffer: io.BytesIO, size: int, sock: _Socket) -> None:
-        while (have := buffer.tell()) < size:
-            buffer.writelines(map(sock.recv, [min(size - have, 1 << 18)]))
-            if buffer.tell() == have:
+    def fill(self, sock: _Socket, size: int) -> None:
+        while (have := self.tell()) < size:
+            self.writelines(map(sock.recv, (min(size - have, 1 << 18),)))
+            if self.tell() == have:
                 raise ConnectionResetError
 
+    def payload(self) -> memoryview:
+        return memoryview(self.getvalue())[_HEADER.size : self.end]
+
     def decode(self, mode: Literal["plain", "task", "home"] = "plain") -> Any:
-        outer = _loading.mode, _loading.message
+        outer, self.mode = _loading.message, mode
         try:
-            _loading.mode, _loading.message = mode, self
-            if self.file_count:
-                self._files = self._batches.take()
-                if len(self._files) < self.file_count:
-                    raise _out_of_descriptors()
-            return pickle.loads(self.body.getvalue())
+            _loading.message = self
+            if self.parcel is None:
+                return pickle.loads(self.payload())
+            with self.parcel.opened(self.file_count):
+                return pickle.loads(self.payload())
         finally:
-            _loading.mode, _loading.message = outer
-            if self.file_count:
-                self._files, self._cargo = (), None
-                self._reserve.refill()
-
-    def attached(self, index: int) -> _File:
-        return _File(self._files[index].detach())
-
-    def cargo(self) -> _Array:
-        if self._cargo is None:
-            self._cargo = self._berths.unload(self._files[-1])
-        return self._cargo
+            _loading.message = outer
 
 
 class Connection(_Attachable):
@@ -2351,10 +2487,8 @@ class Connection(_Attachable):
     """
 
     def __init__(self, sock: _Socket) -> None:
-        self._socket, self._reserve = sock, _Reserve.get()
-        self._spares = _Spares()
-        self._berths = _Berths()
-        self._incoming = _Incoming(self._berths, self._reserve)
+        self._socket, self._incoming = sock, _Incoming()
+        self._spares, self._berths, self._reserve = _Spares(), _Berths(), _Reserve.get()
         self._after_fork()
         _forks.add(self, "_after_fork")
 
@@ -2365,38 +2499,41 @@ class Connection(_Attachable):
 
     def send(self, obj: object) -> None:
         """Send a copy of `obj`. Blocks while the socket is full; an interrupted send closes it."""
-        self.fileno()
         self._write(_encode(obj, self._spares))
 
     def send_bytes(self, buffer: ReadableBuffer) -> None:
         """Send the bytes of any contiguous buffer as one message."""
-        if hasattr(buffer, "__array_interface__") and buffer.flags.forc:  # type: ignore[attr-defined]
-            buffer = buffer.ravel("A").view("u1")  # type: ignore[attr-defined]
-        data = pickle.PickleBuffer(buffer).raw()
-        header = _HEADER.pack(_DATA, 0, 0, len(data))
-        self._write(_Outgoing((header + data,) if len(data) < 1 << 16 else (header, data)))
+        array: Any = buffer
+        is_array = hasattr(array, "__array_interface__") and array.flags.forc
+        data = _raw_bytes(array) if is_array else pickle.PickleBuffer(buffer).raw()
+        header = _HEADER.pack(_DATA, 0, 0, _HEADER.size + len(data))
+        small = len(data) < 1 << 16
+        self._write(
+            _Outgoing([(header + data).ljust(_SMALLEST_FRAME)] if small else [header, data])
+        )
 
     def recv(self, timeout: float | None = None) -> Any:
         """Return the next object. After `timeout` seconds, raise TimeoutError and lose nothing."""
-        return self._take(self._read(_deadline(timeout))).decode()
+        self._await_frame(_deadline(timeout))
+        return self._take().decode()
 
     def recv_bytes(self, timeout: float | None = None) -> bytes:
         """Return the next message's bytes, with the timeout of `recv`."""
-        frame = self._read(_deadline(timeout))
-        if frame.file_count:
+        self._await_frame(_deadline(timeout))
+        if self._incoming.file_count:
             raise ValueError("the next message holds more than bytes; read it with recv()")
-        return self._take(frame).body.getvalue()
+        return bytes(self._take().payload())
 
     def poll(self, timeout: float | None = 0.0) -> bool:
-        """Wait up to `timeout` seconds, and tell whether a message has begun or the peer is gone."""
+        """Wait up to `timeout` seconds; tell whether a message has begun or the peer is gone."""
         self.fileno()
-        return bool(self._incoming.head.tell()) or self._wait(_deadline(timeout))
+        return bool(self._incoming.tell()) or self._wait(_deadline(timeout))
 
     def fileno(self) -> int:
         """Return the socket's descriptor. Raises OSError after `close()`, as all methods do."""
-        if (fd := self._socket.fileno()) < 0:
-            raise OSError(errno.EBADF, "this connection is closed")
-        return fd
+        if self.closed:
+            raise OSError(errno.EBADF, "this connection is closed") from None
+        return self._socket.fileno()
 
     @property
     def closed(self) -> bool:
@@ -2409,8 +2546,7 @@ class Connection(_Attachable):
             self._socket.hang_up()
         self._socket.close()
         self._spares.clear()
-        self._berths, self._reserve = _Berths(), _Reserve()
-        self._take(self._incoming)
+        self._incoming, self._berths, self._reserve = _Incoming(), _Berths(), _Reserve()
 
     def __enter__(self) -> Self:
         return self
@@ -2421,11 +2557,11 @@ class Connection(_Attachable):
     def __repr__(self) -> str:
         return f"<Connection {'closed' if self.closed else f'fd={self.fileno()}'}>"
 
-    def _wait(self, deadline: float, *, write: bool = False, spin: float = 0.0) -> bool:
+    def _wait(self, deadline: float, *, write: bool = False) -> bool:
         me = threading.get_ident()
         try:
             self._waiting.add(me)
-            return self._socket.wait(deadline, write=write, spin=spin)
+            return self._socket.wait(deadline, write=write)
         finally:
             self._waiting.discard(me)
 
@@ -2435,48 +2571,61 @@ class Connection(_Attachable):
             try:
                 while not frame.write(self._socket, counts):
                     self._wait(_NEVER, write=True)
-            except ConnectionError:
-                self.fileno()
-                self._raise_died()
-            except BaseException:
+            except BaseException as error:
+                self._explain(error)
                 if sum(counts):  # The peer must not wait for the rest, or take the next for it.
                     self._socket.hang_up()
                     self.close()
-                self.fileno() if isinstance(sys.exception(), OSError) else None
                 raise
 
-    def _read(self, deadline: float, spin: float = 0.0) -> _Incoming:
-        """Wait for a whole frame, and leave it in place for `_take`."""
+    def _read(self) -> _Incoming | None:
+        """Read what has come of one frame. Once it is whole, return it; it stays until `_take`."""
         frame = self._incoming
         try:
-            if spin and not frame.head.tell():
-                self._wait(deadline, spin=spin)
-            while not frame.read(self._socket):
+            if not frame.end:
+                frame.fill(self._socket, _SMALLEST_FRAME)
+                header = _HEADER.unpack_from(frame.getvalue())
+                frame.kind, frame.file_count, frame.number, frame.end = header
+            if frame.end > _SMALLEST_FRAME:
+                frame.fill(self._socket, frame.end)
+            if frame.file_count:
+                frame.parcel = frame.parcel or _Parcel(self._berths, self._reserve)
+                frame.parcel.receive(self._socket, frame.file_count)
+        except BlockingIOError:
+            return None
+        return frame
+
+    def _await_frame(self, deadline: float = _NEVER) -> None:
+        try:
+            while not self._read():
                 if not self._wait(deadline):
                     raise TimeoutError("no whole message arrived in time")
         except OSError as error:
-            self.fileno()
-            if not isinstance(error, ConnectionError):
-                raise
-        else:
-            return frame
-        self._raise_died()
+            self._explain(error)
+            raise
 
-    def _take(self, frame: _Incoming) -> _Incoming:
-        self._incoming = _Incoming(self._berths, self._reserve)
+    def _take(self) -> _Incoming:
+        frame, self._incoming = self._incoming, _Incoming()
         return frame
 
-    def _raise_died(self) -> NoReturn:
-        raise ProcConnectionDied("the other end of the connection is gone") from None
+    def _explain(self, error: BaseException) -> None:
+        """Raise a clearer error if one end or the other is closed."""
+        if isinstance(error, OSError):
+            self.fileno()
+        if isinstance(error, ConnectionError):
+            raise ProcConnectionDied("the other end of the connection is gone") from self._cause()
+
+    def _cause(self) -> BaseException | None:
+        return None
 
     def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
-        if self.closed or self._incoming.head.tell():
+        if self.closed or self._incoming.tell():
             raise ValueError("this connection is closed, or half-way through a message")
         return _rebuild_connection, (_lend_socket(self._socket, pickler.attach),)
 
 
 def _rebuild_connection(ticket: Any) -> Connection:
-    return Connection(_claim_socket(ticket, _loading.message.attached))
+    return Connection(_claim_socket(ticket, _attached))
 
 
 def Pipe() -> tuple[Connection, Connection]:
@@ -2644,7 +2793,7 @@ class ReadWriteLock:
 
 
 class SharedReadWriteLock(ReadWriteLock):
-    """A ReadWriteLock across processes too. Pass it like any argument; a holder's death frees it."""
+    """A ReadWriteLock across processes too. Pass it as an argument; a holder's death frees it."""
 
     def __init__(self) -> None:
         segment = _Segment.create(1)
@@ -2732,7 +2881,9 @@ class SharedArrays:
         self._segment, self._key = segment, _ = state
         memory = segment.view(segment.size, "u1").data
         layouts = loads(memory[int.from_bytes(memory[:8]) :])
-        self._slots = {name: _Slot(segment, i, name, layouts[name]) for i, name in enumerate(layouts)}
+        self._slots = {
+            name: _Slot(segment, i, name, layouts[name]) for i, name in enumerate(layouts)
+        }
 
     @property
     def key(self) -> str:
@@ -2808,8 +2959,7 @@ class SharedArrays:
 
 _MAX_DEPTH = 16
 _GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
-_GLANCE = 0.001  # How long a caller reads its own reply, before it leaves that to the thread.
-_SPIN = 0.00005  # Polling for this long is cheaper than going to sleep and being woken.
+_GLANCE = 0.001  # How long a caller waits to read its own reply, before the thread takes over.
 _numbers = itertools.count(1)
 
 
@@ -2821,52 +2971,54 @@ class _Here:
     forked = False
     parent: Connection | None = None
     ties: tuple[object, ...] = ()  # What must stay open until we exit.
-    kept: list[Any] = []  # noqa: RUF012 (the object of a _KEEP request)
-    spin = functools.cache(lambda: _SPIN if _usable_cpus() > 1 else 0.0)
+    kept: list[Any] = []  # The object of a _KEEP request.
 
 
 def _name_of(func: object) -> str:
     while isinstance(func, functools.partial):
         func = func.func
-    return str(getattr(func, "__qualname__", None) or type(func).__qualname__)
+    return func if isinstance(func, str) else getattr(func, "__qualname__", type(func).__name__)
 
 
 def _flush_prints() -> None:
     for stream in sys.stdout, sys.stderr:
-        try:  # noqa: SIM105 (this runs for every request)
+        try:
             stream.flush()
         except Exception:
             pass
+
+
+# ---- The child's side
 
 
 def _traceback_text(error: BaseException) -> str:
     import traceback
 
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals is globals():
+    while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
 def _encode_error(error: BaseException, number: int) -> _Outgoing:
     """Wrap an exception so that its text arrives even if it cannot be rebuilt."""
+    import traceback
+
     try:
         data = dumps(error)
     except Exception:
         data = b""
+    summary = "".join(traceback.format_exception_only(error)).strip()
     text = f"in process {os.getpid()}:\n{_traceback_text(error).rstrip()}"
-    summary = sys.modules["traceback"].format_exception_only(error)[0].strip()
     return _encode((summary, text, data), None, _ERROR, number)
 
 
 def _decode_error(frame: _Incoming) -> BaseException:
     summary, text, data = frame.decode()
-    try:
-        error = pickle.loads(data)
-    except Exception:
-        error = None
-    if not isinstance(error, BaseException):
-        error = RemoteError(summary)
+    error: BaseException = RemoteError(summary)
+    with contextlib.suppress(Exception):
+        if isinstance(rebuilt := pickle.loads(data), BaseException):
+            error = rebuilt
     BaseException.__setattr__(error, "__cause__", _RemoteTraceback(text))
     return error
 
@@ -2889,19 +3041,15 @@ def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str
     return obj(*args, **kwargs)
 
 
-def _close_object(obj: object) -> None:
-    if callable(close := getattr(obj, "close", None)) and not isinstance(obj, type):
+def _close_kept(kept: list[Any] | None = None) -> None:
+    kept = _Here.kept if kept is None else kept
+    if kept and callable(close := getattr(kept.pop(), "close", None)):
         close()
-
-
-def _close_kept(_: object = None) -> None:
-    if _Here.kept:
-        _close_object(_Here.kept.pop())
 
 
 def _perform(frame: _Incoming, mode: Literal["task", "home"]) -> Any:
     _, func, args, kwargs = frame.decode(mode)
-    frame.body.close()
+    frame.close()  # A large payload need not stay while the call runs.
     if frame.kind == _METHOD:
         return _call_method(_Here.kept[0], func, args, kwargs)
     if frame.kind == _KEEP:
@@ -2911,50 +3059,55 @@ def _perform(frame: _Incoming, mode: Literal["task", "home"]) -> Any:
 
 
 def _answer(conn: Connection, frame: _Incoming, mode: Literal["task", "home"]) -> None:
-    """Run one request and reply. KeyboardInterrupt and SystemExit pass on."""
+    """Run one request and reply. KeyboardInterrupt passes on, and so does a task's SystemExit."""
     try:
         reply = _encode(_perform(frame, mode), conn._spares, _VALUE, frame.number)
-    except (KeyboardInterrupt, SystemExit):
-        raise
     except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or (
+            isinstance(error, SystemExit) and mode == "task"
+        ):
+            raise
         reply = _encode_error(error, frame.number)
     _flush_prints()
     conn._write(reply)
+
+
+def _answer_all(conn: Connection, scratch: _File) -> None:
+    try:
+        _let_signals_in()
+        while True:
+            conn._await_frame()
+            frame = conn._take()
+            if frame.kind != _METHOD or _Here.forked:
+                _pwrite(scratch.fileno(), frame.number.to_bytes(8), 0)
+            _answer(conn, frame, "task")
+            conn._socket.wait(_NEVER, spin=True)
+    except (ProcConnectionDied, OSError):  # We are dismissed, or a task's fork came back here.
+        pass
+    finally:
+        signal.signal(signal.SIGINT, lambda *_: None)  # One is enough to make us leave.
 
 
 def _serve(conn: Connection, lifeline: _Socket, scratch: _File) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
     _Here.parent, _Here.ties = _private(conn), (lifeline, scratch)
     _tie_to_parent(lifeline, scratch)
-    status, me, spin = 0, os.getpid(), 0.0
+    status, me = 0, os.getpid()
     try:
-        try:
-            _hold_interrupts(False)
-            while True:
-                frame = conn._take(conn._read(_NEVER, spin))
-                _pwrite(scratch.fileno(), frame.number.to_bytes(8), 0)
-                _answer(conn, frame, "task")
-                spin = _Here.spin() if frame.kind != _KEEP else 0.0
-        finally:
-            signal.signal(signal.SIGINT, lambda *_: None)  # One is enough to make us leave.
-    except ProcConnectionDied:
-        pass
+        _answer_all(conn, scratch)
     except KeyboardInterrupt as error:
         status = -signal.SIGINT
-        if error.__traceback__ and error.__traceback__.tb_next and not conn.closed:
+        with contextlib.suppress(OSError):
             os.write(scratch.fileno(), _traceback_text(error).encode(errors="replace"))
     except SystemExit as error:
         status = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
-    except OSError:
-        if os.getpid() == me:  # Otherwise this is a fork of us, back from the task that made it.
-            raise
     if os.getpid() == me:
         _close_kept()
         _flush_prints()
-        with contextlib.suppress(OSError, EOFError):
-            conn._write(_Outgoing([_HEADER.pack(_EXIT, 0, status, 0)]))
+        with contextlib.suppress(OSError, EOFError):  # Our threads may delay the exit itself.
+            conn._write(_encode(None, None, _EXIT, status))
     return status
 
 
@@ -2968,32 +3121,25 @@ def _serve_forked(sock: _Socket, call: Callable[[], Any], lifeline: _Socket, scr
     return status
 
 
+# ---- The parent's side
+
+
 class _Request:
     """One call on its way to a child, and then its outcome."""
 
-    future: Future[Any] | None = None
+    future: Any = None
     child: _Child | None = None
     reply: _Incoming | None = None
-    upcalls: deque[_Incoming] | None = None  # While a thread waits for us and would run them.
+    upcalls: list[_Incoming] | None = None  # While a thread waits for us and would run them.
     value: Any = None
     error: BaseException | None = None
-    done = False
+    done = retried = False
     vital = False  # Its failure ends the crew.
-    retried = False
 
-    def __init__(self, message: _Outgoing, name: object, timeout: float | None = None) -> None:
+    def __init__(self, message: _Outgoing, number: int, name: str, timeout: float | None) -> None:
         self.message: _Outgoing | None = message
-        self.number, self.name, self.timeout = message.number, name, timeout
+        self.number, self.name, self.timeout = number, name, timeout
         self.counts: list[int] = []
-
-    def outcome(self) -> Any:
-        """Return the value or raise the error, once."""
-        try:
-            if self.error is not None:
-                raise self.error
-            return self.value
-        finally:
-            self.value = self.error = None  # The traceback holds us, and with us the handles.
 
     def decode(self) -> None:
         try:
@@ -3007,25 +3153,23 @@ class _Request:
         self.reply = self.message = self.child = None
 
     def publish(self) -> None:
-        future = self.future
-        if future is not None and not future.done() and _begin(future):
-            if self.error is None:
-                future.set_result(self.value)
-            else:
-                future.set_exception(self.error)
+        if self.future is not None:
+            self.future._resolve(self.value, self.error)
         self.done, self.future = True, None
-
-
-def _begin(future: Future[Any]) -> bool:
-    """Mark a future as running, unless it was cancelled. May be repeated."""
-    try:
-        return future.running() or future.set_running_or_notify_cancel()
-    except RuntimeError:
-        return False
 
 
 class _Child:
     """One child of a crew: its process, its connection, and the request it has been given."""
+
+    request: _Request | None = None
+    sent = True  # All of the request is in the socket.
+    served = 0
+    time_limit = kill_time = _NEVER
+    leaving = False  # It gets no more requests.
+    silent = False  # Its connection has ended.
+    cancelled = False  # The user asked for its end.
+    verdict: BaseException | None = None  # Why we killed it.
+    declared: int | None = None  # The status with which it said it would exit.
 
     def __init__(self, name: str, index: int = 0) -> None:
         if _Here.depth >= _MAX_DEPTH:
@@ -3034,15 +3178,7 @@ class _Child:
         self.name, self.index, self.process = name, index, _Process()
         with _forks.lock:
             ours, self._theirs = _socket_pair()
-            self.conn = _private(Connection(ours))
-        self.fd = ours.fileno()
-        self.request: _Request | None = None
-        self.sent = True  # All of the request is in the socket.
-        self.served = 0
-        self.time_limit = self.kill_time = _NEVER
-        self.leaving = self.silent = self.cancelled = False
-        self.verdict: BaseException | None = None  # Why we killed it.
-        self.declared: int | None = None  # The status with which it said it would exit.
+            self.conn, self.fd = _private(Connection(ours)), ours.fileno()
 
     def start(self, env: _Env, forked_call: Callable[[], Any] | None = None) -> None:
         _flush_prints()
@@ -3050,22 +3186,23 @@ class _Child:
             if forked_call is not None:
                 _identify_classes()
                 self.process.fork(functools.partial(_serve_forked, theirs, forked_call))
-                return
-            path, argv = ([str(x) for x in xs if isinstance(x, str)] for xs in (sys.path, sys.argv))
-            file = str(globals().get("__file__", _BYTECODE.co_filename))
-            settings = {"name": _own_name(), "file": file, "path": path, "argv": argv}
-            self.process.spawn(theirs, settings | {"depth": _Here.depth + 1, "top": _Here.top}, env)
+            else:
+                settings = {
+                    "name": _own_name(),
+                    "file": str(globals().get("__file__", _BYTECODE.co_filename)),
+                    "path": _search_path(),
+                    "argv": list(map(str, sys.argv)),
+                    "family": (_Here.depth + 1, _Here.top),
+                }
+                self.process.spawn(theirs, settings, env)
 
-    def label(self) -> str:
-        name = self.request.name if self.request and self.request.name else self.name
-        return f"{name if isinstance(name, str) else _name_of(name)!r} (pid {self.process.pid})"
-
-    def write(self) -> None:
+    def write(self, request: _Request) -> None:
         """Send as much of the request as the socket takes."""
-        request = self.request
+        if request.timeout is not None and not request.counts:
+            self.time_limit = _deadline(request.timeout)
         try:
-            message = request and request.message
-            self.sent = not (request and message) or message.write(self.conn._socket, request.counts)
+            message = request.message
+            self.sent = message is None or message.write(self.conn._socket, request.counts)
         except OSError:
             self.sent = True
             self.expect_exit(_GRACE)
@@ -3073,18 +3210,21 @@ class _Child:
     def read(self) -> _Incoming | None:
         """Return the next frame if it is whole, and leave it in place."""
         try:
-            if not self.silent and self.conn._incoming.read(self.conn._socket):
-                return self.conn._incoming
+            return None if self.silent else self.conn._read()
         except OSError:
             self.silent = True
-            if not self.leaving:
-                self.expect_exit(_GRACE)
-        return None
+            self.expect_exit(_GRACE)
+            return None
+
+    def take_reply(self, request: _Request, frame: _Incoming) -> None:
+        request.reply, self.request, self.time_limit = frame, None, _NEVER
+        self.sent, self.served = True, self.served + 1
+        self.conn._take()
 
     def expect_exit(self, grace: float) -> None:
+        if not (self.leaving or self.cancelled):
+            self.kill_time = _deadline(grace)
         self.leaving = True
-        if not self.cancelled:
-            self.kill_time = min(self.kill_time, time.monotonic() + grace)
 
     def dismiss(self, grace: float) -> None:
         """Tell an idle child that no more requests will come."""
@@ -3093,53 +3233,51 @@ class _Child:
         self.process.resume()
 
     def cancel(self, kill_time: float) -> None:
-        if not self.cancelled and not self.leaving:
+        if not (self.cancelled or self.leaving):
             self.process.interrupt()
             self.process.resume()
         self.cancelled, self.kill_time = True, min(self.kill_time, kill_time)
 
     def kill(self, verdict: BaseException | None = None) -> None:
-        self.process.kill()
         self.leaving, self.verdict = True, self.verdict or verdict
         self.time_limit = self.kill_time = _NEVER
+        self.process.kill()
 
-    def time_out(self) -> None:
+    def time_out(self, request: _Request) -> None:
         self.process.resume()
-        stack, seconds = self.process.stack(), self.request and self.request.timeout
+        stack = self.process.stack()
         where = f". It was here:\n{stack.rstrip()}" if stack else ""
-        message = f"{self.label()} was killed after its timeout of {seconds} s{where}"
+        message = f"{self._label()} was killed after its timeout of {request.timeout} s{where}"
         self.kill(ProcTimeout(message, self.process.pid, stack))
 
     def death(self) -> ProcDied:
         """Describe how the child ended."""
-        from signal import Signals
-
         code = self.process.exitcode if self.declared is None else self.declared
-        stack, when = self.process.new_stacks(), "before it returned" if self.request else "while idle"
-        if code is None:
-            how = "ended"
-        elif code >= 0:
-            how = f"exited with status {code}"
-        else:
-            how = f"was killed by {Signals(-code).name if -code in iter(Signals) else -code}"
-        if not 0 < self.process.began() < 1 << 60:
+        stack = self.process.new_stacks()
+        when = "before it returned" if self.request else "while idle"
+        if not self.process.began():
             when = "while starting" + (f"; can {sys.executable} run?" if (code or 0) > 0 else "")
-        elif code == -9 and not (self.leaving and self.kill_time == _NEVER):
+        elif code == -9 and not self.process.killed:
             when += "; was it out of memory?"
-        message = f"{self.label()} {how} {when}\n{stack}".rstrip()
+        message = f"{self._label()} {_describe_exit(code)} {when}\n{stack}".rstrip()
         return ProcDied(message, self.process.pid, stack, code)
+
+    def _label(self) -> str:
+        return f"{self.request.name if self.request else self.name!r} (pid {self.process.pid})"
 
     def close(self) -> None:
         """Kill and reap the child if it still lives, and release all that it held."""
-        self.process.kill()
-        self.process.reap(block=True)
         self.process.close()
         self.conn.close()
         self._theirs.close()
 
 
+def _search_path() -> list[str]:
+    return [str(entry) for entry in sys.path if isinstance(entry, str)]
+
+
 class _Serving(threading.local):
-    crews: tuple[_Crew, ...] = ()  # Those whose children wait for this thread's answer.
+    crews: tuple[_Crew, ...] = ()  # Those that wait for this thread.
 
 
 _serving = _Serving()
@@ -3153,44 +3291,45 @@ class _Crew:
     on KeyboardInterrupt, need only wake it. This class has one child; subclasses change that.
     """
 
-    running: set[_Crew] = set()  # noqa: RUF012
-    finishes_at_exit = False
+    running: set[_Crew] = set()
+    is_pool = False  # A pool may send a request again, and finishes its work at our exit.
     exit_grace = 5.0  # A stray thread in a dismissed child must not hang us.
-    farewell: _Request | None = None  # The last request, when the queue is done.
+    failure: _Failure | None = None
+    closing = ended = foreign = False
+    cancel_time = _alarm = _NEVER
 
     def __init__(self, name: str, spares: int = 4) -> None:
         self.name, self.spares, self.waiters = name, _Spares(spares), _Waiters()
-        self.lock = threading.RLock()
+        self.lock: Any = threading.RLock()
         self.queue: deque[_Request] = deque()
         self.children: list[_Child] = []
-        self.failure: _Failure | None = None
-        self.closing = self.ended = self.foreign = False
-        self.cancel_time = _NEVER
-        self._finished: deque[_Request] = deque()
-        self._alarm = _NEVER
+        self._finished: deque[_Request] = deque()  # They have outcomes, not yet published.
         self._path = list(sys.path)
-        self._watch = _Watch()
-        self._thread = threading.Thread(target=self._run, name=f"taskproc {name}", daemon=True)
         self._owner = threading.Lock()  # Taken by whoever is to clean up.
 
     # ---- For any thread
 
-    def request(self, kind: int, func: Any, args: Any, kwargs: Any, *, once: bool = True) -> _Outgoing:
-        """Copy a call into a frame. One that goes to several children can use no carrier."""
-        path = None
-        if sys.path != self._path:
-            path = _Step(_extend_path, [entry for entry in sys.path if isinstance(entry, str)])
-        return _encode((path, func, args, kwargs), self.spares if once else None, kind, next(_numbers))
+    def request(self, kind: int, call: Sequence[Any], timeout: float | None = None) -> _Request:
+        """Copy a (function, args, kwargs) call into a request."""
+        path = None if sys.path == self._path else _Step(_extend_path, _search_path())
+        number, shared = next(_numbers), self.is_pool and kind == _KEEP  # A carrier has one user.
+        message = _encode((path, *call), None if shared else self.spares, kind, number)
+        return _Request(message, number, _name_of(call[0]), timeout)
 
-    def start(self, env: _Env | None, forked_call: Callable[[], Any] | None = None) -> None:
-        """Start the thread and, given its `env`, the child. A failure leaves nothing behind."""
+    def start(self, first: _Request | None, env: _Env, forked_call: Any = None) -> None:
+        """Start the thread and, given its first request, the child. A failure leaves nothing."""
+        self._watch = _Watch()
+        self._thread = threading.Thread(target=self._run, name=f"taskproc {self.name}", daemon=True)
         try:
             _end_children_at_exit()
             self.running.add(_forks.add(self, "_disown"))
-            if env is not None:
+            if first is not None:
+                self.first, first.name, first.vital = first, self.name, True
                 self.child = _Child(self.name)
                 self.children.append(self.child)
                 self.child.start(env, forked_call)
+                self.queue.append(first)
+                self._dispatch()
             self._thread.start()
         except BaseException:
             if self._owner.acquire(blocking=False):
@@ -3200,72 +3339,78 @@ class _Crew:
 
     def check_owner(self) -> None:
         if self.foreign:
-            raise RuntimeError(f"{self.name!r} belongs to the process that this one was forked from")
+            raise RuntimeError(f"{self.name!r} belongs to the process that this is a fork of")
 
     def check_open(self) -> None:
-        if self.closing or self in _serving.crews:
+        if self.closing:
             self.check_owner()
-            if self in _serving.crews:
-                raise RuntimeError(f"cannot call {self.name!r} while it waits for this very call")
             if self.failure is not None:
                 raise self.failure.take()
             raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
 
+    def check_can_wait(self) -> None:
+        self.check_owner()
+        if self in _serving.crews:
+            raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
+
     def submit(self, request: _Request) -> None:
         """Queue a request, and send it at once if a child is idle. Never waits for a child."""
-        self.check_owner()
-        settled = False
         try:
             with self.lock:
                 self.check_open()
                 self.queue.append(request)
-                # Our thread looks after a queue that is not empty, and a crew that is closing.
-                settled = len(self.queue) > 1 or (self._dispatch() and not self.queue)
-                settled = settled and not self._understaffed()
-        finally:
-            if not settled:
-                self._watch.wake()
+                if self._understaffed() if len(self.queue) > 1 else not self._dispatch():
+                    self._watch.wake()
+        except BaseException:
+            self._watch.wake()
+            raise
 
-    def run(self, request: _Request, start: Callable[[_Request], None] | None = None) -> Any:
-        """Submit a request, and serve its upcalls until its outcome can be returned or raised."""
-        upcalls = request.upcalls = deque()
+    def attend(self, request: _Request, *, submit: bool) -> Any:
+        """Serve a request's upcalls until its outcome can be returned or raised."""
+        upcalls = request.upcalls
         try:
-            self._check_can_wait()
-            (start or self.submit)(request)
-            self.glance(request)
+            if submit:
+                self.submit(request)
+                self.glance(request)
             while not request.done:
                 self.wait(lambda: request.done or upcalls)
                 while upcalls:
-                    self._serve_upcall(upcalls.popleft())
+                    self._serve_upcall(upcalls.pop(0))
+            if request.error is not None:
+                raise request.error
+            return request.value
         finally:
             with self.lock:
                 request.upcalls = None
             while upcalls:
-                self._pass_upcall(upcalls.popleft(), None)
-        return request.outcome()
+                self._pass_upcall(upcalls.pop(0), [])
+            if request.done:
+                request.error = None  # Its traceback holds the request, and with it the handle.
 
     def glance(self, request: _Request) -> None:
         """Read a quick reply in this thread, which spares two hand-overs between threads."""
+        child, mine = request.child, False
+        if child is None or self.queue or self.foreign or not child.sent:
+            return
         try:
             with self.lock:
-                child = request.child
-                if not (child and child.sent and self._runs_only(request)):
-                    return
-                self._watch.mute(child.fd, True)
-                try:
-                    if child.conn._socket.wait(time.monotonic() + _GLANCE, spin=_Here.spin()):
-                        frame = child.read()
-                        if frame and frame.number == request.number and frame.kind == _VALUE:
-                            if not frame.file_count:  # Descriptors would not survive a retry.
-                                self._take_reply(child, frame)
-                                return self._settle(request)
-                finally:
-                    self._watch.mute(child.fd, False)
-            if child.conn._incoming.head.tell() or child.silent:
+                self._watch_child(child, muted=child.request is request)
+            arrived = request.done or child.conn._socket.wait(_deadline(_GLANCE), spin=True)
+            with self.lock:
+                alone = not (self.queue or self._finished or self.closing)
+                frame = child.read() if arrived and alone and child.request is request else None
+                # Descriptors would not survive a second decoding after an interrupt.
+                if frame and frame.kind == _VALUE and not frame.file_count and not child.verdict:
+                    mine = True
+                    self._take_reply(child, request, frame)
+                self._watch_child(child)
+            if mine:
+                self._settle(request)
+            if (arrived and not mine) or child.leaving:
                 self._watch.wake()
         except BaseException:
-            if request.child is None or request.child.request is not request:
-                self._finished.append(request) if request.reply or request.message is None else None
+            if mine and child.request is not request and not request.done:
+                self._finished.append(request)
             self._watch.wake()
             raise
 
@@ -3273,16 +3418,21 @@ class _Crew:
         """Wait until `ready()`, which is asked again after each outcome and at the crew's end."""
         if ready():
             return True
-        self._check_can_wait()
-        return self.waiters.wait(ready, _deadline(timeout))
+        self.check_can_wait()
+        # A signal handler may have called us while this thread holds the lock.
+        held = self.lock._is_owned() and self.lock._release_save()
+        try:
+            return self.waiters.wait(ready, _deadline(timeout))
+        finally:
+            if held:
+                self.lock._acquire_restore(held)
 
-    def join(self, timeout: float | None = None) -> bool:
+    def join(self, timeout: float | None = None) -> None:
         """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
         if self.foreign or threading.current_thread() is self._thread:
-            return False
+            return
         if self.wait(lambda: self.ended, timeout) and self._thread.is_alive():
             self._thread.join()
-        return self.ended
 
     def close(self) -> None:
         """End the crew once its queue is done. Takes no lock, so finalizers may call it."""
@@ -3291,21 +3441,25 @@ class _Crew:
 
     def cancel(self, grace: float = _GRACE) -> None:
         """Drop the queue, interrupt the children, and kill them after `grace`. Does not wait."""
-        self.cancel_time = min(self.cancel_time, time.monotonic() + grace)
+        self.cancel_time = min(self.cancel_time, _deadline(grace))
         self.close()
 
     def finish(self, *, cancel: bool = False, grace: float = _GRACE) -> None:
         """Close or cancel the crew and wait for its end. An interrupted wait cancels it."""
         try:
-            self.cancel(grace) if cancel else self.close()
+            if cancel:
+                self.cancel(grace)
+            self.close()
             self.join()
         except KeyboardInterrupt:
             self.cancel()
             self.join()
             raise
 
-    def raise_unseen(self) -> None:
-        if self.failure is not None and not self.failure.seen and not self.foreign:
+    def leave_with(self, kind: type[BaseException] | None) -> None:
+        """Finish and raise an error that nobody has seen; or, after an exception, cancel."""
+        self.finish(cancel=kind is not None)
+        if kind is None and self.failure and not self.failure.seen and not self.foreign:
             raise self.failure.take()
 
     def is_idle(self) -> bool:
@@ -3316,60 +3470,45 @@ class _Crew:
         with self.lock:
             dropped, self.queue = self.queue, deque()
         for request in dropped:
-            if request.future is not None and request.future.cancel():
-                _begin(request.future)
+            if request.future is not None:
+                request.future.cancel()
             request.error = ProcDied(f"{self.name!r} was cancelled before this call began")
             request.publish()
-
-    def _check_can_wait(self) -> None:
-        self.check_owner()
-        if threading.get_ident() == self._thread.ident or self in _serving.crews:
-            raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
 
     def _disown(self) -> None:
         self.foreign = self.closing = True
         self.lock = threading.RLock()
         self.running.discard(self)
 
-    def _runs_only(self, request: _Request) -> bool:
-        running = [child.request for child in self.children if child.request]
-        return running == [request] and not (self.queue or self._finished or self.closing)
-
     def _dispatch(self) -> bool:
         """Give queued requests to idle children. Return False if the thread has to follow up."""
         if self._finished or self.cancel_time < _NEVER:  # An outcome may yet end the crew.
             return False
-        settled = True
+        seen_to = True
         for child in self.children:
             while self.queue and child.request is None and not child.leaving:
                 request = self.queue[0]
-                if request.future is not None and not _begin(request.future):
+                if request.future is not None and not request.future._begin():
                     del self.queue[0]
                     continue
                 child.request, request.child, child.sent = request, child, False
                 del self.queue[0]  # No call lies between these lines, so no interrupt does.
                 self._send(child, request)
                 if child.time_limit < self._alarm:
-                    self._alarm, settled = child.time_limit, False
-                settled = settled and child.sent and not child.leaving
-        return settled
+                    self._alarm, seen_to = child.time_limit, False
+                seen_to = seen_to and child.sent and not child.leaving
+        return seen_to and not (self.queue and self._understaffed())
 
     def _send(self, child: _Child, request: _Request) -> None:
-        if request.timeout is not None and not request.counts:
-            child.time_limit = time.monotonic() + request.timeout
-        child.write()
-        if child.sent and not self.finishes_at_exit:  # Only a pool may have to send it again.
+        child.write(request)
+        if child.sent and not self.is_pool:
             request.message = None
 
-    def _take_reply(self, child: _Child, frame: _Incoming) -> _Request | None:
-        request = child.request
-        if request is not None and request.number == frame.number and not child.verdict:
-            request.reply, child.request, child.sent = frame, None, True
-            child.time_limit, child.served = _NEVER, child.served + 1
-        else:
-            request = None
-        child.conn._take(frame)
-        return request
+    def _watch_child(self, child: _Child, *, muted: bool = False) -> None:
+        if child.silent:
+            self._watch.remove(child.fd)
+        elif not child.process.ended:
+            self._watch.set(child.fd, "mute" if muted else "read" if child.sent else "write")
 
     def _settle(self, request: _Request) -> None:
         if not request.done:
@@ -3379,21 +3518,19 @@ class _Crew:
 
     def _serve_upcall(self, frame: _Incoming) -> None:
         outer = _serving.crews
-        with contextlib.suppress(OSError, ProcConnectionDied), frame.decode() as conn:
-            try:
-                _serving.crews = (*outer, self)
-                call = conn._take(conn._read(_NEVER))
-                _answer(conn, call, "home")
-            except SystemExit as error:
-                conn._write(_encode_error(error, 0))
-            finally:
-                _serving.crews = outer
+        try:
+            _serving.crews = outer if self.is_pool else (*outer, self)
+            with contextlib.suppress(OSError, ProcConnectionDied), frame.decode() as conn:
+                conn._await_frame()
+                _answer(conn, conn._take(), "home")
+        finally:
+            _serving.crews = outer
 
-    def _pass_upcall(self, frame: _Incoming, child: _Child | None) -> None:
-        for request in (child.request, self.queue[0] if self.queue else None) if child else ():
+    def _pass_upcall(self, frame: _Incoming, requests: Iterable[_Request | None]) -> None:
+        """Give an upcall to a thread that waits for one of the requests, or else to a new one."""
+        for request in requests:
             if request is not None and request.upcalls is not None:
-                request.upcalls.append(frame)
-                return self.waiters.ring()
+                return request.upcalls.append(frame)
         with contextlib.suppress(RuntimeError):  # With no thread to be had, the child sees EOF.
             threading.Thread(target=self._serve_upcall, args=[frame], daemon=True).start()
 
@@ -3403,6 +3540,7 @@ class _Crew:
         if not self._owner.acquire(blocking=False):
             return
         try:
+            _serving.crews = (self,)  # For done-callbacks.
             ready: dict[int, int] = {}
             while self._step(ready):
                 ready = self._watch.wait(self._alarm)
@@ -3412,11 +3550,9 @@ class _Crew:
             with self.lock:
                 self._fail(failure)
                 for child in self.children:
-                    child.kill()
                     self._end_request(child, failure)
-            while self._finished:
+            for request in self._finished:
                 with contextlib.suppress(BaseException):
-                    request = self._finished.popleft()
                     request.error = failure
                     request.publish()
         finally:
@@ -3424,9 +3560,10 @@ class _Crew:
 
     def _step(self, ready: dict[int, int]) -> bool:
         """Do all that is due, and return whether the crew goes on."""
+        now = time.monotonic()
         with self.lock:
-            for child in list(self.children):
-                self._tend(child, ready)
+            for child in self.children.copy():
+                self._tend(child, ready, now)
         while True:
             if self.cancel_time < _NEVER:
                 self.drop_queue()
@@ -3437,69 +3574,65 @@ class _Crew:
                 alarm = self._plan()
                 if not self._finished:
                     # An alarm stays until it is due, which spares later requests waking us.
-                    self._alarm = min(alarm, self._alarm if _left(self._alarm) else _NEVER)
+                    if alarm < self._alarm or self._alarm <= now:
+                        self._alarm = alarm
                     self.waiters.ring()
                     return bool(self.children or self.queue) or not self.closing
 
-    def _tend(self, child: _Child, ready: dict[int, int]) -> None:
-        watch = child.process.exit_watch
-        ended = False
-        if watch is None or watch.fileno() in ready:
-            swept = child.request is not None or child.cancelled or not child.leaving
-            ended = child.process.reap(sweep=swept and not child.read())
-        if child.request is not None and not child.sent:
+    def _tend(self, child: _Child, ready: dict[int, int], now: float) -> None:
+        exit_fd = child.process.exit_fd
+        ended = (exit_fd is None or exit_fd in ready) and child.process.reap()
+        if not child.sent and child.request is not None:
             self._send(child, child.request)
-        if ended or child.fd in ready or child.conn._incoming.head.tell():
-            self._receive(child, drain=ended)
+        if ended or child.fd in ready or child.conn._incoming.tell():
+            while frame := child.read():
+                self._receive(child, frame)
+                if not ended:  # The rest can wait for the next turn.
+                    break
         if ended:
             self._bury(child)
-        elif (now := time.monotonic()) >= child.kill_time:
+        elif now >= child.kill_time:
             child.kill()
-        elif now >= child.time_limit:
-            child.time_out()
+        elif now >= child.time_limit and child.request is not None:
+            child.time_out(child.request)
 
-    def _receive(self, child: _Child, *, drain: bool) -> None:
-        while frame := child.read():
-            if frame.kind == _UPCALL:
-                self._pass_upcall(child.conn._take(frame), child)
-            elif frame.kind == _EXIT:
-                child.conn._take(frame)
-                if child.request is not None or not child.leaving:
-                    child.declared = frame.number
-                    child.expect_exit(_GRACE)
-            elif request := self._take_reply(child, frame):
-                self._finished.append(request)
-            if not drain:
-                break
+    def _receive(self, child: _Child, frame: _Incoming) -> None:
+        request = child.request
+        if frame.kind == _UPCALL:
+            self._pass_upcall(frame, [request, *itertools.islice(self.queue, 1)])
+        elif frame.kind == _EXIT:
+            child.declared = frame.number
+            child.expect_exit(_GRACE)
+        elif request is not None and request.number == frame.number and not child.verdict:
+            self._take_reply(child, request, frame)
+            return self._finished.append(request)
+        child.conn._take()
 
     def _bury(self, child: _Child) -> None:
-        self._on_death(child)
+        if child.request is not None or child.cancelled or not self.closing:
+            child.process.sweep()
+            self._on_death(child)
+        elif self.queue:
+            self._on_death(child)
         self._watch.remove(child.fd)
-        if child.process.exit_watch is not None:
-            self._watch.remove(child.process.exit_watch.fileno())
+        self._watch.remove(child.process.exit_fd)
         self.children.remove(child)
         child.close()
 
     def _plan(self) -> float:
         """Hand out work, dismiss whom we no longer need, and return when to look again."""
-        alarm = self._on_turn()
-        if self.closing and self.farewell and not self.queue and self.failure is None:
-            self.queue.append(self.farewell)
-            self.farewell = None
         self._dispatch()
+        alarm = self._on_turn()
         for child in self.children:
             if self.cancel_time < _NEVER:
                 child.cancel(self.cancel_time)
             if self.closing and not (self.queue or child.request or child.leaving):
                 child.dismiss(self.exit_grace)
-            if child.silent:
-                self._watch.remove(child.fd)
-            else:
-                self._watch.set(child.fd, write=not child.sent)
-            if child.process.exit_watch is not None:
-                self._watch.set(child.process.exit_watch.fileno())
-            else:
+            self._watch_child(child)
+            if child.process.exit_fd is None:
                 alarm = min(alarm, _deadline(0.002 if child.silent else 0.1))
+            else:
+                self._watch.set(child.process.exit_fd, "read")
             alarm = min(alarm, child.time_limit, child.kill_time)
         return alarm
 
@@ -3508,23 +3641,25 @@ class _Crew:
             request.error, child.request = error, None
             self._finished.append(request)
 
+    def _fail_next(self, error: BaseException) -> None:
+        if self.queue:
+            self.queue[0].error = error
+            self._finished.append(self.queue.popleft())
+
     def _fail(self, error: BaseException, *, seen: bool = False) -> None:
-        """Take no more work, and fail what is queued. The error is `seen` if someone gets it."""
+        """Take no more work, and fail what is queued. A waiter there counts as having seen it."""
         with self.lock:
-            seen = seen or any(request.future or request.upcalls is not None for request in self.queue)
-            if self.failure is None:
-                self.failure = _Failure(self.name, error, seen)
-            self.closing = True
+            seen = seen or any(r.future or r.upcalls is not None for r in self.queue)
+            self.failure, self.closing = self.failure or _Failure(self.name, error, seen), True
             while self.queue:
-                self.queue[0].error = self.failure.error
-                self._finished.append(self.queue.popleft())
+                self._fail_next(self.failure.error)
 
     def _end(self) -> None:
         try:
             with self.lock:
+                self._finished.clear()
                 while self.children:
                     self.children.pop().close()
-                self.farewell = None
                 self._watch.close()
                 self.spares.clear()
         finally:
@@ -3537,20 +3672,24 @@ class _Crew:
     def _understaffed(self) -> bool:
         return False
 
+    def _take_reply(self, child: _Child, request: _Request, frame: _Incoming) -> None:
+        child.take_reply(request, frame)
+
     def _on_turn(self) -> float:
         """Add requests or children, and return when to be asked again."""
         return _NEVER
 
     def _on_outcome(self, request: _Request) -> None:
         if request.vital and request.error is not None:
-            self._fail(request.error)
+            self._fail(request.error, seen=request.upcalls is not None)
 
     def _on_death(self, child: _Child) -> None:
-        if child.request is not None or self.queue or not self.closing:
-            death, vital = child.death(), child.request is not None and child.request.vital
-            error = child.verdict or death
-            self._fail(error if vital else death, seen=child.cancelled or not vital)
-            self._end_request(child, error)
+        death, request = child.death(), child.request
+        if child.cancelled and request is not None:
+            request.vital = False  # Its end is no news.
+        elif not child.cancelled and not (request and request.vital):
+            self._fail(death, seen=True)
+        self._end_request(child, child.verdict or death)
 
 
 def _end_children(interrupted: bool | None = None) -> None:
@@ -3560,7 +3699,7 @@ def _end_children(interrupted: bool | None = None) -> None:
         interrupted = isinstance(last, KeyboardInterrupt) and not hasattr(sys, "ps1")
     try:
         while not interrupted:
-            busy = [c for c in list(_Crew.running) if c.finishes_at_exit and not c.is_idle()]
+            busy = [crew for crew in list(_Crew.running) if crew.is_pool and not crew.is_idle()]
             if not busy:
                 break
             busy[0].wait(busy[0].is_idle)
@@ -3569,7 +3708,7 @@ def _end_children(interrupted: bool | None = None) -> None:
         for crew in crews:
             crew.cancel()
         for crew in crews:
-            crew.join(_left(deadline) if not _WINDOWS else deadline - time.monotonic())
+            crew.join(deadline - time.monotonic())
         for failure in list(_Failure.alive):
             failure.report()
 
@@ -3578,28 +3717,20 @@ _end_children_at_exit = functools.cache(lambda: atexit.register(_end_children))
 
 
 class _OneCall(_Crew):
-    """A crew that makes one call and ends."""
+    """A crew that makes its first call and ends."""
 
-    exit_grace = _NEVER
-    hang_up: Callable[[], Connection | None] = staticmethod(lambda: None)
+    closing = True
+    limit = _NEVER
+    task_conn: weakref.ref[Connection] | None = None
 
-    def begin(self, request: _Request, env: _Env, forked_call: Callable[[], Any] | None) -> None:
-        request.vital, self.call = True, request
-        self._limit = _deadline(request.timeout)
-        self.queue.append(request)
-        self.closing = True
-        self.start(env, forked_call)
+    def _on_outcome(self, request: _Request) -> None:
+        super()._on_outcome(request)
+        self.exit_grace = self.limit - time.monotonic()  # A timeout covers the child's exit too.
 
-    def _on_turn(self) -> float:
-        if self.call.done:  # The timeout covers the child's exit too.
-            self.exit_grace = self._limit - time.monotonic()
-        return _NEVER
-
-    def _on_death(self, child: _Child) -> None:
-        super()._on_death(child)
-        # Something that the child started may hold its end of the task's connection open.
-        if (conn := self.hang_up()) is not None and sys.platform == "linux":
-            conn._socket.hang_up()
+    def _end(self) -> None:
+        if self.task_conn is not None and (conn := self.task_conn()):
+            _cut_off(conn._socket)  # Something that the child started may hold its end open.
+        super()._end()
 
 
 class ExecingProcess(Generic["_T"]):
@@ -3610,6 +3741,8 @@ class ExecingProcess(Generic["_T"]):
     Leaving `with` waits for the child and raises an error that nobody has seen; on an
     exception it cancels the child. A dropped process runs on, and its error is printed.
     """
+
+    _crew: _OneCall | None = None
 
     def __init__(
         self,
@@ -3624,80 +3757,60 @@ class ExecingProcess(Generic["_T"]):
         _check_callable("the target", target)
         if fork and env_update:
             raise ValueError("env_update needs a fresh interpreter, so it cannot go with fork=True")
-        if fork:
-            _require_posix("fork=True")
         self.name = _name_of(target) if name is None else name
         self._call: Any = target, tuple(args), dict(kwargs or {})
         self._env, self._fork = _check_env(env_update), fork
-        self._crew: _OneCall | None = None
 
     def start(self) -> None:
         """Copy the arguments and start the child, without waiting for it. Works once."""
-        crew, request, begin = self._prepare(None)
-        begin(request)
+        self._start(_OneCall(self.name))
 
-    def _prepare(self, timeout: float | None) -> tuple[_OneCall, _Request, Callable[[_Request], None]]:
-        if self._call is None:
+    def _start(self, crew: _OneCall, timeout: float | None = None, attended: bool = False) -> None:
+        if self._crew is not None:
             raise RuntimeError(f"{self.name!r} has been started already")
-        crew, (target, args, kwargs) = _OneCall(self.name), self._call
+        target, args, kwargs = self._call
+        if self._fork:
+            request = crew.request(_METHOD, ("__call__", (), {}), timeout)
+        else:
+            request = crew.request(_CALL, self._call, timeout)
+        request.upcalls, crew.limit = [] if attended else None, _deadline(timeout)
         forked_call = functools.partial(target, *args, **kwargs) if self._fork else None
-        call = (_METHOD, "__call__", (), {}) if self._fork else (_CALL, target, args, kwargs)
-        try:
-            request = _Request(crew.request(*call), self.name, timeout)
-        except BaseException:
-            crew._end()
-            raise
-
-        def begin(request: _Request) -> None:
-            self._on_start(crew)
-            crew.begin(request, self._env, forked_call)
-            self._crew, self._call = crew, None
-
-        return crew, request, begin
-
-    def _on_start(self, crew: _OneCall) -> None:
-        pass
-
-    def _started(self) -> _OneCall:
-        if self._crew is None:
-            raise RuntimeError(f"{self.name!r} has not been started; call start() first")
-        self._crew.check_owner()
-        return self._crew
+        crew.start(request, self._env, forked_call)
+        self._crew, self._call = crew, None
 
     def result(self, timeout: float | None = None) -> _T:
         """Return the target's result or raise its exception, or ProcDied if there is neither.
 
         After `timeout` seconds, raise TimeoutError and leave the child running.
         """
-        crew, deadline = self._started(), _deadline(timeout)
-        if not crew.wait(lambda: crew.call.done, timeout):
+        crew, deadline = _started(self._crew), _deadline(timeout)
+        if not crew.wait(lambda: crew.first.done, timeout):
             raise TimeoutError(f"{self.name!r} has no result after {timeout} s")
         crew.join(min(_GRACE, deadline - time.monotonic()))  # Its threads may keep it for longer.
-        if crew.failure is not None:
-            raise crew.failure.take()
-        result: _T = crew.call.value
+        if crew.first.error is not None:
+            raise crew.failure.take() if crew.failure else crew.first.error
+        result: _T = crew.first.value
         return result
 
     def join(self, timeout: float | None = None) -> None:
         """Wait until the child has ended, or for `timeout` seconds. Raises no outcome."""
-        self._started().join(timeout)
+        _started(self._crew).join(timeout)
 
     def is_alive(self) -> bool:
         """Tell whether the child has been started and has not ended."""
-        return self._crew is not None and not self._started().ended
+        return self._crew is not None and not _started(self._crew).ended
 
     def terminate(self) -> None:
         """Send SIGTERM to the child, without waiting."""
-        self._stop_by().terminate()
+        child = _started(self._crew).child
+        child.cancelled = True
+        child.process.terminate()
 
     def kill(self) -> None:
         """Kill the child and what it started, without waiting."""
-        self._stop_by().kill()
-
-    def _stop_by(self) -> _Process:
-        child = self._started().child
-        child.cancelled = True  # Its death is no news.
-        return child.process
+        child = _started(self._crew).child
+        child.cancelled = True
+        child.process.kill()
 
     def cancel(self, grace: float = 1.0) -> None:
         """Raise KeyboardInterrupt in the child, and wait for its end.
@@ -3705,21 +3818,21 @@ class ExecingProcess(Generic["_T"]):
         After `grace` seconds, kill it and what it started.
         """
         _check_seconds("grace", grace)
-        self._started().finish(cancel=True, grace=grace)
+        _started(self._crew).finish(cancel=True, grace=grace)
 
     def stack(self) -> str:
         """Return the live child's Python stacks, or "" if they cannot be had within a second."""
-        return self._started().child.process.stack()
+        return _started(self._crew).child.process.stack()
 
     @property
     def pid(self) -> int | None:
         """The child's process id, or None before `start()`."""
-        return self._crew and self._crew.child.process.pid
+        return self._crew.child.process.pid if self._crew else None
 
     @property
     def exitcode(self) -> int | None:
         """The exit status: -N after signal N, and None while it runs or if it is unknown."""
-        return self._crew and self._crew.child.process.exitcode
+        return self._crew.child.process.exitcode if self._crew else None
 
     def __enter__(self) -> Self:
         if self._crew is None:
@@ -3728,13 +3841,23 @@ class ExecingProcess(Generic["_T"]):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._crew is not None:
-            self._crew.finish(cancel=kind is not None)
-            if kind is None:
-                self._crew.raise_unseen()
+            self._crew.leave_with(kind)
 
     def __repr__(self) -> str:
-        state = "new" if self._crew is None else "ended" if self._crew.ended else "running"
-        return f"<{type(self).__name__} {self.name!r} {state} pid={self.pid} exitcode={self.exitcode}>"
+        return f"<{type(self).__name__} {self.name!r} {_state(self._crew)}, pid={self.pid}>"
+
+
+def _started(crew: _CrewT | None) -> _CrewT:
+    if crew is None:
+        raise RuntimeError("this has not been started; call start() first")
+    crew.check_owner()
+    return crew
+
+
+def _state(crew: Any) -> str:
+    if crew is None:
+        return "not started"
+    return "failed" if crew.failure else "ended" if crew.ended else "running"
 
 
 # ==== Calls =======================================================================================
@@ -3756,15 +3879,14 @@ def async_call(
     """
     _check_seconds("timeout", timeout)
     process = ExecingProcess(func, args, name=name, env_update=env_update, fork=fork)
-    crew, request, begin = process._prepare(timeout)
+    crew = _OneCall(process.name)
     try:
-        result: _T = crew.run(request, begin)
+        process._start(crew, timeout, attended=True)
+        result: _T = crew.attend(crew.first, submit=False)
         return result
     finally:
-        if crew.failure is not None:
-            crew.failure.take()
         if crew in crew.running:
-            crew.finish(cancel=not request.done)
+            crew.finish(cancel=not crew.first.done)
 
 
 class _TaskConnection(Connection):
@@ -3772,32 +3894,21 @@ class _TaskConnection(Connection):
 
     crew: _OneCall
 
-    def failure(self) -> BaseException | None:
-        self.crew.wait(lambda: self.crew.call.done, _GRACE)  # EOF can outrun the outcome.
-        return None if self.crew.failure is None else self.crew.failure.take()
-
-    def _raise_died(self) -> NoReturn:
-        raise ProcConnectionDied(f"{self.crew.name!r} has ended or hung up") from self.failure()
+    def _cause(self) -> BaseException | None:
+        self.crew.wait(lambda: self.crew.first.done, _GRACE)  # EOF can outrun the outcome.
+        return self.crew.failure.take() if self.crew.failure else self.crew.first.error
 
 
 class _Task:
     """What the function of an AsyncTask receives."""
 
     def __init__(self, name: str, conn: Connection) -> None:
-        self.name, self.conn = name, conn
-
-    def put(self, obj: object) -> None:
-        """Send an object to the parent."""
-        self.conn.send(obj)
-
-    def get(self, timeout: float | None = None) -> Any:
-        """Return the parent's next object, or raise TimeoutError after `timeout` seconds."""
-        return self.conn.recv(timeout)
+        self.name, self.conn, self.put, self.get = name, conn, conn.send, conn.recv
 
 
-def _run_task(func: Callable[[_Task], _T], task: _Task) -> _T:
-    _Here.ties += (_private(task.conn),)
-    return func(task)
+def _run_task(func: Callable[[_Task], _T], name: str, conn: Connection) -> _T:
+    _Here.ties += (_private(conn),)
+    return func(_Task(name, conn))
 
 
 class AsyncTask(ExecingProcess["_T"]):
@@ -3806,6 +3917,8 @@ class AsyncTask(ExecingProcess["_T"]):
     The child's `task` has `put`, `get`, `conn` and `name`. Our `conn` stays readable after the
     child has ended. The keywords and the other methods are those of ExecingProcess.
     """
+
+    conn: Connection
 
     def __init__(
         self,
@@ -3818,24 +3931,18 @@ class AsyncTask(ExecingProcess["_T"]):
         super().__init__(func, name=name, env_update=env_update, fork=fork)
         with _forks.lock:
             ours, theirs = _socket_pair()
-            self._conn = _private(_TaskConnection(ours))
+            self.conn = conn = _private(_TaskConnection(ours))
         with Connection(theirs) as far_end, contextlib.ExitStack() as undo:
-            undo.enter_context(self._conn)
-            self._call = _run_task, (func, _Task(self.name, far_end)), {}
-            self.start()
+            undo.enter_context(conn)
+            conn.crew = crew = _OneCall(self.name)
+            crew.task_conn = weakref.ref(conn)
+            self._call = _run_task, (func, self.name, far_end), {}
+            self._start(crew)
             undo.pop_all()
-
-    def _on_start(self, crew: _OneCall) -> None:
-        self._conn.crew, crew.hang_up = crew, weakref.ref(self._conn)
-
-    @property
-    def conn(self) -> Connection:
-        """Our end of the connection."""
-        return self._conn
 
     def put(self, obj: object) -> None:
         """Send a copy of `obj` to the child, as `conn.send` does."""
-        self._conn.send(obj)
+        self.conn.send(obj)
 
     def get(self, timeout: float | None = None) -> Any:
         """Return the child's next object, or raise TimeoutError after `timeout` seconds.
@@ -3843,7 +3950,7 @@ class AsyncTask(ExecingProcess["_T"]):
         When nothing is left to read, raise the child's exception, or else ProcConnectionDied.
         """
         try:
-            return self._conn.recv(timeout)
+            return self.conn.recv(timeout)
         except ProcConnectionDied as died:
             error = died.__cause__ or died
         raise error
@@ -3864,7 +3971,7 @@ def exec_in_main_proc(func: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kw
     if _Here.parent is None:
         return func(*args, **kwargs)
     if _Here.parent.closed:
-        raise ProcConnectionDied("a process that taskproc did not start cannot call the top process")
+        raise ProcConnectionDied("a plain fork of a child cannot call the top process")
     ours, theirs = Pipe()  # Each call has its own, so that no call waits for another.
     with ours:
         with theirs:
@@ -3873,8 +3980,8 @@ def exec_in_main_proc(func: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kw
             _flush_prints()
             _Here.parent._write(_encode(theirs, None, _UPCALL))
         ours._write(message)
-        reply = ours._take(ours._read(_NEVER))
-        if reply.kind == _ERROR:
+        ours._await_frame()
+        if (reply := ours._take()).kind == _ERROR:
             raise _decode_error(reply)
         result: _T = reply.decode()
         return result
@@ -3883,7 +3990,7 @@ def exec_in_main_proc(func: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kw
 class _MainFunction(_Attachable):
     """A function that stays in the top process, with its globals; only a token for it travels."""
 
-    known: dict[str, Callable[..., Any]] = {}  # noqa: RUF012 (a child may call them at any time)
+    known: dict[str, Callable[..., Any]] = {}  # A child may call them at any time.
 
     def __init__(self, func: Callable[..., Any] | None, token: str | None = None) -> None:
         if token is None and func is not None and is_main_proc():
@@ -3942,22 +4049,57 @@ def must_not_be_in_fork(func: Callable[_P, _T]) -> Callable[_P, _T | None]:
 # ==== Workers =====================================================================================
 
 
+class _Latch(_thread.RLock):  # type: ignore[misc]
+    """A future's condition. Ctrl-C inside `threading.Condition` can leave it locked for good."""
+
+    _open = False
+    _waiters: _Waiters | None = None
+
+    def wait(self, timeout: float | None = None) -> None:
+        self._waiters = self._waiters or _Waiters()
+        try:
+            self.release()
+            self._waiters.wait(lambda: self._open, _deadline(timeout))
+        finally:
+            self.acquire()
+
+    def notify_all(self) -> None:
+        self._open = True
+        if self._waiters is not None:
+            self._waiters.ring()
+
+
 @functools.cache
 def _future_class() -> Any:
-    from concurrent.futures import Future
+    from concurrent.futures import Future, InvalidStateError
 
     class TaskFuture(Future["Any"]):
         """A future whose `result()` reads a quick reply itself."""
 
-        source: tuple[_Crew, weakref.ref[_Request]] | None = None
+        _crew: _Crew | None = None
+        _request: _Request | None = None
 
         def result(self, timeout: float | None = None) -> Any:
-            if self.source and timeout != 0 and (request := self.source[1]()) and request.child:
-                self.source[0].glance(request)
+            if self._crew and (request := self._request) and timeout != 0:
+                self._crew.glance(request)
             try:
                 return super().result(timeout)
             finally:
-                del self  # An exception's traceback would hold the future that holds it.
+                self = request = None  # type: ignore[assignment]  # The traceback holds this frame.
+
+        def _begin(self) -> bool:
+            """Mark the future as running, unless it was cancelled. May be repeated."""
+            if self._state in ("PENDING", "CANCELLED"):
+                self.set_running_or_notify_cancel()
+            return bool(self._state == "RUNNING")
+
+        def _resolve(self, value: Any, error: BaseException | None) -> None:
+            try:
+                if self._begin():
+                    self.set_result(value) if error is None else self.set_exception(error)
+            except InvalidStateError:  # Its owner has set it by hand.
+                pass
+            self._request = None
 
     return TaskFuture
 
@@ -3965,74 +4107,94 @@ def _future_class() -> Any:
 def _submit(crew: _Crew, kind: int, call: tuple[Any, ...], timeout: float | None) -> Future[Any]:
     """Return the future of a call. A call that cannot be pickled costs only that future."""
     crew.check_open()
-    future: Any = _future_class()()
+    future = _future_class()()
+    future._condition = _Latch()
     try:
-        name = call[0] if isinstance(call[0], str) else _name_of(call[0])
-        request = _Request(crew.request(kind, *call), name, timeout)
+        request = crew.request(kind, call, timeout)
     except Exception as error:
         future.set_exception(error)
     else:
-        request.future, future.source = future, (crew, weakref.ref(request))
+        request.future, future._crew, future._request = future, crew, request
         crew.submit(request)
-    result: Future[Any] = future
-    return result
+    return future  # type: ignore[no-any-return]
 
 
-class _Proxy:
-    """Turns `proxy.net.reset(x)` into `worker.call("net.reset", x)`."""
+class _Handle:
+    """Owns a crew, which finishes its work and ends when the handle is dropped."""
 
-    __slots__ = ("__path", "__worker")
+    _crew: Any = None
 
-    def __init__(self, worker: Worker, path: str) -> None:
-        object.__setattr__(self, "_Proxy__worker", worker)
-        object.__setattr__(self, "_Proxy__path", path)
+    def __del__(self) -> None:
+        if self._crew is not None:
+            self._crew.close()
 
-    def __getattr__(self, name: str) -> _Proxy:
-        if name.startswith(("__", "_Proxy__", "_ipython_", "_repr_")):  # Libraries probe for these.
-            raise AttributeError(name)
-        return _Proxy(self.__worker, f"{self.__path}.{name}" if self.__path else name)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__worker.call(self.__path or "__call__", *args, **kwargs)
-
-    def __bool__(self) -> NoReturn:
-        advice = f"read the value with worker.call(lambda obj: obj.{self.__path})"
-        raise TypeError(f"a proxy only calls methods; {advice}")
-
-    def __setattr__(self, name: str, value: object) -> NoReturn:
-        advice = f"use worker.call(setattr, {name!r}, value)"
-        raise AttributeError(f"a proxy only calls methods; {advice}")
-
-    def __repr__(self) -> str:
-        return f"<proxy {self.__path!r} of {self.__worker!r}>"
+    def __reduce__(self) -> NoReturn:
+        raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
 
 
-class _InProcess:
-    """A Worker's object when it has no child."""
+class _WorkerCrew(_Crew):
+    """A crew whose child keeps an object, and closes it as its last request."""
+
+    def __init__(self, name: str, timeout: float | None) -> None:
+        super().__init__(name)
+        self._timeout = timeout
+        self._farewells = [self.request(_CALL, (_close_kept, (), {}), timeout)]
+        self._farewells[0].name, self._farewells[0].vital = "close", True
+
+    @property
+    def pid(self) -> int:
+        return self.child.process.pid
+
+    def call(self, *call: Any) -> Any:
+        self.check_can_wait()
+        request = self.request(_METHOD, call, self._timeout)
+        request.upcalls = []
+        return self.attend(request, submit=True)
+
+    def call_later(self, *call: Any) -> Future[Any]:
+        if threading.current_thread() is not self._thread:  # A done-callback may submit.
+            self.check_can_wait()
+        return _submit(self, _METHOD, call, self._timeout)
+
+    def wait_ready(self, timeout: float | None) -> None:
+        if not self.wait(lambda: self.first.done, timeout):
+            raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
+        if self.failure is not None:
+            raise self.failure.take()
+
+    def _on_turn(self) -> float:
+        if self.closing and self._farewells and not self.failure and self.cancel_time == _NEVER:
+            self.queue.append(self._farewells.pop())
+            self._dispatch()
+        return _NEVER
+
+
+class _NoCrew:
+    """Does a _WorkerCrew's work in this process."""
+
+    failure: _Failure | None = None
+    ended = False
 
     def __init__(self, name: str, factory: Callable[..., Any], args: Sequence[Any]) -> None:
-        self._name, self._lock = name, threading.RLock()
-        self.kept: list[Any] = []
-        self.failure: _Failure | None = None
+        self.name, self.pid, self._lock, self._kept = name, os.getpid(), threading.RLock(), []
         try:
-            self.kept.append(factory(*args))
+            self._kept.append(factory(*args))
         except Exception as error:
             self.failure = _Failure(name, error)
 
-    def check_open(self) -> None:
+    def wait_ready(self, timeout: float | None = None) -> None:
         if self.failure is not None:
             raise self.failure.take()
-        if not self.kept:
-            raise RuntimeError(f"{self._name!r} has been shut down, and takes no more work")
+        if self.ended:
+            raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
 
-    def call(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    def call(self, *call: Any) -> Any:
         with self._lock:
-            self.check_open()
-            return _call_method(self.kept[0], method, args, kwargs)
+            self.wait_ready()
+            return _call_method(self._kept[0], *call)
 
-    def submit(self, *call: Any) -> Future[Any]:
-        if self.failure is None:
-            self.check_open()
+    def call_later(self, *call: Any) -> Future[Any]:
+        self.wait_ready()
         future: Future[Any] = _future_class()()
         try:
             future.set_result(self.call(*call))
@@ -4041,14 +4203,47 @@ class _InProcess:
         return future
 
     def close(self) -> None:
+        self.ended = True
+        _close_kept(self._kept)
+
+    def leave_with(self, kind: type[BaseException] | None) -> None:
         with self._lock:
-            if self.kept:
-                _close_object(self.kept.pop())
-            elif self.failure is not None and not self.failure.seen:
-                raise self.failure.take()
+            self.close()
+        if kind is None and self.failure and not self.failure.seen:
+            raise self.failure.take()
 
 
-class Worker:
+class _Proxy:
+    """Turns `proxy.net.reset(x)` into `worker.call("net.reset", x)`."""
+
+    __slots__ = ("__target",)
+    __target: tuple[Worker, str]
+
+    def __init__(self, worker: Worker, path: str) -> None:
+        object.__setattr__(self, "_Proxy__target", (worker, path))
+
+    def __getattr__(self, name: str) -> _Proxy:
+        if name.startswith(("__", "_Proxy__", "_ipython_", "_repr_")):  # Libraries probe for these.
+            raise AttributeError(name)
+        worker, path = self.__target
+        return _Proxy(worker, f"{path}.{name}" if path else name)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        worker, path = self.__target
+        return worker._crew.call(path or "__call__", args, kwargs)
+
+    def __bool__(self) -> NoReturn:
+        advice = f"read the value with worker.call(lambda obj: obj.{self.__target[1]})"
+        raise TypeError(f"a proxy only calls methods; {advice}")
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError(f"a proxy only calls methods; use worker.call(setattr, {name!r}, ...)")
+
+    def __repr__(self) -> str:
+        return f"<proxy {self.__target[1]!r} of {self.__target[0]!r}>"
+
+
+class Worker(_Handle):
     """Builds `factory(*args)` in a child, keeps it there, and runs its methods one at a time.
 
     The constructor does not wait; `wait_ready()` or the first call raises what the factory raised.
@@ -4057,7 +4252,7 @@ class Worker:
     worker, or cancels it on an exception. A dropped worker finishes its calls and ends.
     """
 
-    _crew: Any = None
+    _crew: _WorkerCrew | _NoCrew
 
     def __init__(
         self,
@@ -4071,14 +4266,12 @@ class Worker:
     ) -> None:
         _check_callable("the factory", factory)
         _check_seconds("timeout", timeout)
-        env = _check_env(env_update)
-        self._name, self._timeout = _name_of(factory) if name is None else name, timeout
-        self._local = _InProcess(self._name, factory, args) if in_process else None
-        if not in_process:
-            crew = _Crew(self._name)
-            crew.farewell = _Request(crew.request(_CALL, _close_kept, (), {}), "close", timeout)
-            crew.farewell.vital = True
-            self._build = _start_keeper(crew, factory, args, env)
+        env, name = _check_env(env_update), _name_of(factory) if name is None else name
+        if in_process:
+            self._crew = _NoCrew(name, factory, args)
+        else:
+            crew = _WorkerCrew(name, timeout)
+            crew.start(crew.request(_KEEP, (factory, args, {})), env)
             self._crew = crew
 
     @property
@@ -4091,81 +4284,42 @@ class Worker:
 
         An exception, or Ctrl-C while waiting, leaves the worker usable.
         """
-        if self._local:
-            return self._local.call(method, args, kwargs)
-        message = self._crew.request(_METHOD, method, args, kwargs)
-        request = _Request(message, method, self._timeout)
-        del message
-        return self._crew.run(request)
+        return self._crew.call(method, args, kwargs)
 
     def submit(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue what `call` would run, and return its future without waiting."""
-        if self._local:
-            return self._local.submit(method, args, kwargs)
-        return _submit(self._crew, _METHOD, (method, args, kwargs), self._timeout)
+        return self._crew.call_later(method, args, kwargs)
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Wait until the object is built. Raises the factory's error, or TimeoutError."""
-        if not self._local and not self._crew.wait(lambda: self._build.done, timeout):
-            raise TimeoutError(f"{self._name!r} is not ready after {timeout} s")
-        if failure := (self._local or self._crew).failure:
-            raise failure.take()
+        self._crew.wait_ready(timeout)
 
     def close(self, wait: bool = True) -> None:
         """Finish the submitted calls, call the object's `close()` if it has one, and end the child.
 
         With `wait`, block until then, and raise an unseen error of the factory or of `close()`.
         """
-        if self._local:
-            self._local.close()
-        elif wait:
-            self._crew.finish()
-            self._crew.raise_unseen()
-        else:
-            self._crew.close()
+        if wait:
+            self._crew.leave_with(None)
+        self._crew.close()
 
     def is_alive(self) -> bool:
         """Tell whether the worker has neither failed nor ended."""
-        if self._local:
-            return bool(self._local.kept)
-        return not (self._crew.failure or self._crew.ended)
+        return _state(self._crew) == "running"
 
     @property
     def pid(self) -> int:
         """The id of the process that holds the object."""
-        return os.getpid() if self._local else int(self._crew.child.process.pid)
+        return self._crew.pid
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or self._local:
-            self.close()
-        else:
-            self._crew.finish(cancel=True)
-
-    def __del__(self) -> None:
-        if self._crew is not None:
-            self._crew.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise pickle.PicklingError("a Worker belongs to the process that made it")
+        self._crew.leave_with(kind)
 
     def __repr__(self) -> str:
-        return f"<Worker {self._name!r} {'alive' if self.is_alive() else 'ended'} pid={self.pid}>"
-
-
-def _start_keeper(crew: _Crew, factory: Callable[..., Any], args: Any, env: _Env) -> _Request:
-    """Start a crew whose child builds and keeps an object, and return that first request."""
-    try:
-        build = _Request(crew.request(_KEEP, factory, args, {}), crew.name)
-    except BaseException:
-        crew._end()
-        raise
-    build.vital = True
-    crew.queue.append(build)
-    crew.start(env)
-    return build
+        return f"<Worker {self._crew.name!r} {_state(self._crew)}, pid={self.pid}>"
 
 
 def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) -> Any:
@@ -4175,36 +4329,41 @@ def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) ->
 class _BackgroundCrew(_Crew):
     """A crew that keeps its results in order, and may make a call whenever it has been idle."""
 
-    _IDLE = 0.03
-
     def __init__(self, name: str, exec_empty: bool) -> None:
         super().__init__(name)
         self.results: deque[Any] = deque()
-        self.pending: set[int] = set()
+        self.put_lock = threading.Lock()
         self._exec_empty, self._idle_time = exec_empty, _NEVER
 
-    def step(self, args: Sequence[Any]) -> _Request:
-        request = _Request(self.request(_METHOD, "__call__", args, {}), self.name)
-        request.vital = True
+    def step(self, args: Sequence[Any], name: str) -> _Request:
+        request = self.request(_METHOD, ("__call__", args, {}))
+        request.name, request.vital = name, True
         return request
+
+    def unprocessed(self) -> int:
+        running = self.child.request
+        return len(self.queue) + bool(running and self._is_input(running))
+
+    def _is_input(self, request: _Request) -> bool:
+        return request is not self.first and request.name == self.name
 
     def _on_turn(self) -> float:
         if not self._exec_empty or self.closing or self.queue or self.child.request:
             return _NEVER
         if _left(self._idle_time):
             return self._idle_time
-        self.queue.append(self.step(()))
+        self.queue.append(self.step((), f"{self.name}, with no input"))
+        self._dispatch()
         return _NEVER
 
     def _on_outcome(self, request: _Request) -> None:
         super()._on_outcome(request)
-        if request.error is None and (request.number in self.pending or request.value is not None):
+        if request.error is None and (self._is_input(request) or request.value is not None):
             self.results.append(request.value)
-        self.pending.discard(request.number)
-        self._idle_time = _deadline(self._IDLE)
+        self._idle_time = _deadline(0.03)
 
 
-class BackgroundTask:
+class BackgroundTask(_Handle):
     """Computes `state = init_fn(*init_args)` in a child, then `process_fn(state, *args)` per `put`.
 
     With `max_pending`, `put` waits while that many inputs are unprocessed. A failure ends the task:
@@ -4212,7 +4371,7 @@ class BackgroundTask:
     starts the task; leaving it stops the task, or cancels it on an exception.
     """
 
-    _crew: _BackgroundCrew | None = None
+    _crew: _BackgroundCrew | None
 
     def __init__(
         self,
@@ -4240,40 +4399,25 @@ class BackgroundTask:
         if self._crew is not None:
             raise RuntimeError(f"{self._name!r} has been started already")
         crew = _BackgroundCrew(self._name, exec_empty)
-        _start_keeper(crew, _background_step, self._recipe, self._env)
-        self._crew, self._put_lock = crew, threading.Lock()
-
-    def _started(self) -> _BackgroundCrew:
-        if self._crew is None:
-            raise RuntimeError(f"{self._name!r} has not been started; call start() first")
-        return self._crew
+        crew.start(crew.request(_KEEP, (_background_step, self._recipe, {})), self._env)
+        self._crew = crew
 
     def put(self, *args: Any) -> None:
         """Queue a copy of the arguments. Never waits for results to be read."""
-        crew = self._started()
-        with self._put_lock:
-            crew.wait(lambda: len(crew.pending) < self._max_pending or crew.closing)
-            request = crew.step(args)
-            try:
-                crew.pending.add(request.number)
-                crew.submit(request)
-            except BaseException:
-                if not (request.child or request.done or request in crew.queue.copy()):
-                    crew.pending.discard(request.number)
-                raise
+        crew = _started(self._crew)
+        with crew.put_lock:
+            crew.wait(lambda: crew.unprocessed() < self._max_pending or crew.closing)
+            crew.submit(crew.step(args, crew.name))
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Return the next result. Raises queue.Empty if none comes in time, or the task is over."""
-        crew, deadline = self._started(), _deadline(timeout if block else 0)
+        crew, deadline = _started(self._crew), _deadline(timeout if block else 0)
         while crew.wait(lambda: crew.results or crew.ended, deadline - time.monotonic()):
             with contextlib.suppress(IndexError):  # Another thread may have been quicker.
                 return crew.results.popleft()
             if crew.ended and not crew.results:
                 break
-        if crew.failure is not None and crew.is_idle() and not crew.results:
-            if not (crew.cancel_time < _NEVER and isinstance(crew.failure.error, ProcDied)):
-                raise crew.failure.take()
-        raise queue.Empty
+        raise crew.failure.take() if crew.failure and not crew.results else queue.Empty
 
     def get_nowait(self) -> Any:
         """Return the next result if there is one, or raise queue.Empty."""
@@ -4281,30 +4425,26 @@ class BackgroundTask:
 
     def stop(self) -> None:
         """Let the queued input finish, and wait for the child's end. Results stay readable."""
-        self._started().finish()
+        _started(self._crew).finish()
         self.join()
 
     def cancel(self) -> None:
         """Drop the queued input, interrupt the child, and wait for its end."""
-        self._started().finish(cancel=True)
+        _started(self._crew).finish(cancel=True)
 
     def join(self, timeout: float | None = None) -> None:
         """Wait until the task has ended, or for `timeout` seconds."""
-        crew = self._started()
+        crew = _started(self._crew)
         crew.join(timeout)
-        if crew.failure is not None and not crew.foreign:
-            if not (crew.cancel_time < _NEVER and isinstance(crew.failure.error, ProcDied)):
-                raise crew.failure.take()
+        if crew.failure is not None:
+            raise crew.failure.take()
 
     def __iter__(self) -> Iterator[Any]:
         """Yield results until the task has ended."""
-        while True:
-            try:
+        with contextlib.suppress(queue.Empty):
+            while True:
                 yield self.get()
-            except queue.Empty as error:
-                if error is getattr(self._started().failure, "error", None):
-                    raise
-                return
+        self.join()  # The failure itself may be a queue.Empty.
 
     def __enter__(self) -> Self:
         if self._crew is None:
@@ -4312,17 +4452,11 @@ class BackgroundTask:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._started().finish(cancel=kind is not None)
-        if kind is None:
-            self._started().raise_unseen()
-
-    def __del__(self) -> None:
         if self._crew is not None:
-            self._crew.close()
+            self._crew.leave_with(kind)
 
     def __repr__(self) -> str:
-        state = "new" if self._crew is None else "ended" if self._crew.ended else "running"
-        return f"<BackgroundTask {self._name!r} {state}>"
+        return f"<BackgroundTask {self._name!r} {_state(self._crew)}>"
 
 
 def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
@@ -4330,94 +4464,71 @@ def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) 
         initializer(*args)
 
 
-def _run_chunk(func: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
-    return [func(*args) for args in chunk]
+_THREAD_VARIABLES = "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS BLIS_NUM_THREADS"
+_THREAD_VARIABLES += " VECLIB_MAXIMUM_THREADS NUMEXPR_NUM_THREADS"
 
 
 class _PoolCrew(_Crew):
     """A crew that hires children as work comes, and replaces those that it loses."""
 
-    finishes_at_exit = True
-    _THREAD_VARIABLES = (
-        *("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS"),
-        *("VECLIB_MAXIMUM_THREADS", "NUMEXPR_NUM_THREADS"),
-    )
-    greeting: _Outgoing
+    is_pool = True
+    greeting: _Request  # It runs the initializer.
+    _proven = False  # Some child has come through the greeting.
+    _lost_in_a_row = 0
 
     def __init__(self, size: int, env_for: Callable[[int], _Env | None], tasks_each: float) -> None:
         super().__init__("Pool", spares=size + 3)
         self._size, self._env_for, self._tasks_each = size, env_for, tasks_each
-        self._proven = False  # Some child has come through the initializer.
-        self._lost_in_a_row = 0
-
-    def check_open(self) -> None:
-        if self.failure is not None:  # A fresh exception, so that tracebacks do not pile up.
-            error = self.failure.take()
-            raise type(error)(*error.args) from error.__cause__
-        super().check_open()
 
     def abort(self, request: _Request, error: BaseException) -> bool:
         with self.lock:
-            child = request.child
-            if child is None or child.request is not request:
-                if request not in self.queue:
-                    return False
-                self.queue.remove(request)  # It was waiting for a second try.
-            else:
+            if (child := request.child) and child.request is request:
                 child.kill(error)
                 child.request = None
+            elif request in self.queue:  # It was waiting for a second try.
+                self.queue.remove(request)
+            else:
+                return False
             request.error = error
-            self._watch.wake()
+        self._watch.wake()
         self._settle(request)
         return True
 
-    def _runs_only(self, request: _Request) -> bool:
-        return self._tasks_each == _NEVER and super()._runs_only(request)
-
     def _understaffed(self) -> bool:
-        return bool(self.queue) and len(self.children) < self._size
+        return len(self.children) < self._size
 
-    def _take_reply(self, child: _Child, frame: _Incoming) -> _Request | None:
-        request = super()._take_reply(child, frame)
-        if child.served > self._tasks_each and not child.leaving:  # The greeting counts as one.
+    def _take_reply(self, child: _Child, request: _Request, frame: _Incoming) -> None:
+        child.take_reply(request, frame)
+        if child.served > self._tasks_each:  # The greeting counts as one.
             child.dismiss(self.exit_grace)
-        return request
 
     def _on_turn(self) -> float:
-        self._dispatch()
-        starting = sum(not child.served and not child.leaving for child in self.children)
-        while self._understaffed() and len(self.queue) > starting and self.cancel_time == _NEVER:
+        while self._understaffed() and self.cancel_time == _NEVER and not self._finished:
+            if len(self.queue) <= sum(not child.served for child in self.children):
+                break
             try:
                 self._hire()
-                starting += 1
-            except Exception as error:
-                if not isinstance(error, OSError):
-                    self._break(error)
-                elif not self.children:  # Else the others do the work, and we try again later.
+            except OSError as error:
+                if not self.children:  # Else the others do the work, and we try again later.
                     self._fail_next(error)
                 break
+            except Exception as error:
+                self._break(error)
         return _NEVER
 
     def _hire(self) -> None:
         index = min(set(range(self._size)) - {child.index for child in self.children})
         share = str(max(1, _usable_cpus() // self._size))
-        caps = {name: share for name in self._THREAD_VARIABLES if name not in os.environ}
+        caps = {name: share for name in _THREAD_VARIABLES.split() if name not in os.environ}
         env = {**caps, **_check_env(self._env_for(index))}
-        child = _Child(f"pool worker {index}", index)
-        try:
+        with contextlib.ExitStack() as undo:
+            child = undo.enter_context(contextlib.closing(_Child("pool worker", index)))
             child.start(env)
-        except BaseException:
-            child.close()
-            raise
-        self.children.append(child)
-        child.request = _Request(self.greeting, None)
-        child.request.vital = True
-        child.write()
-
-    def _fail_next(self, error: BaseException) -> None:
-        if self.queue:
-            self.queue[0].error = error
-            self._finished.append(self.queue.popleft())
+            self.children.append(child)
+            undo.pop_all()
+        child.request = request = object.__new__(_Request)
+        vars(request).update(vars(self.greeting), counts=[], name=child.name, vital=True)
+        child.write(request)
 
     def _break(self, cause: BaseException) -> None:
         from concurrent.futures import BrokenExecutor
@@ -4435,28 +4546,28 @@ class _PoolCrew(_Crew):
     def _on_death(self, child: _Child) -> None:
         from concurrent.futures import CancelledError
 
-        if (request := child.request) is None:
+        if (request := child.request) is None or (child.cancelled and request.vital):
             return
         error, began = child.verdict or child.death(), child.process.began() == request.number
-        if child.cancelled:
-            if not request.vital:
-                self._end_request(child, CancelledError())
-        elif request.vital:
+        if request.vital:
             # A kill from outside says nothing about the initializer, unless it never succeeds.
-            killed = child.process.exitcode in (-9, -signal.SIGTERM)
             self._lost_in_a_row += 1
-            if not killed or (began and not self._proven):
+            if child.process.exitcode not in (-9, -15) or (began and not self._proven):
                 self._break(error)
             elif self._lost_in_a_row >= 10:
                 self._fail_next(error)
-        elif began or child.verdict or request.retried:
-            self._end_request(child, error)
+        elif began or child.verdict or child.cancelled or request.retried:
+            self._end_request(child, CancelledError() if child.cancelled else error)
         else:  # It was dead or stopped before it read the task, which has not run at all.
             request.retried, request.child, request.counts = True, None, []
             self.queue.appendleft(request)
 
+    def _end(self) -> None:
+        del self.greeting  # It may hold descriptors.
+        super()._end()
 
-class Pool(Executor):
+
+class Pool(_Handle, Executor):
     """A `concurrent.futures.Executor` whose workers start on demand and are replaced when lost.
 
     A crash (ProcDied), a `task_timeout` (ProcTimeout), an `abort` or a pickling failure costs only
@@ -4465,7 +4576,7 @@ class Pool(Executor):
     the CPUs, unless their variables are set. Leaving `with` on KeyboardInterrupt cancels all work.
     """
 
-    _crew: Any = None
+    _crew: _PoolCrew
 
     def __init__(
         self,
@@ -4487,13 +4598,8 @@ class Pool(Executor):
         self._max_workers = int(max_workers or _usable_cpus())  # Dask reads this attribute.
         self._timeout = task_timeout
         crew = _PoolCrew(self._max_workers, env_update, max_tasks_per_child or _NEVER)
-        try:
-            recipe = initializer, tuple(initargs)
-            crew.greeting = crew.request(_KEEP, _initialize, recipe, {}, once=False)
-        except BaseException:
-            crew._end()
-            raise
-        crew.start(None)
+        crew.greeting = crew.request(_KEEP, (_initialize, (initializer, tuple(initargs)), {}))
+        crew.start(None, {})
         self._crew = crew
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
@@ -4518,10 +4624,9 @@ class Pool(Executor):
         self._crew.check_open()
         deadline, items = _deadline(timeout), zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
-        if chunksize == 1:
-            unsent: Iterator[Future[Any]] = (self.submit(fn, *args) for args in items)
-        else:
-            unsent = (_submit_chunk(self, fn, chunk) for chunk in chunks)
+        unsent: Iterator[Future[Any]] = (self.submit(fn, *args) for args in items)
+        if chunksize > 1:
+            unsent = (self.submit(_run_chunk, fn, chunk) for chunk in chunks)
         futures = deque(itertools.islice(unsent, buffersize))
         return _map_results(futures, unsent, deadline, chunked=chunksize > 1)
 
@@ -4532,14 +4637,10 @@ class Pool(Executor):
         """
         from concurrent.futures import CancelledError
 
-        crew, ref = getattr(future, "source", None) or (None, None)
-        if crew is not self._crew and not future.done():
+        if getattr(future, "_crew", None) is not _started(self._crew) and not future.done():
             raise ValueError("this future does not belong to this pool")
-        self._crew.check_owner()
-        if future.cancel():
-            return True
-        request = ref and ref()
-        return bool(request and not future.done() and self._crew.abort(request, CancelledError()))
+        request = getattr(future, "_request", None)
+        return future.cancel() or bool(request and self._crew.abort(request, CancelledError()))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and end the workers when it is done; with `wait`, block until then.
@@ -4549,27 +4650,20 @@ class Pool(Executor):
         self._crew.close()
         if cancel_futures and not self._crew.foreign:
             self._crew.drop_queue()
-        self._crew.finish() if wait else self._crew.close()
+        self._crew.close()  # Again, now that the queue may be empty.
+        if wait:
+            self._crew.finish()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object, **__: object) -> None:
-        self._crew.finish(cancel=kind is not None and issubclass(kind, KeyboardInterrupt))
-
-    def __del__(self) -> None:
-        if self._crew is not None:
-            self._crew.close()
-
-    def __reduce__(self) -> NoReturn:
-        raise pickle.PicklingError("a Pool belongs to the process that made it")
+    def __exit__(self, exc_type: type[BaseException] | None, *_: object, **__: object) -> None:
+        self._crew.finish(cancel=exc_type is not None and issubclass(exc_type, KeyboardInterrupt))
 
     def __repr__(self) -> str:
-        crew = self._crew
-        state = "broken" if crew.failure else "shut down" if crew.closing else "open"
-        return f"<Pool {state}, {len(crew.children)}/{self._max_workers} workers>"
+        workers = f"{len(self._crew.children)}/{self._max_workers} workers"
+        return f"<Pool {_state(self._crew)}, {workers}, {len(self._crew.queue)} queued>"
 
 
-def _submit_chunk(pool: Any, func: Callable[..., Any], chunk: list[Any]) -> Future[Any]:
-    future: Future[Any] = pool.submit(_run_chunk, func, chunk)
-    return future
+def _run_chunk(func: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
+    return [func(*args) for args in chunk]
 
 
 def _map_results(
@@ -4577,12 +4671,16 @@ def _map_results(
 ) -> Iterator[Any]:
     try:
         while futures:
-            futures[0].result(None if deadline == _NEVER else deadline - time.monotonic())
+            if len(futures) > 64 and not futures[0].done():
+                # Waking for each quick result would take the GIL from the thread that gets them.
+                with contextlib.suppress(Exception):
+                    futures[64].exception(min(0.002, _left(deadline)))
+            result = [
+                futures[0].result(None if deadline == _NEVER else deadline - time.monotonic())
+            ]
+            futures.popleft()
             futures.extend(itertools.islice(unsent, 1))
-            if chunked:
-                yield from futures.popleft().result()
-            else:
-                yield futures.popleft().result()
+            yield from result.pop() if chunked else [result.pop()]
     finally:
         while futures:
             futures.pop().cancel()
@@ -4597,11 +4695,20 @@ class PropagatingThread(threading.Thread):
     _result: Any = None
     _failure: _Failure | None = None
 
-    def run(self) -> None:
-        """Call the target, and keep its outcome for `join`."""
+    def start(self) -> None:
+        """Start the thread."""
+        vars(self).setdefault("run", functools.partial(self._keep_outcome, self.run))
+        super().start()
+
+    def run(self) -> Any:
+        """Return the target's result. A subclass may override this."""
         target, args, kwargs = map(vars(self).pop, ("_target", "_args", "_kwargs"))
+        return None if target is None else target(*args, **kwargs)
+
+    def _keep_outcome(self, run: Callable[[], Any]) -> None:
         try:
-            self._result = None if target is None else target(*args, **kwargs)
+            del self.run  # It would hold the thread in a cycle.
+            self._result = run()
         except BaseException as error:
             self._failure = _Failure(self.name, error)
             _end_children_at_exit()  # Which also prints it.
@@ -4624,7 +4731,7 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         import concurrent.futures
 
-        _Pool.__bases__ = (concurrent.futures.Executor,)
+        _Pool.__bases__ = _Handle, concurrent.futures.Executor
         return globals().setdefault(name, _Pool)
 
     def __dir__():
@@ -4634,16 +4741,11 @@ if not TYPE_CHECKING:
 # ==== Child entry =================================================================================
 
 
-def _read_settings() -> tuple[_Socket, _File, dict[str, Any]]:
+def _read_settings() -> tuple[_File, dict[str, Any]]:
     """Return what the parent passed, or exit with status 2 if no parent started us."""
-    try:
-        flag, fd = sys.argv[1:]
-        if flag == "--forkExecProc":
-            scratch = _File(os.dup(0))
-            settings = marshal.loads(_pread(0, os.fstat(0).st_size, 0))[1]
-            return _Socket(int(fd)), scratch, settings
-    except (ValueError, OSError, EOFError, TypeError):
-        pass
+    if len(sys.argv) == 3 and sys.argv[1] == "--forkExecProc":
+        with contextlib.suppress(ValueError, OSError, EOFError, TypeError):
+            return _boot_settings()
     purpose = "is a library that runs Python callables in child processes"
     print(f"{sys.argv[0]} {purpose}. Import it; only its children run it.", file=sys.stderr)
     sys.exit(2)
@@ -4652,10 +4754,10 @@ def _read_settings() -> tuple[_Socket, _File, dict[str, Any]]:
 def _main() -> None:
     """Become the parent's copy of this module, in a process that looks like the parent."""
     sys.argv = sys.argv[sys.argv[0] == "-c" :]
-    sock, scratch, settings = _read_settings()
+    scratch, settings = _read_settings()
+    control, lifeline = map(_inherit_socket, settings["sockets"])
     sys.path[:], sys.argv = settings["path"], settings["argv"]
-    _Here.depth, _Here.top = settings["depth"], settings["top"]
-    _linux.intersection_update(settings["linux"])
+    _Here.depth, _Here.top = settings["family"]
     module, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     package, _, leaf = settings["name"].rpartition(".")
     vars(module).update(__file__=settings["file"], __package__=package)
@@ -4666,7 +4768,7 @@ def _main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A crash must not take prints with it.
     gc.freeze()  # The collections at exit can skip all that came before the user's code.
-    status = _serve(Connection(sock), _Socket(settings["lifeline"]), scratch)
+    status = _serve(Connection(control), lifeline, scratch)
     if status < 0:
         sys.excepthook = lambda *_: None  # Only the parent shows a traceback.
         raise KeyboardInterrupt

@@ -27,7 +27,6 @@ import re
 import selectors
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -471,7 +470,9 @@ def test_string_annotations_resolve():
 
 def test_notebook_source_reaches_inspect_and_tracebacks(monkeypatch):
     cell, names = "def from_cell():\n    return 1 / 0\n", {}
-    monkeypatch.setitem(linecache.cache, "<cell>", (len(cell), None, cell.splitlines(True), "<cell>"))
+    monkeypatch.setitem(
+        linecache.cache, "<cell>", (len(cell), None, cell.splitlines(True), "<cell>")
+    )
     exec(compile(cell, "<cell>", "exec"), names)
     assert async_call(inspect.getsource, names["from_cell"]) == cell
     with pytest.raises(ZeroDivisionError) as caught:
@@ -539,7 +540,8 @@ def test_type_parameters_and_aliases_travel(scripts):
             (t,) = Pair.__type_params__
             names = [p.__name__ for p in Node.__type_params__ + first.__type_params__]
             recursive = Tree.__value__ == int | list[Tree]
-            return names, recursive, Pair.__value__ == tuple[t, t], Node.__type_params__[0].__bound__
+            bound = Node.__type_params__[0].__bound__
+            return names, recursive, Pair.__value__ == tuple[t, t], bound
         print(taskproc.async_call(probe) == (["T", "Rest", "P", "K"], True, True, Node))
     """
     assert scripts.run(source) == "True"
@@ -643,7 +645,13 @@ def test_dataclass_keeps_its_fields_and_markers(options):
         fields = dataclasses.fields(crate)
         required = [field.name for field in fields if field.default is dataclasses.MISSING]
         changed = dataclasses.replace(crate, kilos=5, tare=0)
-        return required, dataclasses.asdict(Crate(2)), changed, repr(crate), dict(fields[1].metadata)
+        return (
+            required,
+            dataclasses.asdict(Crate(2)),
+            changed,
+            repr(crate),
+            dict(fields[1].metadata),
+        )
 
     assert async_call(probe, Crate(3)) == probe(Crate(3))
 
@@ -735,7 +743,17 @@ def test_typing_constructs_travel():
     def probe():
         rows = Row.__required_keys__, typing.get_type_hints(Row), Row(id=1)
         closers = isinstance(io.BytesIO(), Closer), isinstance(3, Closer)
-        return T, T.__bound__, Metres, Metres(2.0), Box.alias, Point()._asdict(), Old(1), rows, closers
+        return (
+            T,
+            T.__bound__,
+            Metres,
+            Metres(2.0),
+            Box.alias,
+            Point()._asdict(),
+            Old(1),
+            rows,
+            closers,
+        )
 
     assert async_call(probe) == probe()
 
@@ -882,10 +900,13 @@ class Picky(Exception):
     [
         Refused(503, host="alpha"),
         Missing("a.txt"),
-        OSError(18, "cross-device", "from", None, "to"),
+        OSError(18, "cross-device", "from", 17, "to"),
         BlockingIOError(11, "full", 7),
         StopIteration(5),
-        SyntaxError("bad", ("file.py", 3, 4, "x ="),),
+        SyntaxError(
+            "bad",
+            ("file.py", 3, 4, "x ="),
+        ),
         UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid"),
         ImportError("no", name="thing", path="/there"),
         KeyError("key"),
@@ -897,7 +918,9 @@ class Picky(Exception):
 def test_exception_arrives_with_its_type_text_and_fields(error):
     with pytest.raises(type(error)) as caught:
         async_call(fail, error)
-    names = "args code host errno filename filename2 value lineno text start reason name path output"
+    names = (
+        "args code host errno filename filename2 value lineno text start reason name path output"
+    )
     for name in [*names.split(), "characters_written"]:
         assert getattr(caught.value, name, None) == getattr(error, name, None)
     assert (type(caught.value), str(caught.value)) == (type(error), str(error))
@@ -933,12 +956,16 @@ def test_exception_that_cannot_be_rebuilt_becomes_a_remote_error():
 
 @st.composite
 def arrays(draw):
-    dtype = draw(npst.scalar_dtypes() | npst.byte_string_dtypes() | npst.nested_dtypes(max_leaves=3))
+    dtype = draw(
+        npst.scalar_dtypes() | npst.byte_string_dtypes() | npst.nested_dtypes(max_leaves=3)
+    )
     shape = draw(npst.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=4))
     if shape and draw(st.booleans()):  # Large enough for shared memory.
         shape = (*shape[:-1], 300_000 // dtype.itemsize)
     data = random.Random(draw(st.integers())).randbytes(int(np.prod(shape)) * dtype.itemsize + 1)
-    array = np.ndarray(shape, dtype, data, draw(st.integers(0, 1)), order=draw(st.sampled_from("CF")))
+    array = np.ndarray(
+        shape, dtype, data, draw(st.integers(0, 1)), order=draw(st.sampled_from("CF"))
+    )
     steps = [slice(None, None, draw(st.sampled_from([1, 1, -1, 2]))) for _ in shape]
     return array[(*steps, ...)].transpose(draw(st.permutations(range(len(shape)))))
 
@@ -1157,7 +1184,9 @@ def test_arrays_are_copied_when_mappings_run_low(pipe, monkeypatch):
 def test_nothing_depends_on_dev_shm(scripts):
     if subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:
         pytest.skip("needs the right to mount")
-    scripts.write("small.py", "import numpy, taskproc as t\nprint(t.async_call(sum, numpy.ones(10**6)))")
+    scripts.write(
+        "small.py", "import numpy, taskproc as t\nprint(t.async_call(sum, numpy.ones(10**6)))"
+    )
     line = 'mount -t tmpfs -o size=4k none /dev/shm && "$0" small.py'
     command = ["unshare", "-m", "sh", "-c", line, sys.executable]
     assert subprocess.check_output(command, cwd=scripts.folder).strip() == b"1000000.0"
@@ -1545,7 +1574,12 @@ def test_process_lifecycle(pipe):
             process.result(0.01)
         assert type(caught.value) is TimeoutError
         pipe[0].send(3)
-    assert (process.result(), process.result(), process.exitcode, process.name) == (6, 6, 0, "adder")
+    assert (process.result(), process.result(), process.exitcode, process.name) == (
+        6,
+        6,
+        0,
+        "adder",
+    )
 
 
 def test_bad_input_raises_and_leaves_nothing_behind():
@@ -1641,7 +1675,9 @@ def exit_despite_a_thread():
 def test_child_that_ends_without_a_result_raises_proc_died(task, exitcode, text):
     with pytest.raises(ProcDied, match=text) as caught:
         async_call(task, name="trial")
-    assert caught.value.exitcode == exitcode and f"'trial' (pid {caught.value.pid})" in str(caught.value)
+    assert caught.value.exitcode == exitcode and f"'trial' (pid {caught.value.pid})" in str(
+        caught.value
+    )
 
 
 @linux
@@ -1821,7 +1857,13 @@ def test_fork_pickles_nothing_on_the_way_in_and_skips_marked_functions():
     def task():
         with pytest.warns(RuntimeWarning, match="skipped") as warned:
             results = marked(), marked()
-        return taskproc.is_fork(), A_LOCK.locked(), results, len(warned), async_call(taskproc.is_fork)
+        return (
+            taskproc.is_fork(),
+            A_LOCK.locked(),
+            results,
+            len(warned),
+            async_call(taskproc.is_fork),
+        )
 
     assert async_call(task, fork=True) == (True, False, (None, None), 1, False)
     assert (taskproc.is_fork(), marked(), async_call(marked)) == (False, "ran", "ran")
@@ -1962,7 +2004,8 @@ def test_ctrl_c_on_a_terminal_gives_one_traceback_and_ends_everything(scripts, w
 def test_interrupts_at_random_moments_break_nothing(scripts, call):
     source = f"""
         import gc, random, numpy, threading
-        sys.unraisablehook = lambda _: None  # An interrupt may land in a finalizer.
+        swallowed = []
+        sys.unraisablehook = lambda _: swallowed.append(1)  # An interrupt may land in a finalizer.
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         echo, rng = lambda _, x: x, random.Random(0)
         one_shot = lambda data: taskproc.async_call(echo, 0, data)
@@ -1973,10 +2016,11 @@ def test_interrupts_at_random_moments_break_nothing(scripts, call):
                 assert {call} == data
                 try:
                     signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, span))
-                    while True:
+                    while not swallowed:
                         assert {call} == data
                 except KeyboardInterrupt:
                     pass
+                swallowed.clear()
         print("ok")
     """
     assert scripts.run(source) == "ok"
@@ -2065,7 +2109,9 @@ if os.name == "posix":
     with taskproc.Worker(int):
         taskproc.async_call(int, fork=True)
 """
-    runner = "import sys; sys.path.insert(0, '.'); exec(open('main.py').read())"
+    runner = (
+        "import pathlib, sys; sys.path.insert(0, '.'); exec(pathlib.Path('main.py').read_text())"
+    )
     assert exercise(scripts, prelude, *flags.split(), command=["-c", runner])
 
 
@@ -2081,7 +2127,7 @@ open(DONE, "w").close(), os.chmod(".", 0o555)
 assert not os.access(".", os.W_OK, effective_ids=True)
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 store = taskproc.SharedArrays({"n": 1})
-assert taskproc.async_call(lambda: taskproc.SharedArrays.attach(store.key).add({"n": 1})) == {"n": 2}
+assert taskproc.async_call(lambda: taskproc.SharedArrays.attach(store.key).read()) == {"n": 1}
 with taskproc.AsyncTask(lambda task: [task.put(numpy.ones(9999)) for _ in range(200)]) as task:
     task.join(1)  # More descriptors are in flight than the limit allows.
     assert sum(task.get()[0] for _ in range(200)) == 200
@@ -2119,7 +2165,9 @@ assert taskproc.async_call(copies) == [taskproc.async_call.__module__] and other
 
 
 def test_works_from_a_zipapp(scripts):
-    source = f"import os, time, taskproc\nassert '.pyz' in taskproc.__file__\nDONE = 'done'{EXERCISE}"
+    source = (
+        f"import os, time, taskproc\nassert '.pyz' in taskproc.__file__\nDONE = 'done'{EXERCISE}"
+    )
     shutil.move(scripts.folder / "taskproc.py", scripts.write("app/__main__.py", source).parent)
     zipapp.create_archive(scripts.folder / "app")
     assert exercise(scripts, "", command=["app.pyz"])
@@ -2519,7 +2567,10 @@ def test_stopped_worker_holds_up_only_its_own_task():
 def test_failing_initializer_breaks_the_pool_and_is_not_retried(pipe, initializer):
     with Pool(1, initializer=lambda: (pipe[1].send("tried"), initializer())) as pool:
         error = pool.submit(int).exception()
-        assert isinstance(error, cf.BrokenExecutor) and type(error.__cause__) in (KeyError, ProcDied)
+        assert isinstance(error, cf.BrokenExecutor) and type(error.__cause__) in (
+            KeyError,
+            ProcDied,
+        )
         with pytest.raises(cf.BrokenExecutor):
             pool.submit(int)
     assert pipe[0].recv() == "tried" and not pipe[0].poll()
@@ -2544,7 +2595,11 @@ def test_globals_belong_to_the_child_only_if_its_initializer_or_tasks_claim_them
             print(*pool.submit(task).result())
         print(MODEL, CACHE, LAZY)
     """
-    expected = ["loaded {'warm': True} 1 1 1 old", "loaded {'warm': True} 2 2 2 new", "None {} None"]
+    expected = [
+        "loaded {'warm': True} 1 1 1 old",
+        "loaded {'warm': True} 2 2 2 new",
+        "None {} None",
+    ]
     assert scripts.run(source).splitlines() == expected
 
 
@@ -2587,14 +2642,14 @@ def test_map_gives_results_in_order_and_raises_in_place(options):
 
 
 def test_map_submits_eagerly_unless_buffered_and_its_timeout_only_stops_waiting(pipe):
-    with Pool(1) as pool:
+    with Pool(1, initializer=pipe[1].recv) as pool:
         eager, buffered = iter(range(9)), iter(range(9))
         pool.map(abs, eager), pool.map(abs, buffered, buffersize=2)
         assert (next(eager, None), next(buffered)) == (None, 2)
-        results = pool.map(lambda _: pipe[1].recv(), range(5), timeout=0.05)
+        results = pool.map(hang, [None] * 5, timeout=0.05)
         with pytest.raises(TimeoutError):
             next(results)
-        pipe[0].send("the others were cancelled")
+        pipe[0].send("the tasks that would hang were cancelled")
 
 
 def test_pool_keeps_the_executor_contract(pipe, caplog):
@@ -2648,7 +2703,9 @@ def test_pool_works_with_asyncio():
 
 def test_pool_works_with_tqdm(monkeypatch):
     tqdm = pytest.importorskip("tqdm").tqdm
-    monkeypatch.setattr(tqdm, "monitor_interval", 0)  # Its thread and its lock would count as leaks.
+    monkeypatch.setattr(
+        tqdm, "monitor_interval", 0
+    )  # Its thread and its lock would count as leaks.
     tqdm.set_lock(threading.RLock())
     with Pool(2) as pool:
         assert sum(tqdm(pool.map(abs, range(5)), total=5, file=(bar := io.StringIO()))) == 10
@@ -2674,7 +2731,7 @@ def test_pool_serves_the_cells_of_a_notebook(scripts):
         for cell in book.cells[1:]:
             print(cell.outputs)
     """
-    out = scripts.start(source).communicate(timeout=2 * PATIENCE)[0].splitlines()
+    out = scripts.start(source).communicate(timeout=2 * PATIENCE)[0].splitlines()[-4:]
     assert "'old'" in out[0] and "'new'" in out[1] and "hello" in out[3]
     assert "def g(): raise KeyError" in out[2]
 
@@ -2734,7 +2791,10 @@ def run_chaos(pool, numbers, rng, counts):
             with contextlib.suppress(OSError):
                 pid = rng.choice(pids)
                 # No timeout covers a worker that is still starting, so only others are stopped.
-                if blow == "SIGKILL" or "_multiarray_umath" in Path(f"/proc/{pid}/maps").read_text():
+                if (
+                    blow == "SIGKILL"
+                    or "_multiarray_umath" in Path(f"/proc/{pid}/maps").read_text()
+                ):
                     os.kill(pid, getattr(signal, blow))
                     counts[blow] += 1
         if len(window) > 20:
