@@ -278,18 +278,22 @@ class _ForkHook:
         self.lock = threading.RLock()
         self._before: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
         self._in_copy: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._installed = _WINDOWS
+        self.private: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._installed = False
 
     def add(self, obj: _T, method: str, *, before: bool = False) -> _T:
         """Call the method in each forked copy, or else before each fork, while `obj` lives."""
         with self.lock:
-            if sys.platform != "win32" and not self._installed:
-                os.register_at_fork(
-                    before=self._prepare, after_in_parent=self._resume, after_in_child=self._renew
-                )
-                self._installed = True
+            self.install()
             (self._before if before else self._in_copy)[obj] = method
         return obj
+
+    def install(self) -> None:
+        if sys.platform != "win32" and not self._installed:
+            os.register_at_fork(
+                before=self._prepare, after_in_parent=self._resume, after_in_child=self._renew
+            )
+            self._installed = True
 
     def _prepare(self) -> None:
         self.lock.acquire()
@@ -304,6 +308,8 @@ class _ForkHook:
         self._resume()
         for obj, method in list(self._in_copy.items()):
             getattr(obj, method)()
+        for file in list(self.private):
+            file.close()
 
 
 _forks = _ForkHook()
@@ -311,7 +317,10 @@ _forks = _ForkHook()
 
 def _private(file: _T) -> _T:
     """Have forked copies of this process close `file`."""
-    return _forks.add(file, "close")
+    with _forks.lock:
+        _forks.install()
+        _forks.private.add(file)
+    return file
 
 
 def _above_streams(fd: int) -> int:
@@ -350,7 +359,7 @@ class _File:
 class _Socket(socket.socket):
     """A non-blocking stream socket that closes quietly when dropped."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: Any) -> None:
         super().__init__(fileno=_above_streams(fd))
         self.setblocking(False)  # Also undoes socket.setdefaulttimeout().
 
@@ -466,7 +475,7 @@ class _Watch:
             if sys.platform == "linux" and "epoll" in _linux:
                 with select.epoll() as epoll:
                     self._epoll = select.epoll.fromfd(fcntl.fcntl(epoll, fcntl.F_DUPFD_CLOEXEC, 3))
-                _forks.add(self, "close")
+                _private(self)
         self._modes: dict[int, str] = {}
         self.set(self._bell.fileno(), "read")
 
@@ -591,7 +600,7 @@ class _Mapping:
         self.address = _libc("mmap", 0, size, read_write, flags, file.fileno(), 0)
         type(self).count += 1
 
-    def bytes(self) -> memoryview:
+    def head(self) -> memoryview:
         """Return a view of the first 8 bytes, which must not outlive the mapping."""
         return memoryview(self._word.from_address(self.address)).cast("B")
 
@@ -721,7 +730,8 @@ class _BaseProcess:
 
     def began(self) -> int:
         """Return the number of the last call that the child began, or 0."""
-        mark = _pread(self.scratch.fileno(), 8, 0)
+        with self._lock:
+            mark = _pread(fd, 8, 0) if (fd := self.scratch.fileno()) >= 0 else b""
         return 0 if any(mark[:1]) else int.from_bytes(mark)  # Boot data starts with no zero.
 
     def new_stacks(self) -> str:
@@ -784,7 +794,7 @@ def _follow_lifeline(lifeline: _Socket, scratch: _File) -> None:
             os._exit(1)
 
 
-def _tie_to_parent(lifeline: _Socket, scratch: _File) -> None:
+def _tie_to_parent(control: _Socket, lifeline: _Socket, scratch: _File) -> None:
     """In a new child: report stacks, die with the parent, and undo inherited signal settings."""
     os.lseek(scratch.fileno(), max(8, os.fstat(scratch.fileno()).st_size), os.SEEK_SET)
     nothing = _File(os.open(os.devnull, os.O_RDONLY))
@@ -792,7 +802,8 @@ def _tie_to_parent(lifeline: _Socket, scratch: _File) -> None:
     faulthandler.enable(scratch)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     if sys.platform != "win32":
-        os.set_inheritable(_private(lifeline).fileno(), False)
+        for sock in control, _private(lifeline):
+            os.set_inheritable(sock.fileno(), False)
         for number in signal.SIGTERM, signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
         faulthandler.register(signal.SIGURG, scratch)  # It is ignored until now, so never fatal.
@@ -850,9 +861,9 @@ if sys.platform != "win32":
             """Fork, and end the copy with the status that `main(lifeline, scratch)` returns."""
             import warnings
 
-            with self._starting(), warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)  # It is about our threads.
-                self.pid = os.fork()
+            with self._starting():
+                with warnings.catch_warnings(action="ignore"):  # Python warns about our threads.
+                    self.pid = os.fork()
                 if not self.pid:
                     self._run_forked(main)
 
@@ -956,10 +967,10 @@ else:
         os.lseek(fd, 0, os.SEEK_END)
         return count
 
-    def _tcp(shared: Any = None) -> Any:
+    def _tcp(source: Any = None) -> Any:
         """Return a socket: new, or from a handle, or from the result of `share`."""
-        sock = _Socket(socket.socket(socket.AF_INET, socket.SOCK_STREAM, 0, shared).detach())
-        sock.setblocking(not isinstance(shared, bytes))  # The mode is common to all who share it.
+        sock = _Socket(source)
+        sock.setblocking(not isinstance(source, bytes))  # The mode is common to all who share it.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         return sock
 
@@ -1102,8 +1113,8 @@ else:
 # ==== Pickling ====================================================================================
 #
 # What the receiver cannot import is made as an empty shell and then filled by a list of steps,
-# which lets it refer to itself. Stored pickles name the `_rebuild_*` and `_fill_*` functions,
-# `_prime_class`, `_finish_class` and `_first`: they must keep their names and arguments.
+# which lets it refer to itself. Stored pickles name `_helper` and the `_rebuild_*` and `_fill_*`
+# functions, so those must keep their names and arguments.
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
@@ -1176,51 +1187,46 @@ class Pickler(pickle.Pickler):
         if kind is _Step:
             self._trail = self._trail if obj.trail is None else obj.trail
             return obj.call
-        if kind is types.BuiltinFunctionType:
+        if obj is _helper or (kind is types.BuiltinFunctionType and obj.__module__):
             return NotImplemented
+        if kind is types.FunctionType and obj in _HELPERS:
+            return _helper, (obj.__name__,)
         if self._reducers is None:
-            self._reducers, self._stand_ins = {}, {}
+            self._reducers, self._stand_ins = _EXACT_REDUCERS.copy(), {}
+            _own_name()
         self._last = obj
         try:
             reducer = self._reducers[kind]
         except KeyError:
-            reducer = self._reducers[kind] = _EXACT_REDUCERS.get(kind) or self._choose(kind)
+            reducer = self._reducers[kind] = self._choose(kind)
         return NotImplemented if reducer is None else reducer(self, obj)
 
     def _choose(self, kind: type) -> _Reducer | None:
         if kind in getattr(self, "dispatch_table", copyreg.dispatch_table):
             return None
-        if issubclass(kind, type):
-            return _reduce_class
-        if "enum" in sys.modules and issubclass(kind, sys.modules["enum"].Enum):
-            return None if _findable(kind) else _reduce_member
-        if kind in map(type, _streams().values()):
+        if hasattr(kind, "flush") and kind in map(type, _streams().values()):
             return _reduce_stream
-        for base in kind.__mro__:
-            module = str(base.__module__)
-            if reducer := _REDUCERS.get((module, base.__name__)):
-                return reducer
-            if module != "builtins" and {"__reduce__", "__reduce_ex__"} & vars(base).keys():
-                return None
-        return _reduce_sentinel if kind.__module__ in ("dataclasses", "functools") else None
+        # Other classes may be short-lived, and the cache would keep them.
+        lasting = kind.__module__ in sys.stdlib_module_names or kind.__module__ == "numpy"
+        return _reducer_for(kind) if lasting else _reducer_for.__wrapped__(kind)
 
     def _stand_in(self, obj: object, make: Callable[[Any, Any], _T]) -> _T:
         """Return the one step that makes `obj`'s shell, however often it is asked for."""
-        if id(obj) not in self._stand_ins:
-            self._stand_ins[id(obj)] = obj, make(self, obj)
-        stand_in: _T = self._stand_ins[id(obj)][1]
-        return stand_in
+        if (entry := self._stand_ins.get(id(obj))) is None:
+            entry = self._stand_ins[id(obj)] = obj, make(self, obj)
+        return entry[1]  # type: ignore[no-any-return]
 
     def _step(self, label: str, func: Callable[..., Any], *args: Any) -> _Step:
         step = _Step(func, *args)
         step.trail = (*self._trail, label)
         return step
 
-    def _filled(self, shell: _Step, steps: list[Any]) -> tuple[Any, ...]:
-        """Return the reduction that makes `shell` and then takes the steps."""
-        last = _Step(_first, None)
-        last.trail = self._trail
-        return (*shell.call, [*steps, last], None, None, _first)
+    def _filled(self, call: Any, steps: list[Any], attrs: Any = None, last: Any = None) -> Any:
+        """Return the reduction that makes a shell, takes the steps, and sets the attributes."""
+        if steps:
+            steps.append(last := last or _Step(_rebuild_same, None))
+            last.trail = self._trail
+        return (*call, (steps, attrs), None, None, _fill_shell)
 
     def _reduce_values(self, array: _Array) -> Any:
         layout = _layout(array)
@@ -1257,8 +1263,18 @@ def loads(data: ReadableBuffer) -> Any:
         raise pickle.UnpicklingError("the pickle data was truncated") from error
 
 
-def _first(value: _T, *_: object) -> _T:
+def _helper(name: str) -> Any:
+    """Find a rebuild function. Naming each to `pickle` would cost an import on both sides."""
+    return globals()[name]
+
+
+def _rebuild_same(value: _T) -> _T:
     return value
+
+
+def _fill_shell(obj: object, state: tuple[object, dict[str, Any] | None]) -> None:
+    if state[1]:
+        _fill_attributes(obj, state[1])
 
 
 def _is_plain(value: Any) -> bool:
@@ -1312,7 +1328,7 @@ def _importable(name: str) -> bool:
     if module is None or name == "__main__":
         return False
     attrs = getattr(module, "__dict__", {})
-    if attrs.get("_BYTECODE") is _BYTECODE:
+    if name.partition(".")[0] in sys.stdlib_module_names or attrs.get("_BYTECODE") is _BYTECODE:
         return True
     try:
         folder = os.getcwd() if "" in sys.path else ""
@@ -1326,7 +1342,7 @@ def _finders_have(name: str, file: str | None, *_search_path: str) -> bool:
     package = name.rpartition(".")[0]
     if package and not _importable(package):
         return False
-    if name in sys.stdlib_module_names or (package and file is None):
+    if package and file is None:
         return True  # Extensions make submodules that no finder knows.
     path = getattr(sys.modules[package], "__path__", []) if package else None
     for finder in sys.meta_path:
@@ -1335,21 +1351,24 @@ def _finders_have(name: str, file: str | None, *_search_path: str) -> bool:
                 if not (file and spec.origin and spec.has_location):
                     return True
                 return os.path.realpath(spec.origin) == os.path.realpath(file)
-    # A package may put a module of another name among its own, as `os` does with `os.path`.
+    # A package may put a module of another name among its own.
     return bool(package) and sys.modules[name].__name__ != name
 
 
 def _findable(obj: Any) -> bool:
     """Tell whether the child gets `obj` by importing its module and looking up its name."""
     module = getattr(obj, "__module__", None)
-    if module == __name__:
-        module = _own_name()
-    if not isinstance(module, str) or not _importable(module):
+    if module == "__main__" or not isinstance(module, str):
         return False
-    found: Any = sys.modules[module]
+    found: Any = sys.modules.get(module)
     for part in (getattr(obj, "__qualname__", None) or obj.__name__).split("."):
         found = getattr(found, part, None)
-    return found is obj
+    return found is obj and _importable(module)
+
+
+def _variables_of(obj: Any) -> dict[str, Any]:
+    """Return the globals of the module in which `obj` says it was made."""
+    return getattr(sys.modules.get(obj.__module__), "__dict__", {})
 
 
 def _rebuild_import(name: str) -> types.ModuleType:
@@ -1390,7 +1409,7 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
     if variables is globals():
         return _Step(_rebuild_import, _own_name())
     name = str(variables.get("__name__"))
-    for known in getattr(variables.get("__spec__"), "name", name), name:
+    for known in {getattr(variables.get("__spec__"), "name", name), name} - {"__main__"}:
         if getattr(sys.modules.get(known), "__dict__", None) is variables and _importable(known):
             return _Step(_rebuild_import, known)
     listed = getattr(sys.modules.get(name), "__dict__", None) is variables
@@ -1434,14 +1453,19 @@ def _global_steps(
     func, (key, *_) = shell.call
     if func is _rebuild_import or (key[0] == pickler._home and key[3]):
         return []
-    values = {name: variables[name] for name in names if name in variables}
-    plain = {name: values.pop(name) for name in list(values) if _is_plain(values[name])}
-    steps = [_Step(_fill_globals, shell, plain)] if plain else []
-    # Instances come last: loading one may run code that needs the others.
-    for name in sorted(values, key=lambda name: not _is_definition(values[name])):
-        label = f"the global {name!r} of {owner}"
-        steps.append(pickler._step(label, _fill_globals, shell, {name: values[name]}))
-    return steps
+    plain: dict[str, Any] = {}
+    early: list[_Step] = []
+    late: list[_Step] = []
+    for name in names:
+        if _is_plain(value := variables.get(name, _MISSING)):
+            plain[name] = value
+        elif value is not _MISSING:
+            # Instances come last: loading one may run code that needs the others.
+            step = pickler._step(
+                f"the global {name!r} of {owner}", _fill_globals, shell, {name: value}
+            )
+            (early if _is_definition(value) else late).append(step)
+    return [_Step(_fill_globals, shell, plain), *early, *late] if plain else early + late
 
 
 def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
@@ -1459,8 +1483,12 @@ def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
     if _importable(module.__name__) and sys.modules[module.__name__] is module:
         return _rebuild_import, (module.__name__,)
     variables = vars(module)
-    names = [name for name in variables if not name.startswith("__") or name == "__all__"]
-    shell = _Step(_first, pickler._stand_in(variables, _namespace_shell))
+    names = [
+        name
+        for name in variables
+        if name not in ("__builtins__", "__loader__", "__spec__", "__path__", _LEDGER)
+    ]
+    shell = _rebuild_same, (pickler._stand_in(variables, _namespace_shell),)
     return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
 
 
@@ -1478,6 +1506,8 @@ def _submodules(values: Iterable[object], attributes: frozenset[str]) -> Iterato
 def _annotation_names(annotations: Iterable[Any], variables: Mapping[str, Any]) -> Iterator[str]:
     """Yield the globals that string annotations name, as far as they hold types or modules."""
     for annotation in annotations:
+        if type(annotation) is type:
+            continue
         text = getattr(annotation, "__forward_arg__", annotation)
         if isinstance(text, str):
             for name in "".join(c if c.isalnum() or c == "_" else " " for c in text).split():
@@ -1532,18 +1562,22 @@ def _cell_shell(pickler: Pickler, cell: types.CellType) -> _Step:
 def _cell_steps(pickler: Pickler, cell: types.CellType, label: str) -> list[_Step]:
     shell = pickler._stand_in(cell, _cell_shell)
     try:
-        return [pickler._step(label, setattr, shell, "cell_contents", cell.cell_contents)]
+        return [pickler._step(label, _fill_cell, shell, cell.cell_contents)]
     except ValueError:  # It is empty.
         return []
 
 
 def _reduce_cell(pickler: Pickler, cell: types.CellType) -> Any:
-    shell = _Step(_first, pickler._stand_in(cell, _cell_shell))
+    shell = _rebuild_same, (pickler._stand_in(cell, _cell_shell),)
     return pickler._filled(shell, _cell_steps(pickler, cell, "a cell"))
 
 
 def _rebuild_cell(*contents: object) -> types.CellType:
     return types.CellType(*contents)
+
+
+def _fill_cell(cell: types.CellType, contents: object) -> None:
+    cell.cell_contents = contents
 
 
 def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
@@ -1552,50 +1586,68 @@ def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
     if "__classdict__" in code.co_freevars:  # Lazy annotations see the class body through it.
         cells[code.co_freevars.index("__classdict__")] = _Step(_rebuild_cell, {})
     namespace = pickler._stand_in(func.__globals__, _namespace_shell)
-    return _Step(_rebuild_function, code, namespace, func.__name__, tuple(cells))
+    return _Step(
+        _rebuild_function, code, namespace, (func.__name__, func.__qualname__), tuple(cells)
+    )
 
 
 def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
-    if func.__globals__ is globals() and globals().get(func.__name__) is func:
-        _own_name()
-        return NotImplemented
-    if _findable(func):
+    if id(func) not in pickler._stand_ins and _findable(func):
         return NotImplemented
     shell, variables = pickler._stand_in(func, _function_shell), func.__globals__
     owner, (used, names) = f"{func.__qualname__}()", _names_used(func.__code__)
-    attrs = _function_attributes(func)
-    lazy = getattr(attrs.get("__annotate__"), "__code__", None)
-    annotations = lazy.co_consts if lazy else attrs.get("__annotations__", {}).values()
-    used += tuple(_annotation_names(annotations, variables))
-    if variables.get(func.__name__) is func:
-        used += (func.__name__,)
-    steps: list[Any] = _global_steps(pickler, variables, used, owner)
-    values = [*map(variables.get, used), *(func.__defaults__ or ())]
-    for index, name in enumerate(func.__code__.co_freevars):
-        cell = (func.__closure__ or ())[index]
-        if name == "__classdict__":
+    attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
+    annotations: Iterable[Any] = ()
+    if lazy := getattr(func, "__annotate__", None):  # Evaluating it could fail; it goes as code.
+        attrs["__annotate__"], annotations = (
+            lazy,
+            getattr(lazy, "__code__", _helper.__code__).co_consts,
+        )
+    elif func.__annotations__:
+        attrs["__annotations__"], annotations = func.__annotations__, func.__annotations__.values()
+    used += _own_global(func, variables)
+    if annotations:
+        used += tuple(_annotation_names(annotations, variables))
+    steps: list[Any] = _global_steps(pickler, variables, used, owner) if used else []
+    reachable = [*map(variables.get, used), *(func.__defaults__ or ())]
+    if func.__closure__:
+        steps += _closure_steps(pickler, func, owner)
+        reachable += gc.get_referents(*func.__closure__)
+    if reachable:
+        steps += _submodules(reachable, names)
+    for name in "__defaults__", "__kwdefaults__", "__dict__", "__type_params__":
+        if value := getattr(func, name, None):
+            if _is_plain(value):
+                attrs[name] = value
+            else:
+                steps.append(
+                    pickler._step(f"the {name} of {owner}", _fill_attributes, shell, {name: value})
+                )
+    return pickler._filled((_rebuild_same, (shell,)), steps, attrs)
+
+
+def _own_global(obj: Any, variables: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return `obj`'s name if it is a global: under it, plain pickle finds `obj` in a child."""
+    name = obj.__name__
+    return (name,) if variables.get(name) is obj else ()
+
+
+def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> list[_Step]:
+    steps = []
+    for index, cell in enumerate(func.__closure__ or ()):
+        if (name := func.__code__.co_freevars[index]) == "__classdict__":
+            names, own = _names_used(func.__code__)[1], pickler._stand_in(func, _function_shell)
             body = {key: value for key, value in cell.cell_contents.items() if key in names}
-            steps.append(_Step(setattr, shell.call[1][3][index], "cell_contents", body))
+            steps.append(_Step(_fill_cell, own.call[1][-1][index], body))
         else:
             steps += _cell_steps(pickler, cell, f"the closure variable {name!r} of {owner}")
-            values += gc.get_referents(cell)
-    steps += _submodules(values, names)
-    steps.append(
-        pickler._step(f"a default or attribute of {owner}", _fill_attributes, shell, attrs)
-    )
-    return pickler._filled(_Step(_first, shell), steps)
+    return steps
 
 
-def _function_attributes(func: types.FunctionType) -> dict[str, Any]:
-    lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail, so it travels as code.
-    optional = "__defaults__", "__kwdefaults__", "__dict__", "__type_params__"
-    optional += ("__annotate__" if lazy else "__annotations__",)  # type: ignore[assignment]
-    attrs = {name: value for name in optional if (value := getattr(func, name, None))}
-    return {name: getattr(func, name) for name in ("__module__", "__qualname__", "__doc__")} | attrs
-
-
-def _rebuild_function(code: types.CodeType, module: Any, name: str, cells: Any) -> Any:
-    return types.FunctionType(code, vars(module), name, None, cells)
+def _rebuild_function(code: types.CodeType, module: Any, names: Any, cells: Any) -> Any:
+    func = types.FunctionType(code, vars(module), None, None, cells)
+    func.__name__, func.__qualname__ = names
+    return func
 
 
 def _fill_attributes(obj: object, attrs: dict[str, Any]) -> None:
@@ -1603,9 +1655,14 @@ def _fill_attributes(obj: object, attrs: dict[str, Any]) -> None:
         setattr(obj, name, value)
 
 
-def _reduce_method(pickler: Pickler, method: types.MethodType) -> Any:
+def _reduce_method(pickler: Pickler, method: Any) -> Any:
     obj, name = method.__self__, getattr(method, "__name__", "")
     owner = obj if isinstance(obj, type) else type(obj)
+    # A copy of `random.randint` would take the generator along, and repeat its numbers.
+    if _variables_of(owner).get(name) is method and _importable(owner.__module__):
+        return _rebuild_constant, (owner.__module__, name)
+    if type(method) is types.BuiltinFunctionType:
+        return NotImplemented
     if _findable(owner):
         found = getattr(owner, name, None)
         if getattr(found, "__func__", found) is method.__func__:
@@ -1683,57 +1740,75 @@ def _identify_classes() -> None:
 
 
 def _reduce_class(pickler: Pickler, cls: type) -> Any:
+    if cls.__flags__ & 1 << 8:  # It is immutable, so it was written in C.
+        if cls.__module__ == "builtins":  # Quicker than pickle's import, and finds `function` too.
+            return _reduce_constant(cls, "types" if id(cls) in _constants("types") else "builtins")
+        return NotImplemented
     if _findable(cls):
         return NotImplemented
-    heap_type, immutable = 1 << 9, 1 << 8
-    if not cls.__flags__ & heap_type or cls.__flags__ & immutable:  # It was written in C.
-        names = [name for name, value in vars(types).items() if value is cls and name[0] != "_"]
-        return (getattr, (types, names[0])) if names else NotImplemented
-    body = {name: value for name, value in vars(cls).items() if not _comes_with(cls, name, value)}
+    if _importable(cls.__module__):  # A factory may have made it, under some other name.
+        for name, value in list(_variables_of(cls).items()):
+            if value is cls:
+                return _rebuild_constant, (cls.__module__, name)
+    body = _class_body(cls)
     blank = dict.fromkeys(body) | {"__qualname__": cls.__qualname__, "__module__": cls.__module__}
     if "__slots__" in body:
         blank["__slots__"] = body["__slots__"]
     token = _Identity.token_of(cls)
-    shell = _Step(
-        _rebuild_once, token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank
-    )
+    shell = _rebuild_once, (token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank)
     steps = _class_steps(pickler, cls, body)
-    if variables := getattr(sys.modules.get(cls.__module__), "__dict__", None):
+    if variables := _variables_of(cls):
         annotations = body.get("__annotations__")
         used = list(_annotation_names(getattr(annotations, "values", tuple)(), variables))
-        used += [cls.__name__] * (variables.get(cls.__name__) is cls)
+        used += _own_global(cls, variables)
         steps += _global_steps(pickler, variables, used, cls.__qualname__)
-    virtual = [ref() for ref in _abc._get_dump(cls)[0]] if "_abc_impl" in vars(cls) else []
-    steps.append(_Step(_finish_class, cls, [kind for kind in virtual if kind is not None]))
-    return pickler._filled(shell, steps)
+    return pickler._filled(shell, steps, last=_Step(_fill_class_last, cls, _registrations(cls)))
 
 
-def _comes_with(cls: type, name: str, value: Any) -> bool:
-    """Tell whether making the class makes this attribute too."""
-    if type(value) in (types.MemberDescriptorType, types.GetSetDescriptorType):
-        return value.__objclass__ is cls or name in ("__dict__", "__weakref__")
-    return name in ("_abc_impl", "__slotnames__")
+def _registrations(cls: type) -> list[tuple[type, type]]:
+    """Return the (ABC, subclass) pairs of `register` calls on `cls`, or for it on standard ABCs."""
+    abcs = [cls] if "_abc_impl" in vars(cls) else []
+    if weakref.getweakrefcount(cls) > 2:  # Its base and we hold one each; a registry holds more.
+        for name in {"_collections_abc", "numbers"} & sys.modules.keys():
+            abcs += filter(lambda x: hasattr(x, "_abc_impl"), vars(sys.modules[name]).values())
+    pairs = [(base, ref()) for base in abcs for ref in _abc._get_dump(base)[0]]
+    return [(base, sub) for base, sub in pairs if sub is cls or (base is cls and sub is not None)]
+
+
+def _class_body(cls: type) -> dict[str, Any]:
+    """Return the attributes of a class, less those that come with making it."""
+    body = vars(cls).copy()
+    for name in "_abc_impl", "__slotnames__", "__dict__", "__weakref__", "__classdictcell__":
+        if not isinstance(body.get(name), property):
+            body.pop(name, None)
+    slot = types.MemberDescriptorType
+    return {k: v for k, v in body.items() if type(v) is not slot or v.__objclass__ is not cls}
 
 
 def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Step]:
     """Return the steps that fill a class, in the order that lets its instances load soonest."""
-
-    def urgency(name: str) -> tuple[bool, ...]:  # `cls[T]` needs `__parameters__`.
-        return name != "__parameters__", not _is_definition(body[name]), not name.startswith("__")
-
-    plain = {name: value for name, value in body.items() if _is_plain(value)}
-    # A method's globals may hold an instance, whose loading calls other methods.
-    early = {}
+    plain, shells, hooks, methods = {}, {}, {}, {}
+    special, descriptors, data = list[_Step](), list[_Step](), list[_Step]()
     for name, value in body.items():
         func = value.__func__ if type(value) is staticmethod else value
         if type(func) is types.FunctionType and not _findable(func):
+            # A method's globals may hold an instance, whose loading calls other methods.
             shell = pickler._stand_in(func, _function_shell)
-            early[name] = shell if func is value else _Step(staticmethod, shell)
-    steps = [_Step(_fill_class, cls, plain), _Step(_prime_class, cls, early)]
-    for name in sorted((name for name in body if name not in plain), key=urgency):
-        label = f"the attribute {name!r} of {cls.__qualname__}"
-        steps.append(pickler._step(label, _fill_class, cls, {name: body[name]}))
-    return steps
+            shells[name] = shell if func is value else _Step(staticmethod, shell)
+            if name in ("__new__", "__setstate__", "__hash__", "__eq__"):
+                hooks[name] = value
+            else:
+                methods[name] = value
+        elif _is_plain(value):
+            plain[name] = value
+        else:
+            label = f"the attribute {name!r} of {cls.__qualname__}"
+            step = pickler._step(label, _fill_class, cls, {name: value})
+            group = special if name[:2] == "__" else descriptors if _is_definition(value) else data
+            group.insert(0 if name == "__parameters__" else len(group), step)  # `cls[T]` needs it.
+    last = pickler._step(f"the class {cls.__qualname__}", _fill_class, cls, hooks | methods)
+    first = _Step(_fill_class_early, cls, plain, shells)
+    return [first, *special, *(hooks.values() if descriptors else ()), *descriptors, last, *data]
 
 
 class _ClassCatcher:
@@ -1762,7 +1837,8 @@ def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[s
     return cls
 
 
-def _prime_class(cls: type, shells: dict[str, Any]) -> None:
+def _fill_class_early(cls: type, plain: dict[str, Any], shells: dict[str, Any]) -> None:
+    _fill_class(cls, plain)
     if not _Identity.by_id[id(cls)].complete:
         _fill_class(cls, {name: shell for name, shell in shells.items() if not vars(cls)[name]})
 
@@ -1780,10 +1856,10 @@ def _fill_class(cls: type, attrs: dict[str, Any]) -> None:
                 assign(cls, name, value)
 
 
-def _finish_class(cls: type, virtual_subclasses: list[type]) -> None:
+def _fill_class_last(cls: type, registrations: list[tuple[type, type]]) -> None:
     if _Identity.accepts_changes(cls):
-        for subclass in virtual_subclasses:
-            _abc._abc_register(cls, subclass)
+        for base, subclass in registrations:
+            _abc._abc_register(base, subclass)
         _Identity.by_id[id(cls)].complete = True
 
 
@@ -1811,6 +1887,14 @@ def _fill_member(member: Any, attrs: dict[str, Any]) -> None:
         vars(member).update(attrs)
 
 
+def _lazy(obj: object, name: str, fallback: object) -> Any:
+    """Evaluate a lazy attribute, which may name what exists only for type checkers."""
+    try:
+        return getattr(obj, name, fallback)
+    except NameError:
+        return fallback
+
+
 def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
     """Reduce a type variable or NewType, which `pickle` would look up by name."""
     if id(obj) in pickler._stand_ins:  # It is a parameter of an alias, which makes its own.
@@ -1818,13 +1902,13 @@ def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
     if _findable(obj):
         return NotImplemented
     args = (obj.__supertype__,) if hasattr(obj, "__supertype__") else ()
-    args += getattr(obj, "__constraints__", ())
+    args += _lazy(obj, "__constraints__", ())
     flags = "bound", "covariant", "contravariant", "infer_variance"
-    options = {flag: value for flag in flags if (value := getattr(obj, f"__{flag}__", None))}
+    options = {flag: value for flag in flags if (value := _lazy(obj, f"__{flag}__", None))}
     if options.get("bound") is type(None):  # How a ParamSpec says that it has none.
         del options["bound"]
     if hasattr(obj, "has_default") and obj.has_default():
-        options["default"] = obj.__default__
+        options["default"] = _lazy(obj, "__default__", object)
     make = functools.partial(obj.__class__, obj.__name__, *args, **options)
     return _rebuild_once, (_Identity.token_of(obj), _rebuild_typing_name, make, obj.__module__)
 
@@ -1846,7 +1930,9 @@ def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
     for index, param in enumerate(alias.__type_params__):
         own = _Step(getattr, shell, "__type_params__")
         pickler._stand_ins[id(param)] = param, _Step(tuple.__getitem__, own, index)
-    return pickler._filled(_Step(_first, shell), [_Step(list.append, box, alias.__value__)])
+    return pickler._filled(
+        (_rebuild_same, (shell,)), [_Step(list.append, box, _lazy(alias, "__value__", object))]
+    )
 
 
 def _rebuild_alias(module: str, name: str, params: list[str], box: list[Any]) -> Any:
@@ -1878,7 +1964,7 @@ def _reduce_exception(pickler: Pickler, error: Any) -> Any:
                 with contextlib.suppress(AttributeError):
                     if (value := field.__get__(error)) is not None or not built_in:
                         fields.append((field, portable(value)))
-    if error.__class__.__getstate__ is not object.__getstate__:
+    if isinstance(error.__getstate__, types.MethodType):
         state = error.__getstate__()
     else:
         state = {name: portable(value) for name, value in vars(error).items()}
@@ -1894,10 +1980,10 @@ def _fill_exception(error: Any, parts: tuple[list[tuple[Any, Any]], Any]) -> Non
     fields, state = parts
     for field, value in fields:
         field.__set__(error, value)
-    if type(error).__setstate__ is BaseException.__setstate__:
-        vars(error).update(state or {})
-    else:
+    if isinstance(error.__setstate__, types.MethodType):
         error.__setstate__(state)
+    else:
+        vars(error).update(state or {})
 
 
 def _reduce_array(pickler: Pickler, array: _Array) -> Any:
@@ -1943,12 +2029,15 @@ def _fill_state(obj: object, state: Any) -> None:
 
 def _reduce_descriptor(pickler: Pickler, obj: Any) -> Any:
     state: Any = object.__getstate__(obj)
+    base: Any
     args: tuple[Any, ...]
     if isinstance(obj, property):
         base, args = property, (obj.fget, obj.fset, obj.fdel, obj.__doc__)
     elif isinstance(obj, functools.cached_property):
-        base, args = functools.cached_property, (obj.func,)  # type: ignore[assignment]
+        base, args = functools.cached_property, (obj.func,)
         state = {name: value for name, value in state.items() if name != "lock"}
+    elif isinstance(obj, functools.partialmethod):
+        base, args = functools.partialmethod, (obj.func,)
     else:
         base, args = _native(type(obj), "__new__").__self__, (obj.__func__,)
     return _rebuild_descriptor, (type(obj), base, *args), state
@@ -1986,20 +2075,56 @@ def _streams() -> dict[str, object]:
 
 def _reduce_stream(pickler: Pickler, stream: object) -> Any:
     names = [name for name, value in _streams().items() if value is stream]
-    return (getattr, (sys, names[0])) if names else NotImplemented
+    return (_rebuild_constant, ("sys", names[0])) if names else NotImplemented
+
+
+# An `object()` is there to be compared by identity, and takes no weak reference.
+_markers: dict[str, object] = {}
+_marker_tokens: dict[object, str] = {}
+
+
+def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
+    named = type(marker) is not object
+    if named and _findable(marker):
+        return NotImplemented
+    token = _marker_tokens.setdefault(marker, os.urandom(16).hex())
+    _markers[token] = marker
+    return _rebuild_marker, (token, type(marker), (marker.__name__,) if named else ())
+
+
+def _rebuild_marker(token: str, kind: type, args: tuple[Any, ...]) -> object:
+    marker = _markers.setdefault(token, kind(*args))
+    _marker_tokens[marker] = token
+    return marker
 
 
 def _reduce_sentinel(pickler: Pickler, obj: object) -> Any:
-    """Reduce a marker such as `dataclasses.MISSING`, whose module compares it by identity."""
-    module = sys.modules[type(obj).__module__]
-    names = [name for name, value in vars(module).items() if value is obj]
-    return (getattr, (module, names[0])) if names else NotImplemented
+    """Reduce an object such as `dataclasses.MISSING` or `os.environ`, of which there is one."""
+    return _reduce_constant(obj, type(obj).__module__)
+
+
+def _reduce_constant(obj: object, module: str) -> Any:
+    name = _constants(module).get(id(obj))
+    if name is None or getattr(sys.modules[module], name, None) is not obj:
+        return NotImplemented
+    return _rebuild_constant, (module, name)
+
+
+@functools.cache
+def _constants(module: str) -> dict[int, str]:
+    return {id(value): name for name, value in reversed(vars(sys.modules[module]).items())}
+
+
+def _rebuild_constant(module: str, name: str) -> Any:
+    return getattr(_rebuild_import(module), name)
 
 
 _EXACT_REDUCERS: dict[type, _Reducer] = {
     type: _reduce_class,
     types.FunctionType: _reduce_function,
     types.MethodType: _reduce_method,
+    types.BuiltinFunctionType: _reduce_method,
+    object: _reduce_marker,
     types.CodeType: _reduce_code,
     types.CellType: _reduce_cell,
     types.GetSetDescriptorType: lambda _, field: (
@@ -2011,6 +2136,7 @@ _EXACT_REDUCERS: dict[type, _Reducer] = {
     struct.Struct: lambda _, layout: (struct.Struct, (layout.format,)),
     weakref.ref: _reduce_weak_ref,
     weakref.WeakMethod: _reduce_weak_ref,
+    weakref.ProxyType: lambda _, proxy: (weakref.proxy, (proxy.__repr__.__self__,)),
 }
 
 
@@ -2022,6 +2148,8 @@ def _rebuild_field(cls: type, name: str) -> Any:
 _REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("builtins", "BaseException"): _reduce_exception,
     ("builtins", "module"): _reduce_module,
+    ("builtins", "lazy_import"): lambda _, lazy: (_rebuild_same, (lazy.resolve(),)),
+    ("builtins", "sentinel"): _reduce_marker,
     ("builtins", "property"): _reduce_descriptor,
     ("builtins", "classmethod"): _reduce_descriptor,
     ("builtins", "staticmethod"): _reduce_descriptor,
@@ -2029,6 +2157,7 @@ _REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("builtins", "dict_values"): lambda _, view: (dict.values, (dict(enumerate(view)),)),
     ("builtins", "dict_items"): lambda _, view: (dict.items, (dict(view),)),
     ("functools", "cached_property"): _reduce_descriptor,
+    ("functools", "partialmethod"): _reduce_descriptor,
     ("functools", "_lru_cache_wrapper"): _reduce_lru_cache,
     ("weakref", "WeakKeyDictionary"): _reduce_weak_dict,
     ("weakref", "WeakValueDictionary"): _reduce_weak_dict,
@@ -2041,6 +2170,24 @@ _REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("annotationlib", "ForwardRef"): _reduce_forward_ref,
     ("numpy", "ndarray"): _reduce_array,
 }
+
+
+@functools.lru_cache(maxsize=256)
+def _reducer_for(kind: type) -> _Reducer | None:
+    if issubclass(kind, type):
+        return _reduce_class
+    if "enum" in sys.modules and issubclass(kind, sys.modules["enum"].Enum):
+        return None if _findable(kind) else _reduce_member
+    for base in kind.__mro__[:-1]:
+        module = str(base.__module__)
+        if reducer := _REDUCERS.get((module, base.__name__)):
+            return reducer
+        if module != "builtins" and ("__reduce__" in vars(base) or "__reduce_ex__" in vars(base)):
+            return None
+    return _reduce_sentinel if kind.__module__ in ("dataclasses", "functools", "os") else None
+
+
+_HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild_", "_fill_"))}
 
 
 # ==== Shared memory ===============================================================================
@@ -2178,10 +2325,15 @@ def is_shared(array: object) -> bool:
 
 # A large ordinary array travels in a carrier: memory that the sender fills, lends and uses again.
 # Its first bytes say whether the receiver still uses it, and whether the sender has let it go.
-_IN_USE, _DROPPED, _CARGO = 0, 1, 4096
+_CARGO = 4096
 
 
-class _Carrier:
+class _Flagged:
+    IN_USE, DROPPED = 0, 1  # Not globals, which are gone when finalizers run at exit.
+    flags: memoryview
+
+
+class _Carrier(_Flagged):
     """The sender's side of a carrier."""
 
     _pid = 0
@@ -2189,8 +2341,8 @@ class _Carrier:
     def __init__(self, file: _File, capacity: int) -> None:
         self.file, self.capacity, self.age = file, capacity, 0
         self._mapping: _Mapping | None = None
-        self._head = _Mapping(file, _CARGO)
-        self.flags, self._fresh = self._head.bytes(), True
+        self._page = _Mapping(file, _CARGO)
+        self.flags, self._fresh = self._page.head(), True
         self._pid = os.getpid()
 
     def fill(self, cargo: list[tuple[int, _Array]]) -> None:
@@ -2209,9 +2361,9 @@ class _Carrier:
 
     def __del__(self, _getpid: Any = os.getpid, _truncate: Any = os.ftruncate) -> None:
         if self._pid == _getpid():
-            self.flags[1] = True
-            if not self.flags[0]:  # The receiver's mapping would keep the pages alive.
-                _truncate(self.file.fileno(), 2)
+            self.flags[self.DROPPED] = True
+            if not self.flags[self.IN_USE]:  # The receiver's mapping would keep the pages alive.
+                _truncate(self.file.fileno(), len(self.flags))
 
 
 class _Spares:
@@ -2246,7 +2398,7 @@ class _Spares:
     def _take(self, size: int) -> _Carrier | None:
         with self._lock:
             fitting = (c for c in reversed(self.carriers) if size <= c.capacity <= 2 * size)
-            if carrier := next((c for c in fitting if not c.flags[_IN_USE]), None):
+            if carrier := next((c for c in fitting if not c.flags[c.IN_USE]), None):
                 self.carriers.remove(carrier)
             else:
                 capacity = _aligned(size, 1 << (size.bit_length() - 4))  # Suits similar sizes too.
@@ -2255,17 +2407,17 @@ class _Spares:
                     return None
                 carrier = _Carrier(file, capacity)
                 _forks.add(self, "clear")
-            carrier.flags[_IN_USE], carrier.age = True, 0
+            carrier.flags[carrier.IN_USE], carrier.age = True, 0
             self.carriers = [*self.carriers, carrier][-self._limit :]
             return carrier
 
 
-class _Berth:
+class _Berth(_Flagged):
     """The receiver's side of a carrier. It is mapped once, and holds no descriptor."""
 
     def __init__(self, file: _File, size: int) -> None:
         self.mapping = _Mapping(file, size)
-        self.flags = self.mapping.bytes()
+        self.flags = self.mapping.head()
         self.private_twin: _Mapping | None = _Mapping(file, size, private=True)
 
 
@@ -2280,7 +2432,7 @@ class _Berths(dict[object, _Berth]):
         with _forks.lock, contextlib.suppress(OSError):
             berth = self.pop(identity, None)
             for rank, (key, idle) in enumerate(reversed(list(self.items()))):
-                if idle.flags[_DROPPED] or rank >= 8:
+                if idle.flags[idle.DROPPED] or rank >= 8:
                     self.pop(key, None)
             if berth is not None and berth.private_twin is not None:
                 return numpy.asarray(_Loan(berth, self, identity))
@@ -2289,7 +2441,7 @@ class _Berths(dict[object, _Berth]):
         copy = numpy.empty(size, "u1")
         for start in range(0, size, 1 << 20):
             copy.data[start : start + (1 << 20)] = _pread(file.fileno(), 1 << 20, start)
-        _write_at(file, b"\0", _IN_USE)
+        _write_at(file, b"\0", _Flagged.IN_USE)
         return copy
 
 
@@ -2309,9 +2461,9 @@ class _Loan:
 
     def __del__(self) -> None:
         berth, home = self._berth, self._home()
-        if home is not None and berth.private_twin and not berth.flags[1]:
+        if home is not None and berth.private_twin and not berth.flags[berth.DROPPED]:
             home[self._identity] = berth
-        berth.flags[0] = False
+        berth.flags[berth.IN_USE] = False
 
 
 class _Parcel:
@@ -2353,7 +2505,10 @@ def _attached(index: int) -> _File:
 def _rebuild_cargo(offset: int, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
     import numpy
 
-    return numpy.ndarray(shape, dtype, _loading.message.parcel.cargo(), offset, order=order)
+    cargo = _loading.message.parcel.cargo()
+    array: _Array = numpy.ndarray(shape, dtype, cargo, offset, order=order)
+    # Whoever keeps a small array is not to keep a large carrier with it.
+    return array.copy(order) if array.nbytes < min(cargo.nbytes // 8, 1 << 20) else array
 
 
 class _MessagePickler(Pickler):
@@ -2408,6 +2563,9 @@ class _Outgoing:
 
     def __init__(self, parts: Sequence[Any], files: Sequence[_File] = ()) -> None:
         self.parts, self.files = parts, files
+
+    def size(self) -> int:
+        return sum(map(len, self.parts)) + -(-len(self.files) // _FILES_PER_BATCH)
 
     def write(self, sock: _Socket, counts: list[int]) -> bool:
         """Send what the socket takes, noting it in `counts`. Return whether all is out."""
@@ -2573,7 +2731,7 @@ class Connection(_Attachable):
                     self._wait(_NEVER, write=True)
             except BaseException as error:
                 self._explain(error)
-                if sum(counts):  # The peer must not wait for the rest, or take the next for it.
+                if 0 < sum(counts) < frame.size():  # The peer must not wait for the rest.
                     self._socket.hang_up()
                     self.close()
                 raise
@@ -2677,8 +2835,10 @@ class _Side:
         taken = False
         try:
             line[me] = [0, 1] if write else [1, 0]
-            alone = len(line) == 1 and type(self) is _Side
-            taken = alone or self._await(me, (None if blocking else 0) if timeout < 0 else timeout)
+            if len(line) == 1 and type(self) is _Side:
+                taken = True
+            else:
+                taken = self._await(me, timeout if timeout >= 0 else None if blocking else 0)
         finally:
             if not taken:
                 self._give_up(me, 0)
@@ -2727,6 +2887,7 @@ class _SharedSide(_Side):
     """
 
     __slots__ = ("_gate", "_segment")
+    _held: dict[object, None] = {}  # Dropping a held lock must not release it.
 
     def __init__(self, segment: _Segment, index: int, write: bool) -> None:
         self._segment, self._gate, self._write = segment, 2 * index, write
@@ -2755,6 +2916,7 @@ class _SharedSide(_Side):
                 locks.set("free", gate)
         with locks.mutex:
             locks.holders.setdefault(gate, set()).add(me)
+            self._held[segment, gate] = None
         passed = not self._write or locks.set(mode, gate, 1, deadline)
         return passed and locks.set(mode, gate + 1, 1, deadline)
 
@@ -2770,6 +2932,7 @@ class _SharedSide(_Side):
                         holders.discard(me)
                         if not holders:
                             locks.set("free", gate, 2)
+                            self._held.pop((self._segment, gate), None)
         finally:
             super()._give_up(me, reads_left)
 
@@ -2814,14 +2977,17 @@ class _Slot:
         self.readlock = _SharedSide(segment, index, write=False)
         self.writelock = _SharedSide(segment, index, write=True)
 
-    def checked(self, value: ArrayLike) -> _Array:
+    def checked(self, value: ArrayLike, *, delta: bool = False) -> _Array:
         import numpy
 
         array = numpy.asarray(value)
         if array.shape != self.stored.shape:
             raise ValueError(f"{self.name!r} has shape {self.stored.shape}, not {array.shape}")
-        both_integers = array.dtype.kind in "iu" and self.dtype.kind in "iu"
-        if not both_integers and not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
+        if array.dtype != self.dtype and array.dtype.kind in "iu" and self.dtype.kind in "iu":
+            given, array = array, array.astype(self.dtype)  # Mixed signs would add as floats.
+            if not delta and (array != given).any():
+                raise ValueError(f"{self.name!r} has dtype {self.dtype}; a value is out of range")
+        if not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{self.name!r} has dtype {self.dtype}, and cannot hold {array.dtype}")
         return array
 
@@ -2922,7 +3088,7 @@ class SharedArrays:
     def add(self, deltas: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Add to the given arrays, and return the sums."""
         values = {}
-        for slot, delta in self._checked(deltas):
+        for slot, delta in self._checked(deltas, delta=True):
             with slot.writelock:
                 slot.store(delta, add=True)
                 values[slot.name] = slot.load()
@@ -2944,8 +3110,9 @@ class SharedArrays:
             raise KeyError(f"this store has no array named {name!r}")
         return self._slots[name]
 
-    def _checked(self, arrays: Mapping[str, ArrayLike]) -> list[tuple[_Slot, _Array]]:
-        return [(self._slot(name), self._slot(name).checked(arrays[name])) for name in arrays]
+    def _checked(self, arrays: Mapping[str, ArrayLike], *, delta: bool = False) -> list[Any]:
+        slots = map(self._slot, arrays)
+        return [(slot, slot.checked(arrays[slot.name], delta=delta)) for slot in slots]
 
     def __repr__(self) -> str:
         return f"<SharedArrays of {len(self._slots)} arrays, key={self._key!r}>"
@@ -3091,7 +3258,7 @@ def _answer_all(conn: Connection, scratch: _File) -> None:
 def _serve(conn: Connection, lifeline: _Socket, scratch: _File) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
     _Here.parent, _Here.ties = _private(conn), (lifeline, scratch)
-    _tie_to_parent(lifeline, scratch)
+    _tie_to_parent(conn._socket, lifeline, scratch)
     status, me = 0, os.getpid()
     try:
         _answer_all(conn, scratch)
@@ -3133,12 +3300,12 @@ class _Request:
     upcalls: list[_Incoming] | None = None  # While a thread waits for us and would run them.
     value: Any = None
     error: BaseException | None = None
-    done = retried = False
+    done = False
+    retries = 0
     vital = False  # Its failure ends the crew.
 
-    def __init__(self, message: _Outgoing, number: int, name: str, timeout: float | None) -> None:
-        self.message: _Outgoing | None = message
-        self.number, self.name, self.timeout = number, name, timeout
+    def __init__(self, message: _Outgoing | None, number: int, name: str, timeout: float | None):
+        self.message, self.number, self.name, self.timeout = message, number, name, timeout
         self.counts: list[int] = []
 
     def decode(self) -> None:
@@ -3166,8 +3333,10 @@ class _Child:
     served = 0
     time_limit = kill_time = _NEVER
     leaving = False  # It gets no more requests.
+    dismissed = False  # We told it so, in good order.
     silent = False  # Its connection has ended.
     cancelled = False  # The user asked for its end.
+    interrupted = False  # We sent SIGINT, and the user's grace counts.
     verdict: BaseException | None = None  # Why we killed it.
     declared: int | None = None  # The status with which it said it would exit.
 
@@ -3222,21 +3391,23 @@ class _Child:
         self.conn._take()
 
     def expect_exit(self, grace: float) -> None:
-        if not (self.leaving or self.cancelled):
+        if not (self.leaving or self.interrupted):
             self.kill_time = _deadline(grace)
         self.leaving = True
 
     def dismiss(self, grace: float) -> None:
         """Tell an idle child that no more requests will come."""
+        self.dismissed = True
         self.expect_exit(grace)
         self.conn._socket.hang_up(socket.SHUT_WR)
         self.process.resume()
 
     def cancel(self, kill_time: float) -> None:
-        if not (self.cancelled or self.leaving):
+        if not (self.interrupted or self.leaving):
             self.process.interrupt()
             self.process.resume()
-        self.cancelled, self.kill_time = True, min(self.kill_time, kill_time)
+        self.cancelled = self.interrupted = True
+        self.kill_time = min(self.kill_time, kill_time)
 
     def kill(self, verdict: BaseException | None = None) -> None:
         self.leaving, self.verdict = True, self.verdict or verdict
@@ -3244,11 +3415,20 @@ class _Child:
         self.process.kill()
 
     def time_out(self, request: _Request) -> None:
-        self.process.resume()
-        stack = self.process.stack()
-        where = f". It was here:\n{stack.rstrip()}" if stack else ""
-        message = f"{self._label()} was killed after its timeout of {request.timeout} s{where}"
-        self.kill(ProcTimeout(message, self.process.pid, stack))
+        """Kill the child once it has shown its stack. A thread waits for that, and not the crew."""
+
+        def show_and_kill() -> None:
+            self.process.resume()
+            if stack := self.process.began() and self.process.stack():
+                text = f"{message}. It was here:\n{stack.rstrip()}"
+                self.verdict = ProcTimeout(text, self.process.pid, stack)
+            self.process.kill()
+
+        message = f"{self._label()} was killed after its timeout of {request.timeout} s"
+        self.verdict, self.time_limit = ProcTimeout(message, self.process.pid), _NEVER
+        self.leaving, self.kill_time = True, min(self.kill_time, _deadline(2 * _GRACE))
+        with contextlib.suppress(RuntimeError):  # With no thread to be had, `kill_time` does it.
+            threading.Thread(target=show_and_kill, daemon=True).start()
 
     def death(self) -> ProcDied:
         """Describe how the child ended."""
@@ -3294,6 +3474,7 @@ class _Crew:
     running: set[_Crew] = set()
     is_pool = False  # A pool may send a request again, and finishes its work at our exit.
     exit_grace = 5.0  # A stray thread in a dismissed child must not hang us.
+    calls_report_death = True  # So a death between calls is no error for `with` to raise.
     failure: _Failure | None = None
     closing = ended = foreign = False
     cancel_time = _alarm = _NEVER
@@ -3304,6 +3485,7 @@ class _Crew:
         self.queue: deque[_Request] = deque()
         self.children: list[_Child] = []
         self._finished: deque[_Request] = deque()  # They have outcomes, not yet published.
+        self._glancing: set[_Request] = set()  # The same, in the hands of their callers.
         self._path = list(sys.path)
         self._owner = threading.Lock()  # Taken by whoever is to clean up.
 
@@ -3376,6 +3558,7 @@ class _Crew:
                 self.wait(lambda: request.done or upcalls)
                 while upcalls:
                     self._serve_upcall(upcalls.pop(0))
+            request.decode()
             if request.error is not None:
                 raise request.error
             return request.value
@@ -3402,15 +3585,20 @@ class _Crew:
                 # Descriptors would not survive a second decoding after an interrupt.
                 if frame and frame.kind == _VALUE and not frame.file_count and not child.verdict:
                     mine = True
+                    self._glancing.add(request)
                     self._take_reply(child, request, frame)
                 self._watch_child(child)
             if mine:
                 self._settle(request)
-            if (arrived and not mine) or child.leaving:
+                self._glancing.discard(request)
+                self.waiters.ring()
+            if (arrived and not mine) or child.leaving or self.closing:
                 self._watch.wake()
         except BaseException:
             if mine and child.request is not request and not request.done:
                 self._finished.append(request)
+            if mine:
+                self._glancing.discard(request)
             self._watch.wake()
             raise
 
@@ -3463,8 +3651,9 @@ class _Crew:
             raise self.failure.take()
 
     def is_idle(self) -> bool:
-        busy = any(child.request and not child.request.vital for child in list(self.children))
-        return self.ended or not (self.queue or busy or self._finished)
+        with self.lock:
+            busy = any(child.request and not child.request.vital for child in self.children)
+            return self.ended or not (self.queue or busy or self._finished or self._glancing)
 
     def drop_queue(self) -> None:
         with self.lock:
@@ -3482,7 +3671,7 @@ class _Crew:
 
     def _dispatch(self) -> bool:
         """Give queued requests to idle children. Return False if the thread has to follow up."""
-        if self._finished or self.cancel_time < _NEVER:  # An outcome may yet end the crew.
+        if self.cancel_time < _NEVER or self._finished:  # An outcome may yet end the crew.
             return False
         seen_to = True
         for child in self.children:
@@ -3512,7 +3701,8 @@ class _Crew:
 
     def _settle(self, request: _Request) -> None:
         if not request.done:
-            request.decode()
+            if request.upcalls is None:  # Else its caller decodes: it may hold an import lock.
+                request.decode()
             self._on_outcome(request)
             request.publish()
 
@@ -3577,7 +3767,7 @@ class _Crew:
                     if alarm < self._alarm or self._alarm <= now:
                         self._alarm = alarm
                     self.waiters.ring()
-                    return bool(self.children or self.queue) or not self.closing
+                    return bool(self.children or self.queue or self._glancing) or not self.closing
 
     def _tend(self, child: _Child, ready: dict[int, int], now: float) -> None:
         exit_fd = child.process.exit_fd
@@ -3609,10 +3799,8 @@ class _Crew:
         child.conn._take()
 
     def _bury(self, child: _Child) -> None:
-        if child.request is not None or child.cancelled or not self.closing:
+        if not child.dismissed or child.cancelled:
             child.process.sweep()
-            self._on_death(child)
-        elif self.queue:
             self._on_death(child)
         self._watch.remove(child.fd)
         self._watch.remove(child.process.exit_fd)
@@ -3621,12 +3809,13 @@ class _Crew:
 
     def _plan(self) -> float:
         """Hand out work, dismiss whom we no longer need, and return when to look again."""
+        closing = self.closing  # Read first, or `_on_turn` could miss what the loop below sees.
         self._dispatch()
         alarm = self._on_turn()
         for child in self.children:
             if self.cancel_time < _NEVER:
                 child.cancel(self.cancel_time)
-            if self.closing and not (self.queue or child.request or child.leaving):
+            if closing and not (self.queue or child.request or child.leaving):
                 child.dismiss(self.exit_grace)
             self._watch_child(child)
             if child.process.exit_fd is None:
@@ -3685,10 +3874,12 @@ class _Crew:
 
     def _on_death(self, child: _Child) -> None:
         death, request = child.death(), child.request
-        if child.cancelled and request is not None:
+        if request is not None and child.cancelled:
             request.vital = False  # Its end is no news.
-        elif not child.cancelled and not (request and request.vital):
-            self._fail(death, seen=True)
+        elif not child.cancelled and not (
+            request.vital if request else self.closing and not self.queue
+        ):
+            self._fail(death, seen=self.calls_report_death)
         self._end_request(child, child.verdict or death)
 
 
@@ -4074,18 +4265,25 @@ def _future_class() -> Any:
     from concurrent.futures import Future, InvalidStateError
 
     class TaskFuture(Future["Any"]):
-        """A future whose `result()` reads a quick reply itself."""
+        """A future whose waiter reads a quick reply itself."""
 
         _crew: _Crew | None = None
         _request: _Request | None = None
 
+        def exception(self, timeout: float | None = None) -> BaseException | None:
+            self._glance(timeout)
+            return super().exception(timeout)
+
         def result(self, timeout: float | None = None) -> Any:
-            if self._crew and (request := self._request) and timeout != 0:
-                self._crew.glance(request)
+            self._glance(timeout)
             try:
                 return super().result(timeout)
             finally:
-                self = request = None  # type: ignore[assignment]  # The traceback holds this frame.
+                del self  # An exception's traceback would hold the future that holds it.
+
+        def _glance(self, timeout: float | None) -> None:
+            if self._crew and (request := self._request) and timeout != 0:
+                self._crew.glance(request)
 
         def _begin(self) -> bool:
             """Mark the future as running, unless it was cancelled. May be repeated."""
@@ -4329,6 +4527,8 @@ def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) ->
 class _BackgroundCrew(_Crew):
     """A crew that keeps its results in order, and may make a call whenever it has been idle."""
 
+    calls_report_death = False
+
     def __init__(self, name: str, exec_empty: bool) -> None:
         super().__init__(name)
         self.results: deque[Any] = deque()
@@ -4476,7 +4676,7 @@ class _PoolCrew(_Crew):
     _proven = False  # Some child has come through the greeting.
     _lost_in_a_row = 0
 
-    def __init__(self, size: int, env_for: Callable[[int], _Env | None], tasks_each: float) -> None:
+    def __init__(self, size: int, env_for: Any, tasks_each: float) -> None:
         super().__init__("Pool", spares=size + 3)
         self._size, self._env_for, self._tasks_each = size, env_for, tasks_each
 
@@ -4485,7 +4685,7 @@ class _PoolCrew(_Crew):
             if (child := request.child) and child.request is request:
                 child.kill(error)
                 child.request = None
-            elif request in self.queue:  # It was waiting for a second try.
+            elif request in self.queue:  # It was waiting for another try.
                 self.queue.remove(request)
             else:
                 return False
@@ -4520,15 +4720,15 @@ class _PoolCrew(_Crew):
         index = min(set(range(self._size)) - {child.index for child in self.children})
         share = str(max(1, _usable_cpus() // self._size))
         caps = {name: share for name in _THREAD_VARIABLES.split() if name not in os.environ}
-        env = {**caps, **_check_env(self._env_for(index))}
+        env = self._env_for(index) if callable(self._env_for) else self._env_for
         with contextlib.ExitStack() as undo:
             child = undo.enter_context(contextlib.closing(_Child("pool worker", index)))
-            child.start(env)
+            child.start({**caps, **_check_env(env)})
             self.children.append(child)
             undo.pop_all()
-        child.request = request = object.__new__(_Request)
-        vars(request).update(vars(self.greeting), counts=[], name=child.name, vital=True)
-        child.write(request)
+        child.request = _Request(self.greeting.message, self.greeting.number, child.name, None)
+        child.request.vital = True
+        child.write(child.request)
 
     def _break(self, cause: BaseException) -> None:
         from concurrent.futures import BrokenExecutor
@@ -4556,10 +4756,10 @@ class _PoolCrew(_Crew):
                 self._break(error)
             elif self._lost_in_a_row >= 10:
                 self._fail_next(error)
-        elif began or child.verdict or child.cancelled or request.retried:
+        elif began or child.verdict or child.cancelled or request.retries > self._size:
             self._end_request(child, CancelledError() if child.cancelled else error)
         else:  # It was dead or stopped before it read the task, which has not run at all.
-            request.retried, request.child, request.counts = True, None, []
+            request.retries, request.child, request.counts = request.retries + 1, None, []
             self.queue.appendleft(request)
 
     def _end(self) -> None:
@@ -4593,11 +4793,10 @@ class Pool(_Handle, Executor):
         _check_seconds("task_timeout", task_timeout)
         if initializer is not None:
             _check_callable("the initializer", initializer)
-        if not callable(env_update):
-            env_update = functools.partial(_first, _check_env(env_update))
+        env_for = env_update if callable(env_update) else _check_env(env_update)
         self._max_workers = int(max_workers or _usable_cpus())  # Dask reads this attribute.
         self._timeout = task_timeout
-        crew = _PoolCrew(self._max_workers, env_update, max_tasks_per_child or _NEVER)
+        crew = _PoolCrew(self._max_workers, env_for, max_tasks_per_child or _NEVER)
         crew.greeting = crew.request(_KEEP, (_initialize, (initializer, tuple(initargs)), {}))
         crew.start(None, {})
         self._crew = crew
@@ -4675,12 +4874,12 @@ def _map_results(
                 # Waking for each quick result would take the GIL from the thread that gets them.
                 with contextlib.suppress(Exception):
                     futures[64].exception(min(0.002, _left(deadline)))
-            result = [
-                futures[0].result(None if deadline == _NEVER else deadline - time.monotonic())
-            ]
-            futures.popleft()
+            futures[0].exception(None if deadline == _NEVER else deadline - time.monotonic())
             futures.extend(itertools.islice(unsent, 1))
-            yield from result.pop() if chunked else [result.pop()]
+            if chunked:
+                yield from futures.popleft().result()
+            else:
+                yield futures.popleft().result()
     finally:
         while futures:
             futures.pop().cancel()

@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import collections
+import collections.abc
 import concurrent.futures as cf
 import contextlib
 import ctypes
@@ -535,7 +536,8 @@ def test_type_parameters_and_aliases_travel(scripts):
         type Pair[T] = tuple[T, T]
         class Node[T: Node, *Rest, **P]:
             def join(self, other: "Node[T]") -> T: ...
-        def first[K](items: list[K], tree: Tree) -> K: return items[0]
+        type Unknown[U: Undefined] = Undefined
+        def first[K: Undefined](items: list[K], tree: Tree | Unknown) -> K: return items[0]
         def probe():
             (t,) = Pair.__type_params__
             names = [p.__name__ for p in Node.__type_params__ + first.__type_params__]
@@ -561,6 +563,16 @@ def test_lazy_annotations_stay_lazy(scripts):
         def halve(bill: Undefined): return bill.amount / 2
         probe = lambda: (Shape.__annotations__, Shape.grow.__annotations__, halve(Bill(8)))
         print(taskproc.async_call(probe) == ({"sides": int}, {"by": float, "return": None}, 4))
+    """
+    assert scripts.run(source) == "True"
+
+
+@needs(3, 15)
+def test_lazy_imports_and_named_sentinels_travel(scripts):
+    source = """
+        lazy import json
+        NOTHING = sentinel("NOTHING")
+        print(taskproc.async_call(lambda: (json.dumps(1), NOTHING)) == ("1", NOTHING))
     """
     assert scripts.run(source) == "True"
 
@@ -713,6 +725,11 @@ def test_abstract_classes_stay_abstract_and_keep_registered_subclasses():
         @abc.abstractmethod
         def area(self): ...
 
+    @collections.abc.Sequence.register
+    class Row: ...
+
+    assert async_call(isinstance, Row(), collections.abc.Sequence)
+    assert async_call(isinstance, {}, collections.abc.Mapping)
     Shape.register(int)
     assert async_call(lambda: (inspect.isabstract(Shape), isinstance(1, Shape))) == (True, True)
 
@@ -784,6 +801,26 @@ def test_class_and_its_instances_may_refer_to_each_other(task):
     assert async_call(task) == 40
 
 
+def test_instances_among_the_globals_load_after_what_their_hooks_need(scripts):
+    source = """
+        import dataclasses
+        class Key:
+            def __init__(self, n): self.n = n
+            def __reduce__(self): return Key, (self.n,)
+            def name(self): return NAMES[self]
+            parts = property(lambda self: (self.n,))
+            def __hash__(self): return hash(self.parts)
+            def __eq__(self, other): return self.parts == other.parts
+        @dataclasses.dataclass(frozen=True, slots=True)
+        class Point:
+            x: int
+            def offset(self): return self.x - ORIGIN.x
+        NAMES, ORIGIN = {Key(1): "one", Key(2): "two"}, Point(1)
+        print(*taskproc.async_call(lambda: (Key(1).name(), Point(3).offset())))
+    """
+    assert scripts.run(source) == "one 2"
+
+
 def test_class_made_in_a_child_is_freed_with_its_last_instance():
     made = weakref.ref(type(async_call(lambda: type("Made", (), {"f": lambda self: 1})())))
     gc.collect()
@@ -814,6 +851,24 @@ def test_code_modules_and_hand_bound_methods_travel():
     holder.add = types.MethodType(lambda self, n: self.base + n, holder)
     code = compile("6 * 7", "<text>", "eval")
     assert async_call(lambda: (holder.add(2), eval(code), os.path)) == (7, 42, os.path)
+
+
+def test_a_librarys_own_objects_go_by_reference(library):
+    module = library("Boom = (lambda: type('Other', (Exception,), {}))()")
+
+    def probe(uniform, randint, rand, environ, boom):
+        ours = random.random, random.randint, np.random.rand, os.environ, module.Boom
+        return all(map(operator.is_, (uniform, randint, rand, environ, boom), ours))
+
+    assert async_call(probe, random.random, random.randint, np.random.rand, os.environ, module.Boom)
+
+
+UNSET = object()
+
+
+def test_bare_object_keeps_its_identity():
+    with Pool(1, initializer=lambda: UNSET) as pool:
+        assert pool.submit(lambda value=UNSET: value is UNSET and value).result() is UNSET
 
 
 def test_loggers_and_streams_become_the_childs_own():
@@ -868,7 +923,7 @@ def test_pickler_respects_a_dispatch_table():
 
 
 def test_helpers_that_stored_pickles_name_keep_their_names_and_arguments():
-    prefixes = "_rebuild_", "_fill_", "_prime_", "_finish_", "_first"
+    prefixes = "_helper", "_rebuild_", "_fill_"
     helpers = {name: f for name, f in vars(taskproc).items() if name.startswith(prefixes)}
     found = {name: len(inspect.signature(func).parameters) for name, func in helpers.items()}
     assert found.items() >= STORED_HELPERS.items()
@@ -910,6 +965,7 @@ class Picky(Exception):
         UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid"),
         ImportError("no", name="thing", path="/there"),
         KeyError("key"),
+        AttributeError("no such", name="thing", obj=A_LOCK),
         subprocess.CalledProcessError(2, ["ls"], b"out"),
         asyncio.CancelledError("inside"),
     ],
@@ -924,6 +980,7 @@ def test_exception_arrives_with_its_type_text_and_fields(error):
     for name in [*names.split(), "characters_written"]:
         assert getattr(caught.value, name, None) == getattr(error, name, None)
     assert (type(caught.value), str(caught.value)) == (type(error), str(error))
+    assert vars(caught.value) == vars(error)
 
 
 def test_exception_keeps_notes_and_groups_and_describes_what_cannot_travel():
@@ -1082,6 +1139,15 @@ def test_kept_arrays_are_never_overwritten_and_hold_no_descriptor(pipe):
     assert len(os.listdir("/dev/fd")) <= before + 4
     pipe[0].close()
     assert all((array == index).all() for index, array in enumerate(kept))
+
+
+@linux
+def test_small_array_does_not_keep_the_large_one_that_came_with_it(pipe):
+    before, kept = memory("RssShmem"), []
+    for _ in range(8):
+        pipe[0].send((np.ones(MIB), np.ones(10_000)))
+        kept.append(pipe[1].recv()[1])
+    assert memory("RssShmem") - before < 3 * 8 * MIB
 
 
 @linux
@@ -1453,6 +1519,16 @@ def test_lock_that_arrives_again_is_the_same_lock_and_a_fork_does_not_hold_it():
         assert async_call(can_take, lock.readlock, fork=True) is False
 
 
+@posix
+def test_lock_stays_held_when_its_holder_drops_it():
+    lock = taskproc.SharedReadWriteLock()
+    with Worker(int) as worker:
+        worker.call(lambda _, side: side.acquire(), lock.writelock)
+        assert not can_take(lock.readlock)
+        worker.call(lambda _, side: side.release(), lock.writelock)
+        assert can_take(lock.readlock)
+
+
 # ==== Shared store ================================================================================
 
 
@@ -1500,6 +1576,14 @@ def test_wrong_name_shape_dtype_or_failing_func_changes_nothing():
     assert {name: a.tolist() for name, a in store.read().items()} == {"a": [1, 2], "b": [3]}
     with pytest.raises(TypeError, match="'a'"):
         SharedArrays({"a": [None]})
+
+
+@posix
+def test_integers_stay_exact_or_raise():
+    store = SharedArrays({"big": np.uint64(2**60 + 1), "small": np.uint8(5)})
+    assert store.add({"big": 1, "small": -1}) == {"big": 2**60 + 2, "small": 4}
+    with pytest.raises(ValueError, match="range"):
+        store.write({"small": 300})
 
 
 @posix
@@ -1798,6 +1882,21 @@ def ignore_everything(announce):
     hang(announce)
 
 
+@posix
+def test_cancel_still_interrupts_after_terminate(pipe):
+    def task():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        with contextlib.suppress(KeyboardInterrupt):
+            hang(pipe[1])
+        return "interrupted"
+
+    with ExecingProcess(task) as process:
+        pipe[0].recv()
+        process.terminate()
+        process.cancel(PATIENCE)
+    assert process.result() == "interrupted"
+
+
 def test_cancel_kills_a_child_that_ignores_it(pipe):
     with ExecingProcess(ignore_everything, [pipe[1]]) as process:
         pipe[0].recv()
@@ -1943,14 +2042,14 @@ def test_forked_copy_neither_kills_our_children_nor_keeps_them_alive(scripts):
                 try:
                     worker.call(len)
                 except RuntimeError as error:
-                    sys.exit(0 if "forked" in str(error) else 1)
+                    sys.exit(0 if "fork" in str(error) else 1)
             assert os.wait()[1] == 0 and worker.call(len) == 0
             if not (copy := os.fork()):
                 time.sleep(600)
             print(worker.pid, copy, flush=True)
             worker.call(lambda _: time.sleep(600))
     """
-    parent = scripts.start(source)
+    parent = scripts.start(source, "-Wignore")
     child, copy = map(int, parent.stdout.readline().split())
     parent.kill()
     wait_gone(child)
@@ -1967,6 +2066,21 @@ def test_pools_finish_their_futures_at_exit_and_workers_are_closed(scripts):
             pool.submit(print, n)
     """
     assert scripts.run(source).split() == ["0", "1", "2", "closed"]
+
+
+def test_exit_is_not_held_up_by_a_thread_that_reads_the_last_reply(scripts):
+    source = """
+        import threading
+        class Slow:
+            def __reduce__(self): return taskproc.exec_in_main_proc, (linger,)
+        reading = threading.Event()
+        linger = taskproc.runs_in_main_proc(lambda: (reading.set(), time.sleep(0.2)))
+        pool = taskproc.Pool(1)
+        pool.submit(lambda: Slow and None).result()
+        threading.Thread(target=lambda: pool.submit(Slow).result(), daemon=True).start()
+        reading.wait()
+    """
+    assert scripts.run(source) == ""
 
 
 @linux
@@ -2184,7 +2298,7 @@ def test_files_beside_us_or_in_the_working_folder_shadow_nothing(scripts):
         scripts.write(f"trap/{name}.py", "raise SystemExit('shadowed')")
     shutil.copy(scripts.folder / "taskproc.py", scripts.folder / "trap/tp.py")
     source = """
-        import subprocess
+        import ctypes, subprocess
         sys.path.insert(0, os.path.abspath("trap"))
         os.chdir("trap")
         import tp
@@ -2210,6 +2324,24 @@ def test_task_messages_come_before_its_exception(fork):
     with pytest.raises(ProcConnectionDied) as caught:
         task.conn.recv()
     assert type(caught.value.__cause__) is KeyError
+
+
+@posix
+def test_fork_leaves_a_waiting_reader_alone():
+    with AsyncTask(lambda task: task.put(task.get())) as task:
+        reader = thread(task.get)
+        eventually(lambda: task.conn._waiting)
+        async_call(int, fork=True)
+        task.put("intact")
+        assert reader.join() == "intact"
+
+
+def test_call_during_an_import_may_return_that_modules_classes(scripts):
+    source = (
+        "import taskproc\nclass C: ...\nmade = taskproc.is_main_proc() and taskproc.async_call(C)"
+    )
+    scripts.write("importing.py", source)
+    assert scripts.run("import importing; print(type(importing.made).__name__)") == "C"
 
 
 def test_get_from_a_task_that_ended_well_raises_connection_died():
@@ -2467,6 +2599,13 @@ def test_failure_ends_the_task_and_comes_after_the_earlier_results(pipe, process
         task.get()
 
 
+def test_death_between_inputs_is_raised_on_leaving_with():
+    with pytest.raises(ProcDied), BackgroundTask(int, (), lambda _: os.getpid()) as task:
+        task.put()
+        kill(task.get())
+        eventually(lambda: "failed" in repr(task))
+
+
 def test_exec_empty_runs_while_no_input_comes():
     def process(calls, *args):
         calls.append(args)
@@ -2550,6 +2689,24 @@ def test_idle_workers_death_fails_no_future(when):
         if when == "stopped":
             kill(pid)
         assert future.result() == MIB
+
+
+@linux
+def test_task_is_passed_on_through_several_dead_workers(pipe):
+    with Pool(3) as pool:
+        held, pids = [], []
+        for _ in range(3):
+            held.append(pool.submit(lambda: (pipe[1].send(os.getpid()), pipe[1].recv())))
+            pids.append(pipe[0].recv())
+        for _ in held:
+            pipe[0].send("go")
+        cf.wait(held)
+        list(map(stop, pids))
+        future = pool.submit(abs, -1)
+        for pid in pids:
+            kill(pid)
+            eventually(lambda pid=pid: state_of(pid) is None)
+        assert future.result() == 1
 
 
 @linux
