@@ -213,9 +213,7 @@ def _check_env(update: _Env | None) -> _Env:
         raise TypeError(f"env_update must be a mapping, not {type(update).__name__}")
     for name, value in (update or {}).items():
         if not isinstance(name, str) or not isinstance(value, str | None):
-            raise TypeError(
-                f"env_update takes strings (or None to remove), not {name!r}: {value!r}"
-            )
+            raise TypeError(f"env_update takes strings or None, not {name!r}: {value!r}")
         if not name or "=" in name or "\0" in name + (value or ""):
             raise ValueError(f"env_update cannot set {name!r} to {value!r}")
     return dict(update or {})
@@ -231,9 +229,9 @@ _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
 
 # What Linux offers beyond POSIX. Each use has a fallback, which the tests force by emptying this.
-_linux = (
-    {"epoll", "memfd", "mremap", "ofd", "pidfd", "setsig"} if sys.platform == "linux" else set()
-)
+_linux = {"epoll", "memfd", "mremap", "ofd", "pidfd", "setsig"}
+if sys.platform != "linux":
+    _linux.clear()
 
 
 def _deadline(timeout: float | None) -> float:
@@ -454,9 +452,8 @@ class _Reserve:
 def _poller(readers: Iterable[int], writers: Iterable[int]) -> Callable[[float], list[Any]]:
     """Return a function that waits some milliseconds and lists ready (descriptor, event) pairs."""
     if sys.platform == "win32":
-        return lambda ms: [
-            (fd, 0) for fds in select.select(readers, writers, [], ms / 1000) for fd in fds
-        ]
+        ask = functools.partial(select.select, readers, writers, [])
+        return lambda ms: [(fd, 0) for fds in ask(ms / 1000) for fd in fds]
     poller = select.poll()  # select() fails above descriptor 1023.
     for fd in readers:
         poller.register(fd, select.POLLIN)
@@ -589,11 +586,10 @@ class _Mapping:
     count = 0
     address = 0
 
-    def __init__(
-        self, file: _File, size: int, *, private: bool = False, warm: bool = False
-    ) -> None:
-        read_write, flags = 3, 2 if private else 1
-        if warm and sys.platform == "linux":
+    def __init__(self, file: _File, size: int, mode: str = "shared") -> None:
+        """`mode` is "shared", "private", or "warm": shared, with all its pages mapped at once."""
+        read_write, flags = 3, 2 if mode == "private" else 1
+        if mode == "warm" and sys.platform == "linux":
             flags |= 0x8000  # MAP_POPULATE: one call is cheaper than a fault for each page.
         self.size, self._unmap = size, _libc_function("munmap")
         self._word = sys.modules["ctypes"].c_size_t  # At shutdown, __del__ can look up no names.
@@ -606,12 +602,7 @@ class _Mapping:
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
-        return {
-            "version": 3,
-            "typestr": "|u1",
-            "shape": (self.size,),
-            "data": (self.address, False),
-        }
+        return dict(version=3, typestr="|u1", shape=(self.size,), data=(self.address, False))
 
     @staticmethod
     def can_replace() -> bool:
@@ -659,17 +650,13 @@ class _ByteLocks:
 
     def _try(self, mode: str, start: int, length: int, *, wait: bool) -> None:
         if sys.platform == "linux" and self._own:
-            kind = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}[
-                mode
-            ]
+            kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
             command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
-            fcntl.fcntl(self._file, command, struct.pack("hhqqi4x", kind, 0, start, length, 0))
+            fcntl.fcntl(self._file, command, struct.pack("hhqq8x", kinds[mode], 0, start, length))
         elif sys.platform != "win32":
-            kind = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}[
-                mode
-            ]
+            kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
             flags = 0 if wait or mode == "free" else fcntl.LOCK_NB
-            fcntl.lockf(self._file, kind | flags, length, start)
+            fcntl.lockf(self._file, kinds[mode] | flags, length, start)
 
     def discard(self, twin: _File) -> None:
         """Close another descriptor of the file once that is safe: it ends all portable locks."""
@@ -707,7 +694,7 @@ class _BaseProcess:
             self._lifeline, self._far_end = _socket_pair()
             _private(self._lifeline)
 
-    def _launch(self, control: _Socket, settings: dict[str, Any], env: _Env, **options: Any) -> Any:
+    def _launch(self, control: _Socket, settings: Any, env: _Env, **options: Any) -> None:
         import subprocess
 
         python = sys.executable
@@ -721,9 +708,15 @@ class _BaseProcess:
         flags += [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
         entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(control.fileno())]
         merged = {name: value for name, value in {**os.environ, **env}.items() if value is not None}
-        return subprocess.Popen(
-            [python, *flags, *entry], stdin=self.scratch.fileno(), env=merged, **options
-        )
+        command, start = [python, *flags, *entry], subprocess.Popen.__init__
+        self._popen: Any = object.__new__(subprocess.Popen)
+        try:
+            start(self._popen, command, stdin=self.scratch.fileno(), env=merged, **options)
+        finally:  # An interrupt may come when the child exists already.
+            if getattr(self._popen, "pid", None) and self._popen.returncode is None:
+                self.pid = self._popen.pid
+                if sys.platform != "win32":
+                    self._popen.returncode = 0  # Popen is not to reap it.
 
     def _ask_for_stack(self) -> None:
         raise NotImplementedError
@@ -854,8 +847,7 @@ if sys.platform != "win32":
         def spawn(self, control: _Socket, settings: dict[str, Any], env: _Env) -> None:
             with self._starting():
                 settings["sockets"] = fds = control.fileno(), self._far_end.fileno()
-                popen = self._launch(control, settings, env, pass_fds=fds, start_new_session=True)
-                self.pid, popen.returncode = popen.pid, 0  # Popen is not to reap it.
+                self._launch(control, settings, env, pass_fds=fds, start_new_session=True)
 
         def fork(self, main: Callable[[_Socket, _File], int]) -> None:
             """Fork, and end the copy with the status that `main(lifeline, scratch)` returns."""
@@ -951,9 +943,7 @@ else:
     import _winapi
 
     def _require_posix(feature: str) -> None:
-        raise NotImplementedError(
-            f"{feature} needs fork or descriptor passing; Windows has neither"
-        )
+        raise NotImplementedError(f"{feature} needs POSIX: Windows cannot fork or pass descriptors")
 
     def _pread(fd: int, size: int, offset: int) -> bytes:
         os.lseek(fd, offset, os.SEEK_SET)
@@ -1017,8 +1007,12 @@ else:
     _inherit_socket = _claim_socket
 
     def _cut_off(sock: _Socket) -> None:
-        with contextlib.suppress(OSError, KeyError):  # The other end may never have been claimed.
-            _lenders.pop(sock.getpeername()).close()
+        with contextlib.suppress(OSError):  # The other end may never have been claimed.
+            _end_loan(sock.getpeername())
+
+    def _end_loan(name: object) -> None:
+        if listener := _lenders.pop(name, None):
+            listener.close()
 
     def _physical_memory() -> int:
         return 0
@@ -1049,25 +1043,16 @@ else:
             self._lent = [control.getsockname(), self._far_end.getsockname()]
             settings["sockets"] = _lend_socket(control), _lend_socket(self._far_end)
             self._job = _kernel32("CreateJobObjectW", 0, 0)
-            limits = struct.pack("qqI", 0, 0, 0x2000).ljust(
-                144 if sys.maxsize >> 32 else 112, b"\0"
-            )
-            _kernel32(
-                "SetInformationJobObject", self._job, 9, limits, len(limits)
-            )  # Kill on close.
+            kill_on_close, extended_limits, size = 0x2000, 9, 144 if sys.maxsize >> 32 else 112
+            limits = struct.pack("qqI", 0, 0, kill_on_close).ljust(size, b"\0")
+            _kernel32("SetInformationJobObject", self._job, extended_limits, limits, size)
             # A virtual environment's python.exe is only a launcher, with a pid of its own.
             python = getattr(sys, "_base_executable", sys.executable)
             env = {name.upper(): value for name, value in env.items()}
             if python != sys.executable:
                 env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
-            self._popen = self._launch(
-                control,
-                settings,
-                env,
-                executable=python,
-                creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # Ctrl-C is for the parent.
-            )
-            self.pid = self._popen.pid
+            own_group = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the parent.
+            self._launch(control, settings, env, executable=python, creationflags=own_group)
             _kernel32("AssignProcessToJobObject", self._job, int(self._popen._handle))
             self._far_end.close()
 
@@ -1105,8 +1090,8 @@ else:
                 if self._job:
                     _winapi.CloseHandle(self._job)
                 self._job = 0
-            for name in _lenders.keys() & self._lent:
-                _lenders.pop(name, io.BytesIO()).close()
+            for name in self._lent:
+                _end_loan(name)
             super().close()
 
 
@@ -1176,10 +1161,8 @@ class Pickler(pickle.Pickler):
             raise pickle.PicklingError("cannot pickle an object nested this deeply") from None
         except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             path = "".join(f", reached through {name}" for name in reversed(self._trail))
-            culprit = f"{type(self._last).__module__}.{type(self._last).__qualname__}"
-            raise pickle.PicklingError(
-                f"cannot pickle a {culprit} object{path}: {error}"
-            ) from error
+            culprit = f"a {type(self._last).__module__}.{type(self._last).__qualname__} object"
+            raise pickle.PicklingError(f"cannot pickle {culprit}{path}: {error}") from error
 
     def reducer_override(self, obj: Any) -> Any:
         """Choose how `obj` travels; `pickle` calls this for all but the simplest types."""
@@ -1385,7 +1368,7 @@ class _Ledger:
     shared: dict[Any, types.ModuleType] = {}  # The stand-ins that tasks share.
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
-        self.key = key
+        self.key = key  # The process's token, the name, the id, and whether sys.modules lists it.
         self.arrived: dict[str, Any] = {}
         self.owned: set[str] = set()
 
@@ -1426,45 +1409,37 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
 
 
 def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> types.ModuleType:
-    process, name, _, listed = key
-    if (
-        _loading.message.mode == "home"
-        and process == _PROCESS_TOKEN
-        and listed
-        and name in sys.modules
-    ):
+    (process, name, _, listed), mode = key, _loading.message.mode
+    if mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
         return sys.modules[name]
-    if _loading.message.mode == "task" and key in _Ledger.shared:
+    if mode == "task" and key in _Ledger.shared:
         return _Ledger.shared[key]
     module = types.ModuleType(name)
     vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_LEDGER: _Ledger(key)})
-    if _loading.message.mode == "task":
+    if mode == "task":
         _Ledger.shared[key] = module
         if listed and (name == "__main__" or name not in sys.modules):
             sys.modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
     return module
 
 
-def _global_steps(
-    pickler: Pickler, variables: Any, names: Iterable[str], owner: str
-) -> list[_Step]:
+def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner: str) -> list[Any]:
     """Return the steps that bring the named globals along, if the receiver needs them."""
     shell = pickler._stand_in(variables, _namespace_shell)
     func, (key, *_) = shell.call
     if func is _rebuild_import or (key[0] == pickler._home and key[3]):
         return []
-    plain: dict[str, Any] = {}
-    early: list[_Step] = []
-    late: list[_Step] = []
+    plain, early, late = {}, [], []
     for name in names:
         if _is_plain(value := variables.get(name, _MISSING)):
             plain[name] = value
         elif value is not _MISSING:
-            # Instances come last: loading one may run code that needs the others.
-            step = pickler._step(
-                f"the global {name!r} of {owner}", _fill_globals, shell, {name: value}
-            )
-            (early if _is_definition(value) else late).append(step)
+            label = f"the global {name!r} of {owner}"
+            step = pickler._step(label, _fill_globals, shell, {name: value})
+            if _is_definition(value):
+                early.append(step)
+            else:  # Loading an instance may run code that needs the others.
+                late.append(step)
     return [_Step(_fill_globals, shell, plain), *early, *late] if plain else early + late
 
 
@@ -1483,11 +1458,8 @@ def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
     if _importable(module.__name__) and sys.modules[module.__name__] is module:
         return _rebuild_import, (module.__name__,)
     variables = vars(module)
-    names = [
-        name
-        for name in variables
-        if name not in ("__builtins__", "__loader__", "__spec__", "__path__", _LEDGER)
-    ]
+    machinery = "__builtins__", "__loader__", "__spec__", "__path__", _LEDGER
+    names = [name for name in variables if name not in machinery]
     shell = _rebuild_same, (pickler._stand_in(variables, _namespace_shell),)
     return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
 
@@ -1498,6 +1470,7 @@ def _submodules(values: Iterable[object], attributes: frozenset[str]) -> Iterato
         if issubclass(type(value), types.ModuleType) and "__path__" in vars(value):
             names = (f"{vars(value)['__name__']}.{attribute}" for attribute in sorted(attributes))
             found = [sys.modules[name] for name in names if name in sys.modules]
+            # An alias of an outer package would lead round in a circle.
             found = [module for module in found if module.__name__ > vars(value)["__name__"]]
             yield from found
             yield from _submodules(found, attributes)
@@ -1586,9 +1559,7 @@ def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
     if "__classdict__" in code.co_freevars:  # Lazy annotations see the class body through it.
         cells[code.co_freevars.index("__classdict__")] = _Step(_rebuild_cell, {})
     namespace = pickler._stand_in(func.__globals__, _namespace_shell)
-    return _Step(
-        _rebuild_function, code, namespace, (func.__name__, func.__qualname__), tuple(cells)
-    )
+    return _Step(_rebuild_function, code, namespace, func.__name__, func.__qualname__, tuple(cells))
 
 
 def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
@@ -1599,16 +1570,14 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
     attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
     annotations: Iterable[Any] = ()
     if lazy := getattr(func, "__annotate__", None):  # Evaluating it could fail; it goes as code.
-        attrs["__annotate__"], annotations = (
-            lazy,
-            getattr(lazy, "__code__", _helper.__code__).co_consts,
-        )
+        attrs["__annotate__"] = lazy
+        annotations = lazy.__code__.co_consts if hasattr(lazy, "__code__") else ()
     elif func.__annotations__:
         attrs["__annotations__"], annotations = func.__annotations__, func.__annotations__.values()
     used += _own_global(func, variables)
     if annotations:
         used += tuple(_annotation_names(annotations, variables))
-    steps: list[Any] = _global_steps(pickler, variables, used, owner) if used else []
+    steps = _global_steps(pickler, variables, used, owner) if used else []
     reachable = [*map(variables.get, used), *(func.__defaults__ or ())]
     if func.__closure__:
         steps += _closure_steps(pickler, func, owner)
@@ -1617,12 +1586,9 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
         steps += _submodules(reachable, names)
     for name in "__defaults__", "__kwdefaults__", "__dict__", "__type_params__":
         if value := getattr(func, name, None):
-            if _is_plain(value):
-                attrs[name] = value
-            else:
-                steps.append(
-                    pickler._step(f"the {name} of {owner}", _fill_attributes, shell, {name: value})
-                )
+            steps.append(
+                pickler._step(f"{name} of {owner}", _fill_attributes, shell, {name: value})
+            )
     return pickler._filled((_rebuild_same, (shell,)), steps, attrs)
 
 
@@ -1644,9 +1610,9 @@ def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> li
     return steps
 
 
-def _rebuild_function(code: types.CodeType, module: Any, names: Any, cells: Any) -> Any:
-    func = types.FunctionType(code, vars(module), None, None, cells)
-    func.__name__, func.__qualname__ = names
+def _rebuild_function(code: types.CodeType, module: Any, name: str, path: str, cells: Any) -> Any:
+    func = types.FunctionType(code, vars(module), name, None, cells)
+    func.__qualname__ = path
     return func
 
 
@@ -1706,10 +1672,8 @@ class _Identity:
 
     @classmethod
     def accepts_changes(cls, obj: object) -> bool:
-        identity = cls.by_id[id(obj)]
-        return not identity.complete or (
-            identity.follows_sender and _loading.message.mode == "task"
-        )
+        known = cls.by_id[id(obj)]
+        return not known.complete or (known.follows_sender and _loading.message.mode == "task")
 
 
 def _rebuild_once(token: str, make: Callable[..., Any], *args: Any) -> Any:
@@ -1870,8 +1834,8 @@ def _reduce_member(pickler: Pickler, member: Any) -> Any:
         args = base.__getnewargs__(member)
     else:
         args = () if base is object else base.__reduce__(member)[1]
-    shell = _Step(_rebuild_member, type(member), member._name_, member._value_, args)
-    return (*shell.call, vars(member), None, None, _fill_member)
+    shell = type(member), member._name_, member._value_, args
+    return _rebuild_member, shell, vars(member), None, None, _fill_member
 
 
 def _rebuild_member(cls: Any, name: str | None, value: Any, args: tuple[Any, ...]) -> Any:
@@ -1930,9 +1894,8 @@ def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
     for index, param in enumerate(alias.__type_params__):
         own = _Step(getattr, shell, "__type_params__")
         pickler._stand_ins[id(param)] = param, _Step(tuple.__getitem__, own, index)
-    return pickler._filled(
-        (_rebuild_same, (shell,)), [_Step(list.append, box, _lazy(alias, "__value__", object))]
-    )
+    fill = _Step(list.append, box, _lazy(alias, "__value__", object))
+    return pickler._filled((_rebuild_same, (shell,)), [fill])
 
 
 def _rebuild_alias(module: str, name: str, params: list[str], box: list[Any]) -> Any:
@@ -1952,9 +1915,7 @@ def _reduce_forward_ref(pickler: Pickler, ref: Any) -> Any:
 def _reduce_exception(pickler: Pickler, error: Any) -> Any:
     """Reduce an exception without its `__init__`. A part that cannot travel becomes its repr."""
     portable = pickler._portable
-    fields: list[tuple[Any, Any]] = [
-        (vars(BaseException)["args"], tuple(map(portable, error.args)))
-    ]
+    fields: list[Any] = [(BaseException, "args", tuple(map(portable, error.args)))]
     for base in type(error).__mro__[:-1]:
         built_in = base.__module__ == "builtins"
         for name, field in vars(base).items():
@@ -1963,7 +1924,7 @@ def _reduce_exception(pickler: Pickler, error: Any) -> Any:
             if is_field and not (built_in and name in ("obj", "message", "exceptions")):
                 with contextlib.suppress(AttributeError):
                     if (value := field.__get__(error)) is not None or not built_in:
-                        fields.append((field, portable(value)))
+                        fields.append((base, name, portable(value)))
     if isinstance(error.__getstate__, types.MethodType):
         state = error.__getstate__()
     else:
@@ -1976,10 +1937,10 @@ def _rebuild_exception(kind: type, args: tuple[Any, ...]) -> Any:
     return _native(kind, "__new__")(kind, *args)
 
 
-def _fill_exception(error: Any, parts: tuple[list[tuple[Any, Any]], Any]) -> None:
+def _fill_exception(error: Any, parts: tuple[list[tuple[type, str, Any]], Any]) -> None:
     fields, state = parts
-    for field, value in fields:
-        field.__set__(error, value)
+    for base, name, value in fields:
+        vars(base)[name].__set__(error, value)
     if isinstance(error.__setstate__, types.MethodType):
         error.__setstate__(state)
     else:
@@ -2014,9 +1975,8 @@ def _raw_bytes(array: _Array) -> memoryview:
 def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
     import numpy
 
-    array: _Array = numpy.ndarray(
-        shape, dtype, data if len(memoryview(data)) else None, order=order
-    )
+    buffer = data if memoryview(data) else None
+    array: _Array = numpy.ndarray(shape, dtype, buffer, order=order)
     return array if array.flags.behaved else array.copy(order)
 
 
@@ -2127,10 +2087,6 @@ _EXACT_REDUCERS: dict[type, _Reducer] = {
     object: _reduce_marker,
     types.CodeType: _reduce_code,
     types.CellType: _reduce_cell,
-    types.GetSetDescriptorType: lambda _, field: (
-        _rebuild_field,
-        (field.__objclass__, field.__name__),
-    ),
     types.MappingProxyType: lambda _, proxy: (types.MappingProxyType, (dict(proxy),)),
     memoryview: _reduce_memoryview,
     struct.Struct: lambda _, layout: (struct.Struct, (layout.format,)),
@@ -2138,10 +2094,6 @@ _EXACT_REDUCERS: dict[type, _Reducer] = {
     weakref.WeakMethod: _reduce_weak_ref,
     weakref.ProxyType: lambda _, proxy: (weakref.proxy, (proxy.__repr__.__self__,)),
 }
-
-
-def _rebuild_field(cls: type, name: str) -> Any:
-    return vars(cls)[name]
 
 
 # These also serve subclasses with no pickling of their own. Names spare us importing the types.
@@ -2354,7 +2306,7 @@ class _Carrier(_Flagged):
                 _write_at(self.file, _raw_bytes(array), offset)
                 continue
             if self._mapping is None:
-                self._mapping = _Mapping(self.file, self.capacity, warm=True)
+                self._mapping = _Mapping(self.file, self.capacity, "warm")
             memory = numpy.asarray(self._mapping)
             numpy.ndarray(array.shape, array.dtype, memory, offset, order=order)[...] = array
         self._fresh = False
@@ -2418,7 +2370,7 @@ class _Berth(_Flagged):
     def __init__(self, file: _File, size: int) -> None:
         self.mapping = _Mapping(file, size)
         self.flags = self.mapping.head()
-        self.private_twin: _Mapping | None = _Mapping(file, size, private=True)
+        self.private_twin: _Mapping | None = _Mapping(file, size, "private")
 
 
 class _Berths(dict[object, _Berth]):
@@ -2665,10 +2617,8 @@ class Connection(_Attachable):
         is_array = hasattr(array, "__array_interface__") and array.flags.forc
         data = _raw_bytes(array) if is_array else pickle.PickleBuffer(buffer).raw()
         header = _HEADER.pack(_DATA, 0, 0, _HEADER.size + len(data))
-        small = len(data) < 1 << 16
-        self._write(
-            _Outgoing([(header + data).ljust(_SMALLEST_FRAME)] if small else [header, data])
-        )
+        parts = [(header + data).ljust(_SMALLEST_FRAME)] if len(data) < 1 << 16 else [header, data]
+        self._write(_Outgoing(parts))
 
     def recv(self, timeout: float | None = None) -> Any:
         """Return the next object. After `timeout` seconds, raise TimeoutError and lose nothing."""
@@ -3047,9 +2997,8 @@ class SharedArrays:
         self._segment, self._key = segment, _ = state
         memory = segment.view(segment.size, "u1").data
         layouts = loads(memory[int.from_bytes(memory[:8]) :])
-        self._slots = {
-            name: _Slot(segment, i, name, layouts[name]) for i, name in enumerate(layouts)
-        }
+        slots = (_Slot(segment, index, name, layouts[name]) for index, name in enumerate(layouts))
+        self._slots = {slot.name: slot for slot in slots}
 
     @property
     def key(self) -> str:
@@ -3230,9 +3179,8 @@ def _answer(conn: Connection, frame: _Incoming, mode: Literal["task", "home"]) -
     try:
         reply = _encode(_perform(frame, mode), conn._spares, _VALUE, frame.number)
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) or (
-            isinstance(error, SystemExit) and mode == "task"
-        ):
+        exiting = isinstance(error, SystemExit) and mode == "task"
+        if exiting or isinstance(error, KeyboardInterrupt):
             raise
         reply = _encode_error(error, frame.number)
     _flush_prints()
@@ -3457,13 +3405,13 @@ def _search_path() -> list[str]:
 
 
 class _Serving(threading.local):
-    crews: tuple[_Crew, ...] = ()  # Those that wait for this thread.
+    crews: tuple[_Supervisor, ...] = ()  # Those that wait for this thread.
 
 
 _serving = _Serving()
 
 
-class _Crew:
+class _Supervisor:
     """A queue of requests, the children that serve them, and the thread that looks after both.
 
     The thread does all that must happen unasked: it finishes sends, reads replies, keeps time,
@@ -3471,10 +3419,11 @@ class _Crew:
     on KeyboardInterrupt, need only wake it. This class has one child; subclasses change that.
     """
 
-    running: set[_Crew] = set()
+    running: set[Any] = set()
     is_pool = False  # A pool may send a request again, and finishes its work at our exit.
     exit_grace = 5.0  # A stray thread in a dismissed child must not hang us.
     calls_report_death = True  # So a death between calls is no error for `with` to raise.
+    _watch: _Watch
     failure: _Failure | None = None
     closing = ended = foreign = False
     cancel_time = _alarm = _NEVER
@@ -3488,243 +3437,6 @@ class _Crew:
         self._glancing: set[_Request] = set()  # The same, in the hands of their callers.
         self._path = list(sys.path)
         self._owner = threading.Lock()  # Taken by whoever is to clean up.
-
-    # ---- For any thread
-
-    def request(self, kind: int, call: Sequence[Any], timeout: float | None = None) -> _Request:
-        """Copy a (function, args, kwargs) call into a request."""
-        path = None if sys.path == self._path else _Step(_extend_path, _search_path())
-        number, shared = next(_numbers), self.is_pool and kind == _KEEP  # A carrier has one user.
-        message = _encode((path, *call), None if shared else self.spares, kind, number)
-        return _Request(message, number, _name_of(call[0]), timeout)
-
-    def start(self, first: _Request | None, env: _Env, forked_call: Any = None) -> None:
-        """Start the thread and, given its first request, the child. A failure leaves nothing."""
-        self._watch = _Watch()
-        self._thread = threading.Thread(target=self._run, name=f"taskproc {self.name}", daemon=True)
-        try:
-            _end_children_at_exit()
-            self.running.add(_forks.add(self, "_disown"))
-            if first is not None:
-                self.first, first.name, first.vital = first, self.name, True
-                self.child = _Child(self.name)
-                self.children.append(self.child)
-                self.child.start(env, forked_call)
-                self.queue.append(first)
-                self._dispatch()
-            self._thread.start()
-        except BaseException:
-            if self._owner.acquire(blocking=False):
-                self._end()
-            self.cancel(0.0)
-            raise
-
-    def check_owner(self) -> None:
-        if self.foreign:
-            raise RuntimeError(f"{self.name!r} belongs to the process that this is a fork of")
-
-    def check_open(self) -> None:
-        if self.closing:
-            self.check_owner()
-            if self.failure is not None:
-                raise self.failure.take()
-            raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
-
-    def check_can_wait(self) -> None:
-        self.check_owner()
-        if self in _serving.crews:
-            raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
-
-    def submit(self, request: _Request) -> None:
-        """Queue a request, and send it at once if a child is idle. Never waits for a child."""
-        try:
-            with self.lock:
-                self.check_open()
-                self.queue.append(request)
-                if self._understaffed() if len(self.queue) > 1 else not self._dispatch():
-                    self._watch.wake()
-        except BaseException:
-            self._watch.wake()
-            raise
-
-    def attend(self, request: _Request, *, submit: bool) -> Any:
-        """Serve a request's upcalls until its outcome can be returned or raised."""
-        upcalls = request.upcalls
-        try:
-            if submit:
-                self.submit(request)
-                self.glance(request)
-            while not request.done:
-                self.wait(lambda: request.done or upcalls)
-                while upcalls:
-                    self._serve_upcall(upcalls.pop(0))
-            request.decode()
-            if request.error is not None:
-                raise request.error
-            return request.value
-        finally:
-            with self.lock:
-                request.upcalls = None
-            while upcalls:
-                self._pass_upcall(upcalls.pop(0), [])
-            if request.done:
-                request.error = None  # Its traceback holds the request, and with it the handle.
-
-    def glance(self, request: _Request) -> None:
-        """Read a quick reply in this thread, which spares two hand-overs between threads."""
-        child, mine = request.child, False
-        if child is None or self.queue or self.foreign or not child.sent:
-            return
-        try:
-            with self.lock:
-                self._watch_child(child, muted=child.request is request)
-            arrived = request.done or child.conn._socket.wait(_deadline(_GLANCE), spin=True)
-            with self.lock:
-                alone = not (self.queue or self._finished or self.closing)
-                frame = child.read() if arrived and alone and child.request is request else None
-                # Descriptors would not survive a second decoding after an interrupt.
-                if frame and frame.kind == _VALUE and not frame.file_count and not child.verdict:
-                    mine = True
-                    self._glancing.add(request)
-                    self._take_reply(child, request, frame)
-                self._watch_child(child)
-            if mine:
-                self._settle(request)
-                self._glancing.discard(request)
-                self.waiters.ring()
-            if (arrived and not mine) or child.leaving or self.closing:
-                self._watch.wake()
-        except BaseException:
-            if mine and child.request is not request and not request.done:
-                self._finished.append(request)
-            if mine:
-                self._glancing.discard(request)
-            self._watch.wake()
-            raise
-
-    def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
-        """Wait until `ready()`, which is asked again after each outcome and at the crew's end."""
-        if ready():
-            return True
-        self.check_can_wait()
-        # A signal handler may have called us while this thread holds the lock.
-        held = self.lock._is_owned() and self.lock._release_save()
-        try:
-            return self.waiters.wait(ready, _deadline(timeout))
-        finally:
-            if held:
-                self.lock._acquire_restore(held)
-
-    def join(self, timeout: float | None = None) -> None:
-        """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
-        if self.foreign or threading.current_thread() is self._thread:
-            return
-        if self.wait(lambda: self.ended, timeout) and self._thread.is_alive():
-            self._thread.join()
-
-    def close(self) -> None:
-        """End the crew once its queue is done. Takes no lock, so finalizers may call it."""
-        self.closing = True
-        self._watch.wake()
-
-    def cancel(self, grace: float = _GRACE) -> None:
-        """Drop the queue, interrupt the children, and kill them after `grace`. Does not wait."""
-        self.cancel_time = min(self.cancel_time, _deadline(grace))
-        self.close()
-
-    def finish(self, *, cancel: bool = False, grace: float = _GRACE) -> None:
-        """Close or cancel the crew and wait for its end. An interrupted wait cancels it."""
-        try:
-            if cancel:
-                self.cancel(grace)
-            self.close()
-            self.join()
-        except KeyboardInterrupt:
-            self.cancel()
-            self.join()
-            raise
-
-    def leave_with(self, kind: type[BaseException] | None) -> None:
-        """Finish and raise an error that nobody has seen; or, after an exception, cancel."""
-        self.finish(cancel=kind is not None)
-        if kind is None and self.failure and not self.failure.seen and not self.foreign:
-            raise self.failure.take()
-
-    def is_idle(self) -> bool:
-        with self.lock:
-            busy = any(child.request and not child.request.vital for child in self.children)
-            return self.ended or not (self.queue or busy or self._finished or self._glancing)
-
-    def drop_queue(self) -> None:
-        with self.lock:
-            dropped, self.queue = self.queue, deque()
-        for request in dropped:
-            if request.future is not None:
-                request.future.cancel()
-            request.error = ProcDied(f"{self.name!r} was cancelled before this call began")
-            request.publish()
-
-    def _disown(self) -> None:
-        self.foreign = self.closing = True
-        self.lock = threading.RLock()
-        self.running.discard(self)
-
-    def _dispatch(self) -> bool:
-        """Give queued requests to idle children. Return False if the thread has to follow up."""
-        if self.cancel_time < _NEVER or self._finished:  # An outcome may yet end the crew.
-            return False
-        seen_to = True
-        for child in self.children:
-            while self.queue and child.request is None and not child.leaving:
-                request = self.queue[0]
-                if request.future is not None and not request.future._begin():
-                    del self.queue[0]
-                    continue
-                child.request, request.child, child.sent = request, child, False
-                del self.queue[0]  # No call lies between these lines, so no interrupt does.
-                self._send(child, request)
-                if child.time_limit < self._alarm:
-                    self._alarm, seen_to = child.time_limit, False
-                seen_to = seen_to and child.sent and not child.leaving
-        return seen_to and not (self.queue and self._understaffed())
-
-    def _send(self, child: _Child, request: _Request) -> None:
-        child.write(request)
-        if child.sent and not self.is_pool:
-            request.message = None
-
-    def _watch_child(self, child: _Child, *, muted: bool = False) -> None:
-        if child.silent:
-            self._watch.remove(child.fd)
-        elif not child.process.ended:
-            self._watch.set(child.fd, "mute" if muted else "read" if child.sent else "write")
-
-    def _settle(self, request: _Request) -> None:
-        if not request.done:
-            if request.upcalls is None:  # Else its caller decodes: it may hold an import lock.
-                request.decode()
-            self._on_outcome(request)
-            request.publish()
-
-    def _serve_upcall(self, frame: _Incoming) -> None:
-        outer = _serving.crews
-        try:
-            _serving.crews = outer if self.is_pool else (*outer, self)
-            with contextlib.suppress(OSError, ProcConnectionDied), frame.decode() as conn:
-                conn._await_frame()
-                _answer(conn, conn._take(), "home")
-        finally:
-            _serving.crews = outer
-
-    def _pass_upcall(self, frame: _Incoming, requests: Iterable[_Request | None]) -> None:
-        """Give an upcall to a thread that waits for one of the requests, or else to a new one."""
-        for request in requests:
-            if request is not None and request.upcalls is not None:
-                return request.upcalls.append(frame)
-        with contextlib.suppress(RuntimeError):  # With no thread to be had, the child sees EOF.
-            threading.Thread(target=self._serve_upcall, args=[frame], daemon=True).start()
-
-    # ---- For the crew's thread
 
     def _run(self) -> None:
         if not self._owner.acquire(blocking=False):
@@ -3856,6 +3568,70 @@ class _Crew:
             self.running.discard(self)
             self.waiters.ring()
 
+    def drop_queue(self) -> None:
+        with self.lock:
+            dropped, self.queue = self.queue, deque()
+        for request in dropped:
+            if request.future is not None:
+                request.future.cancel()
+            request.error = ProcDied(f"{self.name!r} was cancelled before this call began")
+            request.publish()
+
+    def _dispatch(self) -> bool:
+        """Give queued requests to idle children. Return False if the thread has to follow up."""
+        if self.cancel_time < _NEVER or self._finished:  # An outcome may yet end the crew.
+            return False
+        seen_to = True
+        for child in self.children:
+            while self.queue and child.request is None and not child.leaving:
+                request = self.queue[0]
+                if request.future is not None and not request.future._begin():
+                    del self.queue[0]
+                    continue
+                child.request, request.child, child.sent = request, child, False
+                del self.queue[0]  # No call lies between these lines, so no interrupt does.
+                self._send(child, request)
+                if child.time_limit < self._alarm:
+                    self._alarm, seen_to = child.time_limit, False
+                seen_to = seen_to and child.sent and not child.leaving
+        return seen_to and not (self.queue and self._understaffed())
+
+    def _send(self, child: _Child, request: _Request) -> None:
+        child.write(request)
+        if child.sent and not self.is_pool:
+            request.message = None
+
+    def _watch_child(self, child: _Child, *, muted: bool = False) -> None:
+        if child.silent:
+            self._watch.remove(child.fd)
+        elif not child.process.ended:
+            self._watch.set(child.fd, "mute" if muted else "read" if child.sent else "write")
+
+    def _settle(self, request: _Request) -> None:
+        if not request.done:
+            if request.upcalls is None:  # Else its caller decodes: it may hold an import lock.
+                request.decode()
+            self._on_outcome(request)
+            request.publish()
+
+    def _serve_upcall(self, frame: _Incoming) -> None:
+        outer = _serving.crews
+        try:
+            _serving.crews = outer if self.is_pool else (*outer, self)
+            with contextlib.suppress(OSError, ProcConnectionDied), frame.decode() as conn:
+                conn._await_frame()
+                _answer(conn, conn._take(), "home")
+        finally:
+            _serving.crews = outer
+
+    def _pass_upcall(self, frame: _Incoming, requests: Iterable[_Request | None]) -> None:
+        """Give an upcall to a thread that waits for one of the requests, or else to a new one."""
+        for request in requests:
+            if request is not None and request.upcalls is not None:
+                return request.upcalls.append(frame)
+        with contextlib.suppress(RuntimeError):  # With no thread to be had, the child sees EOF.
+            threading.Thread(target=self._serve_upcall, args=[frame], daemon=True).start()
+
     # ---- For subclasses
 
     def _understaffed(self) -> bool:
@@ -3874,13 +3650,186 @@ class _Crew:
 
     def _on_death(self, child: _Child) -> None:
         death, request = child.death(), child.request
+        # A vital request reports the death as its own outcome, and a finished crew lost nothing.
+        covered = request.vital if request else self.closing and not self.queue
         if request is not None and child.cancelled:
-            request.vital = False  # Its end is no news.
-        elif not child.cancelled and not (
-            request.vital if request else self.closing and not self.queue
-        ):
+            request.vital = False  # The user asked for its end.
+        elif not (covered or child.cancelled):
             self._fail(death, seen=self.calls_report_death)
         self._end_request(child, child.verdict or death)
+
+
+class _Crew(_Supervisor):
+    """What the users' threads do with a supervisor: start it, feed it, wait for it and end it."""
+
+    def request(self, kind: int, call: Sequence[Any], timeout: float | None = None) -> _Request:
+        """Copy a (function, args, kwargs) call into a request."""
+        path = None if sys.path == self._path else _Step(_extend_path, _search_path())
+        number, shared = next(_numbers), self.is_pool and kind == _KEEP  # A carrier has one user.
+        message = _encode((path, *call), None if shared else self.spares, kind, number)
+        return _Request(message, number, _name_of(call[0]), timeout)
+
+    def start(self, first: _Request | None, env: _Env, forked_call: Any = None) -> None:
+        """Start the thread and, given its first request, the child. A failure leaves nothing."""
+        self._watch = _Watch()
+        self._thread = threading.Thread(target=self._run, name=f"taskproc {self.name}", daemon=True)
+        try:
+            _end_children_at_exit()
+            self.running.add(_forks.add(self, "_disown"))
+            if first is not None:
+                self.first, first.name, first.vital = first, self.name, True
+                self.child = _Child(self.name)
+                self.children.append(self.child)
+                self.child.start(env, forked_call)
+                self.queue.append(first)
+                self._dispatch()
+            self._thread.start()
+        except BaseException:
+            if self._owner.acquire(blocking=False):
+                self._end()
+            self.cancel(0.0)
+            raise
+
+    def check_owner(self) -> None:
+        if self.foreign:
+            raise RuntimeError(f"{self.name!r} belongs to the process that this is a fork of")
+
+    def check_open(self) -> None:
+        if self.closing:
+            self.check_owner()
+            if self.failure is not None:
+                raise self.failure.take()
+            raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
+
+    def check_can_wait(self) -> None:
+        self.check_owner()
+        if self in _serving.crews:
+            raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
+
+    def submit(self, request: _Request) -> None:
+        """Queue a request, and send it at once if a child is idle. Never waits for a child."""
+        try:
+            with self.lock:
+                self.check_open()
+                self.queue.append(request)
+                if self._understaffed() if len(self.queue) > 1 else not self._dispatch():
+                    self._watch.wake()
+        except BaseException:
+            self._watch.wake()
+            raise
+
+    def attend(self, request: _Request, *, submit: bool) -> Any:
+        """Serve a request's upcalls until its outcome can be returned or raised."""
+        upcalls = request.upcalls
+        try:
+            if submit:
+                self.submit(request)
+                self.glance(request)
+            while not request.done:
+                self.wait(lambda: request.done or upcalls)
+                while upcalls:
+                    self._serve_upcall(upcalls.pop(0))
+            request.decode()
+            if request.error is not None:
+                raise request.error
+            return request.value
+        finally:
+            with self.lock:
+                request.upcalls = None
+            while upcalls:
+                self._pass_upcall(upcalls.pop(0), [])
+            if request.done:
+                request.error = None  # Its traceback holds the request, and with it the handle.
+
+    def glance(self, request: _Request) -> None:
+        """Read a quick reply in this thread, which spares two hand-overs between threads."""
+        child, mine = request.child, False
+        if child is None or self.queue or self.foreign or not child.sent:
+            return
+        try:
+            with self.lock:
+                self._watch_child(child, muted=child.request is request)
+            arrived = request.done or child.conn._socket.wait(_deadline(_GLANCE), spin=True)
+            with self.lock:
+                alone = not (self.queue or self._finished or self.closing)
+                frame = child.read() if arrived and alone and child.request is request else None
+                # Descriptors would not survive a second decoding after an interrupt.
+                if frame and frame.kind == _VALUE and not frame.file_count and not child.verdict:
+                    mine = True
+                    self._glancing.add(request)
+                    self._take_reply(child, request, frame)
+                self._watch_child(child)
+            if mine:
+                self._settle(request)
+                self._glancing.discard(request)
+                self.waiters.ring()
+            if (arrived and not mine) or child.leaving or self.closing:
+                self._watch.wake()
+        except BaseException:
+            if mine and child.request is not request:
+                self._finished.append(request)  # Settling may be repeated.
+            if mine:
+                self._glancing.discard(request)
+            self._watch.wake()
+            raise
+
+    def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait until `ready()`, which is asked again after each outcome and at the crew's end."""
+        if ready():
+            return True
+        self.check_can_wait()
+        # A signal handler may have called us while this thread holds the lock.
+        held = self.lock._is_owned() and self.lock._release_save()
+        try:
+            return self.waiters.wait(ready, _deadline(timeout))
+        finally:
+            if held:
+                self.lock._acquire_restore(held)
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
+        if self.foreign or threading.current_thread() is self._thread:
+            return
+        if self.wait(lambda: self.ended, timeout) and self._thread.is_alive():
+            self._thread.join()
+
+    def close(self) -> None:
+        """End the crew once its queue is done. Takes no lock, so finalizers may call it."""
+        self.closing = True
+        self._watch.wake()
+
+    def cancel(self, grace: float = _GRACE) -> None:
+        """Drop the queue, interrupt the children, and kill them after `grace`. Does not wait."""
+        self.cancel_time = min(self.cancel_time, _deadline(grace))
+        self.close()
+
+    def finish(self, *, cancel: bool = False, grace: float = _GRACE) -> None:
+        """Close or cancel the crew and wait for its end. An interrupted wait cancels it."""
+        try:
+            if cancel:
+                self.cancel(grace)
+            self.close()
+            self.join()
+        except KeyboardInterrupt:
+            self.cancel()
+            self.join()
+            raise
+
+    def leave_with(self, kind: type[BaseException] | None) -> None:
+        """Finish and raise an error that nobody has seen; or, after an exception, cancel."""
+        self.finish(cancel=kind is not None)
+        if kind is None and self.failure and not self.failure.seen and not self.foreign:
+            raise self.failure.take()
+
+    def is_idle(self) -> bool:
+        with self.lock:
+            busy = any(child.request and not child.request.vital for child in self.children)
+            return self.ended or not (self.queue or busy or self._finished or self._glancing)
+
+    def _disown(self) -> None:
+        self.foreign = self.closing = True
+        self.lock = threading.RLock()
+        self.running.discard(self)
 
 
 def _end_children(interrupted: bool | None = None) -> None:
@@ -3924,7 +3873,23 @@ class _OneCall(_Crew):
         super()._end()
 
 
-class ExecingProcess(Generic["_T"]):
+class _Startable:
+    """A handle that `with` starts if need be, and then finishes."""
+
+    _crew: Any = None
+    start: Callable[..., None]
+
+    def __enter__(self) -> Self:
+        if self._crew is None:
+            self.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if self._crew is not None:
+            self._crew.leave_with(kind)
+
+
+class ExecingProcess(_Startable, Generic["_T"]):
     """Runs `target(*args, **kwargs)` in a fresh interpreter, from `start()` or `with` on.
 
     `env_update` is in force before the interpreter starts, and None removes a variable.
@@ -3933,7 +3898,7 @@ class ExecingProcess(Generic["_T"]):
     exception it cancels the child. A dropped process runs on, and its error is printed.
     """
 
-    _crew: _OneCall | None = None
+    _crew: _OneCall | None
 
     def __init__(
         self,
@@ -4024,15 +3989,6 @@ class ExecingProcess(Generic["_T"]):
     def exitcode(self) -> int | None:
         """The exit status: -N after signal N, and None while it runs or if it is unknown."""
         return self._crew.child.process.exitcode if self._crew else None
-
-    def __enter__(self) -> Self:
-        if self._crew is None:
-            self.start()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._crew is not None:
-            self._crew.leave_with(kind)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {_state(self._crew)}, pid={self.pid}>"
@@ -4563,7 +4519,7 @@ class _BackgroundCrew(_Crew):
         self._idle_time = _deadline(0.03)
 
 
-class BackgroundTask(_Handle):
+class BackgroundTask(_Startable, _Handle):
     """Computes `state = init_fn(*init_args)` in a child, then `process_fn(state, *args)` per `put`.
 
     With `max_pending`, `put` waits while that many inputs are unprocessed. A failure ends the task:
@@ -4645,15 +4601,6 @@ class BackgroundTask(_Handle):
             while True:
                 yield self.get()
         self.join()  # The failure itself may be a queue.Empty.
-
-    def __enter__(self) -> Self:
-        if self._crew is None:
-            self.start()
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._crew is not None:
-            self._crew.leave_with(kind)
 
     def __repr__(self) -> str:
         return f"<BackgroundTask {self._name!r} {_state(self._crew)}>"

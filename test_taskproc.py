@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import base64
 import collections
 import collections.abc
 import concurrent.futures as cf
@@ -39,6 +40,7 @@ import typing
 import weakref
 import xml.dom.minidom
 import zipapp
+import zlib
 from fractions import Fraction
 from pathlib import Path
 
@@ -922,14 +924,62 @@ def test_pickler_respects_a_dispatch_table():
     assert loads(stream.getvalue()) == "replaced"
 
 
-def test_helpers_that_stored_pickles_name_keep_their_names_and_arguments():
-    prefixes = "_helper", "_rebuild_", "_fill_"
-    helpers = {name: f for name, f in vars(taskproc).items() if name.startswith(prefixes)}
-    found = {name: len(inspect.signature(func).parameters) for name, func in helpers.items()}
-    assert found.items() >= STORED_HELPERS.items()
+# Output of `dumps` in version 0.1.0, compressed. Add to these, and never change them.
+STORED_DATA = """
+c-mc1!AiqG5KYq77DT1$p<cX+6-2}j@X*pq4Mu3s61M5s1k>HHyV2$#cxh{4ZjSz)-=dooA~=WLVcwhfX6CK-`E6T8w6UR?dP<
+}S2<v_baRQP)2zPx6<1~sVK9iDVw4foizqYJ0Y|A0HvLLMSbe3f1pXe-syw{1YX#Kv*JKPG|*W`KL?T?A#aV<?_w7aAYA#`xRb
+b@&RiH-y>+ziw#p+In@8P^4Zjl8HMt_Yj`C<agHzDW6`C#8_IG?cUDMq$r?jN<se^6>+;!&Z2NI~}H=SAuyHR+*eCaviKr1qV}
+GQNgX>kN)(r22yfiXa+sUhSCxWFg)E9j4g0B1EZIxxyT6~`o2n&M1oTJMjGbY_i4Q%cr~ia;iZ}Qpxk)|Ga<9*2wsY*yAB%@+8
+yJ$p!~RD3%4gsvmj<lfw@KfZZH}RyqjV|O&7nP=fM&
+"""
+STORED_CODE_3_11 = """
+c-oy-OKcNI7+yPXNO*;cG!$wT5n>6&ulPj~EsqMJv{p+{E)`nM?v6cc*1OK`Ea0dqZlxp*-M+#`TzY6FS}A?pIUsRu)eBU8NWO
+CDkpq`1r~Wfzuh#{7XcX_x%s-ERzyJHcf0_fE=SC&|=M7WjT&dfZ>U%>n!A2e1{w?1dlWnZHx}nLIsbYV{zvxeUv1DpCmro{Bd
+9|3sDK(qT<q9g&v`n^KoYk_LPomzgV5Mpx$Kgw1cyD*uG98Lc$}Qe78>G7F_+CG4)Um(HM*GfK*L`mg26VFmo}I@gwsjReTk)5
+{lO3{LvozPhvJ6{52k9nj_B;9#_DkLXwJ0*6u}hXMTd&9pa<Bt4O7NAkW~sah#yYZ54O46j<EShzy2vnL4EkiRONIA4<+5%VvI
+77a;)`OJ{b~ML+`vCo#>h4rZ8LaD4v-1*QpsKR$z%@#W!F@xZkYmBFpY)4(FEFW?d&`AN<@+#MWyZ^YxlwLi2;wz$Zd&6y2fwe
+_kGa&Dr9-y9BceNsT%BG?d!DYaCgPhfF#XJTai+Hpf%vQK#vxH&tSI7vfSc;w+5~v!-d!U+0$>n5$}UhY?ND3rO_IZ+t|ns+dd
+X+ZV#Vys10E~)e=$K9)V!b@a70iagM>`@22z({<?Cf^5<0H*Qvt8sT03Vop>;{aF^a|+`IAnI|~nATX^vD!V~79Us@AE+83b6;
+^)*+K-@ir6fWRGHeD>|^J-Sf_+;YdptSu<|L~2EC}$Lqs1x-G2saQzy@D#NUvk9(lU~<Rzc*+dR>UvDi&4f|>)}l(6Mz`x5E+1
+E(v&<Zrt(U%m@emXN-~>DtI494)3SwBCYevO_4|V}L@IC}MdFNb7Fm`7nKJ}5raHKF%P0H1p-YfQ3&`f#!U#6+MK1BgDN$b`6U
+@OC-(iVHE^vnqdLyz0p+(fPVYdpVI>j}%+kW!y>QmES1kc6;&ou0)wq9pT#c`u#%o_$tfemSc=QA;T@NzmIL5@$81Tg*V%|~In
+MmjW~ga?p3WU2=91SzAf{&~j0zB3oj$0LGx4x1C}@(fxAswo;ewLQur*y%BrJL~~u+ka=GDTV2D(hFAkUe7W=E&zl{N66CUb^`
+M_R}4!*Mmy3cmqCx1b3PAuF;zwdEj^3ztft{iI#<pWGPy!I3j&%fW+2=nUOzV78VK4O@M1w^5onSRy?!<jh~Eoxg~=hJST^x>D
+)Zz6o-(}w1vBwAxrS>Bwwa>skX;AM$gVg-@!A%iAwu!mBQ;cK{e5D)bnoc6?3x5Q1Suf7d;(uQ)>+JyTkIyBv2mT94(jKz$Oze
+Gj<LbRq$zau2-#%t9V43^wfuOUc$a;$fyig@`l2M{b4^eWW|3Qf#wbH$rnBFzfSSy{4)#f5e<n!1vp?rt9ki4xRw-v{$Qqh=Gh
+C)vdLT+!dXewC-}SH6<P-R905x_8v=>;llVp=@%thnv@-iyu6PiHovq%qh+@6bigF>HRQ&y$G<+iT+WD^D)%cfB2G#2zZ$z8pe
+bi&Sjx(r*8`#obD(C6Lv8C8L2o1z=__JoTXJVdEx!D16|Y1L=@^T~@PX2PLr$Bm^@iH7iq@e;U5&b71VFBW!wtS4%QKiAhed`J
+86pwgZuv0lFz_`2d!+)lJ}unj<>;WBa!$|3229objfsCuzHDi@PDmBhKSGMmO3wG1k(pj=r^Wl%nwg^<SALW1|4?+XLBm&8Q(4
+|XXCAr$|hw<;O7E2~H)ZS7kO)NkpL^ncZF0H|JXw4!x=OUT!=WY1<Ix3jBuKOX&Ix+&R%A+;keaYMRRJpd<#g2Yehg;lTBfpdI
+*brNQ;1o3_jW}MJ9be&((=9+Lv1JTg@b(bw-#yuRI(3LEV(a${?F?_}uM!VQWD0*93m)0X%<jW}F5-n{-Tb+Yi;*>4PW=kA)*=
+aVn3kln@Xkw<`z~<G&RX7T6V@@J7lS<9x6NauN>J3UPlMN(-It$Z7rQ~1`PN)o)3bKDHC=u+U_GGuX$J`zI>F9&wZ^M62fvFw>
+%)&)n+=ja~=fC#%$?I^{;Ez>56t!2|QF~m?LTj$c!|}M9gU<R>p{XWeIEW4pRS{@#7=9qzyJZ=fCfs${MU~|g&;YJQ*KAY=JfY
+7i;wr2D%s<s|V;=
+"""
 
 
-STORED_HELPERS = {}
+def load_stored(text):
+    return pickle.loads(zlib.decompress(base64.b85decode("".join(text.split()))))
+
+
+def test_stored_data_still_loads():
+    array, error, view, missing = load_stored(STORED_DATA)
+    assert (array.tolist(), array.dtype, view, missing) == (
+        [0, 1, 2],
+        ">i2",
+        b"ab",
+        dataclasses.MISSING,
+    )
+    assert (type(error), error.errno, error.filename) == (FileNotFoundError, 2, "file")
+
+
+def test_stored_code_loads_in_its_own_python_version_and_says_so_in_others():
+    if sys.version_info[:2] == (3, 11):
+        box, pi = load_stored(STORED_CODE_3_11)
+        assert (box.total(), box.size.name, pi()) == (6, "BIG", np.pi)
+    else:
+        with pytest.raises(pickle.UnpicklingError, match=r"needs Python 3\.11"):
+            load_stored(STORED_CODE_3_11)
 
 
 class Refused(Exception):
