@@ -1185,7 +1185,9 @@ class Pickler(pickle.Pickler):
         return NotImplemented if reducer is None else reducer(self, obj)
 
     def _choose(self, kind: type) -> _Reducer | None:
-        if kind in getattr(self, "dispatch_table", copyreg.dispatch_table):
+        registered = getattr(self, "dispatch_table", copyreg.dispatch_table).get(kind)
+        # Importing Dask has tblib register itself for every exception, and it drops their fields.
+        if registered and not str(getattr(registered, "__module__", "")).startswith("tblib"):
             return None
         if hasattr(kind, "flush") and kind in map(type, _streams().values()):
             return _reduce_stream
@@ -1731,12 +1733,18 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
 
 def _registrations(cls: type) -> list[tuple[type, type]]:
     """Return the (ABC, subclass) pairs of `register` calls on `cls`, or for it on standard ABCs."""
-    abcs = [cls] if "_abc_impl" in vars(cls) else []
-    if weakref.getweakrefcount(cls) > 2:  # Its base and we hold one each; a registry holds more.
-        for name in {"_collections_abc", "numbers"} & sys.modules.keys():
-            abcs += filter(lambda x: hasattr(x, "_abc_impl"), vars(sys.modules[name]).values())
-    pairs = [(base, ref()) for base in abcs for ref in _abc._get_dump(base)[0]]
-    return [(base, sub) for base, sub in pairs if sub is cls or (base is cls and sub is not None)]
+    subclasses = [ref() for ref in _abc._get_dump(cls)[0]] if "_abc_impl" in vars(cls) else []
+    pairs = [(cls, subclass) for subclass in subclasses if subclass is not None]
+    if type(cls).__hash__ is type.__hash__:  # Otherwise ABCs cannot even look it up.
+        for name in "Sequence", "Mapping", "Set", "Number":
+            module = sys.modules.get("numbers" if name == "Number" else "_collections_abc")
+            base = getattr(module, name, None)
+            if base and issubclass(cls, base) and base not in cls.__mro__:
+                abcs = [
+                    kind for kind in vars(module).values() if base in getattr(kind, "__mro__", ())
+                ]
+                pairs += [(kind, cls) for kind in abcs if issubclass(cls, kind)]
+    return pairs
 
 
 def _class_body(cls: type) -> dict[str, Any]:
@@ -1751,8 +1759,8 @@ def _class_body(cls: type) -> dict[str, Any]:
 
 def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Step]:
     """Return the steps that fill a class, in the order that lets its instances load soonest."""
-    plain, shells, hooks, methods = {}, {}, {}, {}
-    special, descriptors, data = list[_Step](), list[_Step](), list[_Step]()
+    plain, shells, special, hooks, methods = {}, {}, {}, {}, {}
+    descriptors, data = list[_Step](), list[_Step]()
     for name, value in body.items():
         func = value.__func__ if type(value) is staticmethod else value
         if type(func) is types.FunctionType and not _findable(func):
@@ -1763,16 +1771,19 @@ def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Ste
                 hooks[name] = value
             else:
                 methods[name] = value
-        elif _is_plain(value):
+        elif name == "__parameters__" or _is_plain(value):  # `cls[T]` needs the former.
             plain[name] = value
+        elif name.startswith("__"):
+            special[name] = value
         else:
             label = f"the attribute {name!r} of {cls.__qualname__}"
             step = pickler._step(label, _fill_class, cls, {name: value})
-            group = special if name[:2] == "__" else descriptors if _is_definition(value) else data
-            group.insert(0 if name == "__parameters__" else len(group), step)  # `cls[T]` needs it.
-    last = pickler._step(f"the class {cls.__qualname__}", _fill_class, cls, hooks | methods)
-    first = _Step(_fill_class_early, cls, plain, shells)
-    return [first, *special, *(hooks.values() if descriptors else ()), *descriptors, last, *data]
+            (descriptors if _is_definition(value) else data).append(step)
+    label = f"the class {cls.__qualname__}"
+    steps = [_Step(_fill_class_early, cls, plain, shells)]
+    steps += [pickler._step(label, _fill_class, cls, special)] if special else []
+    steps += [*hooks.values(), *descriptors] if descriptors else []
+    return [*steps, pickler._step(label, _fill_class, cls, hooks | methods), *data]
 
 
 class _ClassCatcher:
@@ -2505,30 +2516,32 @@ class _MessagePickler(Pickler):
 
 _HEADER = struct.Struct("<BIqQ")  # Kind, number of descriptors, request number, payload's end.
 _SMALLEST_FRAME = 192  # Shorter ones are padded: one read then gets them, with no reading ahead.
+_BLANK_FRAME = bytes(_SMALLEST_FRAME)
+_SCALARS = _ATOMS - {str, bytes}
 _DATA, _CALL, _KEEP, _METHOD, _VALUE, _ERROR, _UPCALL, _EXIT = range(8)
 
 
 class _Outgoing:
     """A frame to send. It can be sent more than once."""
 
-    __slots__ = ("files", "parts")
+    __slots__ = ("files", "parts", "size")
 
-    def __init__(self, parts: Sequence[Any], files: Sequence[_File] = ()) -> None:
+    def __init__(self, parts: Sequence[Any], size: int, files: Sequence[_File] = ()) -> None:
         self.parts, self.files = parts, files
-
-    def size(self) -> int:
-        return sum(map(len, self.parts)) + -(-len(self.files) // _FILES_PER_BATCH)
+        self.size = size - (-len(files) // _FILES_PER_BATCH) if files else size
 
     def write(self, sock: _Socket, counts: list[int]) -> bool:
         """Send what the socket takes, noting it in `counts`. Return whether all is out."""
         end = 0
         try:
+            if not counts:  # Most frames are out after this.
+                counts.extend(map(sock.send, self.parts[:1], (_SEND_FLAGS,)))
+                if counts[0] == self.size:
+                    return True
             for part in self.parts:
                 start, end = end, end + len(part)
                 while (done := sum(counts)) < end:
-                    if done:
-                        counts[:] = [done]
-                    rest = memoryview(part)[done - start :] if done else part
+                    counts[:], rest = [done], memoryview(part)[done - start :]
                     counts.extend(map(sock.send, (rest,), (_SEND_FLAGS,)))
             while self.files and (done := (sum(counts) - end) * _FILES_PER_BATCH) < len(self.files):
                 sock.send_files(self.files[done : done + _FILES_PER_BATCH], counts)
@@ -2541,7 +2554,11 @@ def _encode(
     obj: object, spares: _Spares | None, kind: int = _DATA, number: int = 0, home: str | None = None
 ) -> _Outgoing:
     """Copy `obj` into a frame. Without `spares`, large arrays go through the socket."""
-    stream = io.BytesIO(bytes(_SMALLEST_FRAME))
+    if type(obj) in _SCALARS and not (spares and spares.carriers):  # The commonest replies.
+        data = pickle.dumps(obj, 5)
+        data = _HEADER.pack(kind, 0, number, _HEADER.size + len(data)) + data
+        return _Outgoing((data := data.ljust(_SMALLEST_FRAME),), len(data))
+    stream = io.BytesIO(_BLANK_FRAME)
     stream.seek(_HEADER.size)
     pickler = _MessagePickler(stream, 5)
     pickler.carry, pickler._home = spares is not None and _PASSES_FILES, home
@@ -2557,7 +2574,8 @@ def _encode(
     header = _HEADER.pack(kind, len(pickler.files), number, stream.tell())
     stream.seek(0)
     stream.write(header)
-    return _Outgoing((stream.getvalue(),), pickler.files)
+    data = stream.getvalue()
+    return _Outgoing((data,), len(data), pickler.files)
 
 
 class _Incoming(io.BytesIO):
@@ -2618,7 +2636,7 @@ class Connection(_Attachable):
         data = _raw_bytes(array) if is_array else pickle.PickleBuffer(buffer).raw()
         header = _HEADER.pack(_DATA, 0, 0, _HEADER.size + len(data))
         parts = [(header + data).ljust(_SMALLEST_FRAME)] if len(data) < 1 << 16 else [header, data]
-        self._write(_Outgoing(parts))
+        self._write(_Outgoing(parts, sum(map(len, parts))))
 
     def recv(self, timeout: float | None = None) -> Any:
         """Return the next object. After `timeout` seconds, raise TimeoutError and lose nothing."""
@@ -2681,7 +2699,7 @@ class Connection(_Attachable):
                     self._wait(_NEVER, write=True)
             except BaseException as error:
                 self._explain(error)
-                if 0 < sum(counts) < frame.size():  # The peer must not wait for the rest.
+                if 0 < sum(counts) < frame.size:  # The peer must not wait for the rest.
                     self._socket.hang_up()
                     self.close()
                 raise
@@ -3076,7 +3094,9 @@ class SharedArrays:
 _MAX_DEPTH = 16
 _GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
 _GLANCE = 0.001  # How long a caller waits to read its own reply, before the thread takes over.
-_numbers = itertools.count(1)
+# A request with an odd number found no queue. Its caller probably waits and will soon send the
+# next, so the child spins for that. Behind a queue, spinning would only take the parent's CPU.
+_numbers = itertools.count(2, 2)
 
 
 class _Here:
@@ -3091,9 +3111,9 @@ class _Here:
 
 
 def _name_of(func: object) -> str:
-    while isinstance(func, functools.partial):
-        func = func.func
-    return func if isinstance(func, str) else getattr(func, "__qualname__", type(func).__name__)
+    if type(func) is functools.partial:
+        return _name_of(func.func)
+    return func if type(func) is str else getattr(func, "__qualname__", None) or type(func).__name__
 
 
 def _flush_prints() -> None:
@@ -3196,7 +3216,7 @@ def _answer_all(conn: Connection, scratch: _File) -> None:
             if frame.kind != _METHOD or _Here.forked:
                 _pwrite(scratch.fileno(), frame.number.to_bytes(8), 0)
             _answer(conn, frame, "task")
-            conn._socket.wait(_NEVER, spin=True)
+            conn._socket.wait(_NEVER, spin=frame.number % 2 == 1)
     except (ProcConnectionDied, OSError):  # We are dismissed, or a task's fork came back here.
         pass
     finally:
@@ -3466,12 +3486,17 @@ class _Supervisor:
         with self.lock:
             for child in self.children.copy():
                 self._tend(child, ready, now)
+            # On a busy pool, most turns bring only replies, and then there is nothing to plan.
+            routine = self.is_pool and len(ready) == len(self._finished) and now < self._alarm
+            routine = routine and self._dispatch() and bool(self.queue)
         while True:
             if self.cancel_time < _NEVER:
                 self.drop_queue()
             while self._finished:  # Outside the lock, since it runs the users' code.
                 self._settle(self._finished[0])
                 self._finished.popleft()
+            if routine and self.queue:
+                return True
             with self.lock:
                 alarm = self._plan()
                 if not self._finished:
@@ -3579,8 +3604,10 @@ class _Supervisor:
 
     def _dispatch(self) -> bool:
         """Give queued requests to idle children. Return False if the thread has to follow up."""
-        if self.cancel_time < _NEVER or self._finished:  # An outcome may yet end the crew.
+        if self.cancel_time < _NEVER:
             return False
+        if self._finished and any(request.vital for request in self._finished.copy()):
+            return False  # That outcome may yet end the crew.
         seen_to = True
         for child in self.children:
             while self.queue and child.request is None and not child.leaving:
@@ -3665,7 +3692,8 @@ class _Crew(_Supervisor):
     def request(self, kind: int, call: Sequence[Any], timeout: float | None = None) -> _Request:
         """Copy a (function, args, kwargs) call into a request."""
         path = None if sys.path == self._path else _Step(_extend_path, _search_path())
-        number, shared = next(_numbers), self.is_pool and kind == _KEEP  # A carrier has one user.
+        number = next(_numbers) + (not self.queue)
+        shared = self.is_pool and kind == _KEEP  # A carrier serves only one receiver.
         message = _encode((path, *call), None if shared else self.spares, kind, number)
         return _Request(message, number, _name_of(call[0]), timeout)
 
@@ -3702,8 +3730,8 @@ class _Crew(_Supervisor):
             raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
 
     def check_can_wait(self) -> None:
-        self.check_owner()
-        if self in _serving.crews:
+        if self.foreign or self in _serving.crews:
+            self.check_owner()
             raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
 
     def submit(self, request: _Request) -> None:
@@ -4225,6 +4253,12 @@ def _future_class() -> Any:
 
         _crew: _Crew | None = None
         _request: _Request | None = None
+        _state, _result, _exception = "PENDING", None, None
+
+        def __init__(self) -> None:  # The base's would build a Condition, which takes long.
+            self._condition: Any = _Latch()
+            self._done_callbacks: list[Any] = []
+            self._waiters = []
 
         def exception(self, timeout: float | None = None) -> BaseException | None:
             self._glance(timeout)
@@ -4262,7 +4296,6 @@ def _submit(crew: _Crew, kind: int, call: tuple[Any, ...], timeout: float | None
     """Return the future of a call. A call that cannot be pickled costs only that future."""
     crew.check_open()
     future = _future_class()()
-    future._condition = _Latch()
     try:
         request = crew.request(kind, call, timeout)
     except Exception as error:
@@ -4370,31 +4403,34 @@ class _NoCrew:
 class _Proxy:
     """Turns `proxy.net.reset(x)` into `worker.call("net.reset", x)`."""
 
-    __slots__ = ("__target",)
-    __target: tuple[Worker, str]
+    __slots__ = ("target",)
 
     def __init__(self, worker: Worker, path: str) -> None:
-        object.__setattr__(self, "_Proxy__target", (worker, path))
+        _set_target(self, (worker, path))
 
-    def __getattr__(self, name: str) -> _Proxy:
-        if name.startswith(("__", "_Proxy__", "_ipython_", "_repr_")):  # Libraries probe for these.
-            raise AttributeError(name)
-        worker, path = self.__target
+    def __getattribute__(self, name: str) -> Any:
+        if name.startswith(("__", "_ipython_", "_repr_")):  # Libraries probe for these.
+            return object.__getattribute__(self, name)
+        worker, path = _target_of(self)
         return _Proxy(worker, f"{path}.{name}" if path else name)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        worker, path = self.__target
+        worker, path = _target_of(self)
         return worker._crew.call(path or "__call__", args, kwargs)
 
     def __bool__(self) -> NoReturn:
-        advice = f"read the value with worker.call(lambda obj: obj.{self.__target[1]})"
+        advice = f"read the value with worker.call(lambda obj: obj.{_target_of(self)[1]})"
         raise TypeError(f"a proxy only calls methods; {advice}")
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"a proxy only calls methods; use worker.call(setattr, {name!r}, ...)")
 
     def __repr__(self) -> str:
-        return f"<proxy {self.__target[1]!r} of {self.__target[0]!r}>"
+        return f"<proxy {_target_of(self)[1]!r} of {_target_of(self)[0]!r}>"
+
+
+# The slot is reached past the proxy's own attribute hooks.
+_target_of, _set_target = vars(_Proxy)["target"].__get__, vars(_Proxy)["target"].__set__
 
 
 class Worker(_Handle):
@@ -4817,11 +4853,12 @@ def _map_results(
 ) -> Iterator[Any]:
     try:
         while futures:
-            if len(futures) > 64 and not futures[0].done():
+            if not futures[0].done():
                 # Waking for each quick result would take the GIL from the thread that gets them.
-                with contextlib.suppress(Exception):
-                    futures[64].exception(min(0.002, _left(deadline)))
-            futures[0].exception(None if deadline == _NEVER else deadline - time.monotonic())
+                if len(futures) > 256:
+                    with contextlib.suppress(Exception):
+                        futures[256].exception(min(0.005, _left(deadline)))
+                futures[0].exception(None if deadline == _NEVER else deadline - time.monotonic())
             futures.extend(itertools.islice(unsent, 1))
             if chunked:
                 yield from futures.popleft().result()

@@ -1033,6 +1033,11 @@ def test_exception_arrives_with_its_type_text_and_fields(error):
     assert vars(caught.value) == vars(error)
 
 
+def test_exception_keeps_its_fields_after_dask_is_imported():
+    pytest.importorskip("distributed")
+    assert loads(dumps(StopIteration(5))).value == 5
+
+
 def test_exception_keeps_notes_and_groups_and_describes_what_cannot_travel():
     def task():
         inner = ValueError("inner", threading.Lock())
