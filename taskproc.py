@@ -2156,7 +2156,8 @@ _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild
 # ==== Shared memory ===============================================================================
 
 _ALIGNMENT = 64
-_LARGE_ARRAY = 64 * 1024  # From here on, recycled shared memory is faster than the socket.
+# The socket is faster while a message fits its buffer, and for tiny arrays in any message.
+_SOCKET_BYTES, _TINY_ARRAY = 192 << 10, 16 << 10
 _MOST_MAPPINGS = 16384  # Linux allows a process 65,530 by default.
 
 
@@ -2479,7 +2480,7 @@ class _MessagePickler(Pickler):
 
     __init__ = pickle.Pickler.__init__  # Ours would double the cost of a small message.
     carry = False
-    cargo_end = 0
+    cargo_end = _array_bytes = 0
     cargo: Any = ()
     files: Any = ()
 
@@ -2498,7 +2499,8 @@ class _MessagePickler(Pickler):
             offset = array.__array_interface__["data"][0] - segment.mapping.address
             place = (offset, array.strides) if array.size else (0, None)
             return _rebuild_view, (segment, *_layout(array)[:2], place, array.flags.writeable)
-        if not self.carry or array.nbytes < _LARGE_ARRAY:
+        self._array_bytes += array.nbytes
+        if not self.carry or self._array_bytes < _SOCKET_BYTES or array.nbytes < _TINY_ARRAY:
             return super()._reduce_values(array)
         offset, self.cargo = self.cargo_end or _CARGO, self.cargo or []
         self.cargo_end = offset + _aligned(array.nbytes)

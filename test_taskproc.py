@@ -2297,7 +2297,7 @@ assert not os.access(".", os.W_OK, effective_ids=True)
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
 store = taskproc.SharedArrays({"n": 1})
 assert taskproc.async_call(lambda: taskproc.SharedArrays.attach(store.key).read()) == {"n": 1}
-with taskproc.AsyncTask(lambda task: [task.put(numpy.ones(9999)) for _ in range(200)]) as task:
+with taskproc.AsyncTask(lambda task: [task.put(numpy.ones(30_000)) for _ in range(200)]) as task:
     task.join(1)  # More descriptors are in flight than the limit allows.
     assert sum(task.get()[0] for _ in range(200)) == 200
 """
