@@ -197,8 +197,8 @@ def submit_and_wait(stack):
         yield name, timed(functools.partial(call, abs, 1), 500)
 
 
-@row("map, 20,000 items", 3, count=20_000)
-@row("map, 2,000 items", 9, count=2000)
+@row("map, per item of 10,000", 3, count=10_000)
+@row("map, per item of 1,000", 11, count=1000)
 def map_items(stack, count):
     for name, _, map_ in executors(stack):
         yield name, timed(lambda map_=map_: list(map_(abs, range(count))), per=count)
@@ -243,7 +243,7 @@ def copy_floor(size, task, repeat):
 
 
 @row("argument written, 16 MiB", 9, "ms", size=16 * MIB, task=write_all)
-@row("argument, 256 MiB", 5, "ms", size=256 * MIB, task=read_all)
+@row("argument, 256 MiB", 3, "ms", size=256 * MIB, task=read_all)
 @row("argument, 16 MiB", 9, "ms", size=16 * MIB, task=read_all)
 @row("argument, 1 MiB", 9, "ms", size=MIB, task=read_all)
 def array_argument(stack, size, task):

@@ -224,6 +224,7 @@ def _check_env(update: _Env | None) -> _Env:
 _WINDOWS = sys.platform == "win32"
 _NEVER = float("inf")
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
+_SPIN = 0.0001  # About what it costs to sleep and be woken, on both sides together.
 _PASSES_FILES = not _WINDOWS
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
@@ -378,7 +379,7 @@ class _Socket(socket.socket):
             return True
         ready = _poller((), (fd,)) if write else _poller((fd,), ())
         if sys.platform != "win32" and spin:
-            until = time.monotonic() + 0.00005  # About the cost of sleeping and being woken.
+            until = time.monotonic() + _SPIN
             while time.monotonic() < until:
                 if ready(0):
                     return True
@@ -3096,9 +3097,7 @@ class SharedArrays:
 _MAX_DEPTH = 16
 _GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
 _GLANCE = 0.001  # How long a caller waits to read its own reply, before the thread takes over.
-# A request with an odd number found no queue. Its caller probably waits and will soon send the
-# next, so the child spins for that. Behind a queue, spinning would only take the parent's CPU.
-_numbers = itertools.count(2, 2)
+_numbers = itertools.count(1)
 
 
 class _Here:
@@ -3217,8 +3216,10 @@ def _answer_all(conn: Connection, scratch: _File) -> None:
             frame = conn._take()
             if frame.kind != _METHOD or _Here.forked:
                 _pwrite(scratch.fileno(), frame.number.to_bytes(8), 0)
+            quick_until = _deadline(_SPIN)
             _answer(conn, frame, "task")
-            conn._socket.wait(_NEVER, spin=frame.number % 2 == 1)
+            # After a long call, the time that spinning saves is not worth the CPU that it takes.
+            conn._socket.wait(_NEVER, spin=time.monotonic() < quick_until)
     except (ProcConnectionDied, OSError):  # We are dismissed, or a task's fork came back here.
         pass
     finally:
@@ -3449,6 +3450,7 @@ class _Supervisor:
     failure: _Failure | None = None
     closing = ended = foreign = False
     cancel_time = _alarm = _NEVER
+    _turns_to_rally = 0
 
     def __init__(self, name: str, spares: int = 4) -> None:
         self.name, self.spares, self.waiters = name, _Spares(spares), _Waiters()
@@ -3488,17 +3490,12 @@ class _Supervisor:
         with self.lock:
             for child in self.children.copy():
                 self._tend(child, ready, now)
-            # On a busy pool, most turns bring only replies, and then there is nothing to plan.
-            routine = self.is_pool and len(ready) == len(self._finished) and now < self._alarm
-            routine = routine and self._dispatch() and bool(self.queue)
+        if self.queue and self._finished and self.children:
+            self._rally(self.children[0])
         while True:
             if self.cancel_time < _NEVER:
                 self.drop_queue()
-            while self._finished:  # Outside the lock, since it runs the users' code.
-                self._settle(self._finished[0])
-                self._finished.popleft()
-            if routine and self.queue:
-                return True
+            self._settle_all()
             with self.lock:
                 alarm = self._plan()
                 if not self._finished:
@@ -3507,6 +3504,26 @@ class _Supervisor:
                         self._alarm = alarm
                     self.waiters.ring()
                     return bool(self.children or self.queue or self._glancing) or not self.closing
+
+    def _rally(self, child: _Child) -> None:
+        """Feed one child for a while if it replies within a spin, so nobody has to be woken."""
+        self._turns_to_rally -= 1
+        until = _deadline(0.004)
+        while self._turns_to_rally <= 0 and self._finished and time.monotonic() < until:
+            with self.lock:
+                if not (self._dispatch() and self.queue):
+                    return
+            self._settle_all()
+            if not child.conn._socket.wait(0, spin=True):
+                self._turns_to_rally = 8  # The tasks are too long for this; try again later.
+            elif not child.process.ended:
+                with self.lock:
+                    self._tend(child, {child.fd: 0}, time.monotonic())
+
+    def _settle_all(self) -> None:
+        while self._finished:  # Outside the lock, since it runs the users' code.
+            self._settle(self._finished[0])
+            self._finished.popleft()
 
     def _tend(self, child: _Child, ready: dict[int, int], now: float) -> None:
         exit_fd = child.process.exit_fd
@@ -3694,8 +3711,7 @@ class _Crew(_Supervisor):
     def request(self, kind: int, call: Sequence[Any], timeout: float | None = None) -> _Request:
         """Copy a (function, args, kwargs) call into a request."""
         path = None if sys.path == self._path else _Step(_extend_path, _search_path())
-        number = next(_numbers) + (not self.queue)
-        shared = self.is_pool and kind == _KEEP  # A carrier serves only one receiver.
+        number, shared = next(_numbers), self.is_pool and kind == _KEEP  # A carrier has one user.
         message = _encode((path, *call), None if shared else self.spares, kind, number)
         return _Request(message, number, _name_of(call[0]), timeout)
 
