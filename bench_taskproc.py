@@ -281,10 +281,10 @@ def first_transfer(stack):
         yield name, functools.partial(sample, name)
 
 
-@row("shared argument", 11)
+@row("shared argument, 1 GiB", 11)
 def shared_argument(stack):
     pool = stack.enter_context(taskproc.Pool(1))
-    for name, size in ("taskproc", 1024 * MIB), ("at 1 MiB", MIB):
+    for name, size in ("taskproc", 1024 * MIB), ("itself at 1 MiB", MIB):
         array = taskproc.shared_zeros(size, "u1")
         yield name, timed(lambda array=array: pool.submit(len, array).result(), 200)
 

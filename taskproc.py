@@ -1142,6 +1142,7 @@ class Pickler(pickle.Pickler):
     _trail: tuple[str, ...] = ()
     _last: object = None
     _probing = False
+    _for_child = False  # Only there do the stand-ins for our modules go into sys.modules.
     _protocol = 5
     _reducers: Any = None  # These two are made on first use, which plain data never comes to.
     _stand_ins: Any = None
@@ -1577,7 +1578,8 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
         annotations = lazy.__code__.co_consts if hasattr(lazy, "__code__") else ()
     elif func.__annotations__:
         attrs["__annotations__"], annotations = func.__annotations__, func.__annotations__.values()
-    used += _own_global(func, variables)
+    if pickler._for_child:
+        used += _own_global(func, variables)
     if annotations:
         used += tuple(_annotation_names(annotations, variables))
     steps = _global_steps(pickler, variables, used, owner) if used else []
@@ -1588,10 +1590,11 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
     if reachable:
         steps += _submodules(reachable, names)
     for name in "__defaults__", "__kwdefaults__", "__dict__", "__type_params__":
-        if value := getattr(func, name, None):
-            steps.append(
-                pickler._step(f"{name} of {owner}", _fill_attributes, shell, {name: value})
-            )
+        if (value := getattr(func, name, None)) and _is_plain(value):
+            attrs[name] = value
+        elif value:
+            label = f"the {name} of {owner}"
+            steps.append(pickler._step(label, _fill_attributes, shell, {name: value}))
     return pickler._filled((_rebuild_same, (shell,)), steps, attrs)
 
 
@@ -1724,7 +1727,7 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
     token = _Identity.token_of(cls)
     shell = _rebuild_once, (token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank)
     steps = _class_steps(pickler, cls, body)
-    if variables := _variables_of(cls):
+    if pickler._for_child and (variables := _variables_of(cls)):
         annotations = body.get("__annotations__")
         used = list(_annotation_names(getattr(annotations, "values", tuple)(), variables))
         used += _own_global(cls, variables)
@@ -2480,6 +2483,7 @@ class _MessagePickler(Pickler):
     """Pickles for a live receiver: it sets descriptors and large arrays aside."""
 
     __init__ = pickle.Pickler.__init__  # Ours would double the cost of a small message.
+    _for_child = True
     carry = False
     cargo_end = _array_bytes = 0
     cargo: Any = ()
@@ -3265,6 +3269,7 @@ def _serve_forked(sock: _Socket, call: Callable[[], Any], lifeline: _Socket, scr
 class _Request:
     """One call on its way to a child, and then its outcome."""
 
+    counts: list[int]  # How much of it is sent.
     future: Any = None
     child: _Child | None = None
     reply: _Incoming | None = None
@@ -3277,7 +3282,6 @@ class _Request:
 
     def __init__(self, message: _Outgoing | None, number: int, name: str, timeout: float | None):
         self.message, self.number, self.name, self.timeout = message, number, name, timeout
-        self.counts: list[int] = []
 
     def decode(self) -> None:
         try:
@@ -3634,7 +3638,7 @@ class _Supervisor:
                 if request.future is not None and not request.future._begin():
                     del self.queue[0]
                     continue
-                child.request, request.child, child.sent = request, child, False
+                child.request, request.child, request.counts, child.sent = request, child, [], False
                 del self.queue[0]  # No call lies between these lines, so no interrupt does.
                 self._send(child, request)
                 if child.time_limit < self._alarm:
@@ -4728,7 +4732,7 @@ class _PoolCrew(_Crew):
             self.children.append(child)
             undo.pop_all()
         child.request = _Request(self.greeting.message, self.greeting.number, child.name, None)
-        child.request.vital = True
+        child.request.vital, child.request.counts = True, []
         child.write(child.request)
 
     def _break(self, cause: BaseException) -> None:
@@ -4760,7 +4764,7 @@ class _PoolCrew(_Crew):
         elif began or child.verdict or child.cancelled or request.retries > self._size:
             self._end_request(child, CancelledError() if child.cancelled else error)
         else:  # It was dead or stopped before it read the task, which has not run at all.
-            request.retries, request.child, request.counts = request.retries + 1, None, []
+            request.retries, request.child = request.retries + 1, None
             self.queue.appendleft(request)
 
     def _end(self) -> None:
