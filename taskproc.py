@@ -2386,6 +2386,7 @@ class _Berth(_Flagged):
     def __init__(self, file: _File, size: int) -> None:
         self.mapping = _Mapping(file, size)
         self.flags = self.mapping.head()
+        # Never touched, so on Linux it shows the file as it is at the time of a fork.
         self.private_twin: _Mapping | None = _Mapping(file, size, "private")
 
 
@@ -3316,9 +3317,6 @@ class _Child:
     declared: int | None = None  # The status with which it said it would exit.
 
     def __init__(self, name: str, index: int = 0) -> None:
-        if _Here.depth >= _MAX_DEPTH:
-            cause = "does a module start a child when it is imported?"
-            raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
         self.name, self.index, self.process = name, index, _Process()
         with _forks.lock:
             ours, self._theirs = _socket_pair()
@@ -3721,6 +3719,9 @@ class _Crew(_Supervisor):
 
     def start(self, first: _Request | None, env: _Env, forked_call: Any = None) -> None:
         """Start the thread and, given its first request, the child. A failure leaves nothing."""
+        if _Here.depth >= _MAX_DEPTH:
+            cause = "does a module start a child when it is imported?"
+            raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
         self._watch = _Watch()
         self._thread = threading.Thread(target=self._run, name=f"taskproc {self.name}", daemon=True)
         try:

@@ -2837,6 +2837,12 @@ def test_workers_start_on_demand_with_their_index_and_share_of_threads(pipe, mon
         assert "2/1000" in repr(pool) and all(map(pool.abort, futures))
 
 
+def test_pool_at_the_depth_limit_raises_at_once(monkeypatch):
+    monkeypatch.setattr(taskproc._Here, "depth", 16)
+    with pytest.raises(RecursionError, match="imported"):
+        Pool(1)
+
+
 def test_max_tasks_per_child_replaces_workers():
     with Pool(1, max_tasks_per_child=2) as pool:
         pids = [pool.submit(os.getpid).result() for _ in range(5)]
