@@ -182,8 +182,8 @@ class _Failure:
         self.seen = True
         return self.error
 
-    def report(self) -> None:
-        if not self.seen and self._pid == os.getpid() and sys.stderr is not None:
+    def report(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not (self.seen or _exiting()) and self._pid == os.getpid() and sys.stderr is not None:
             print(f"{self.name!r} failed, and nobody asked for the error:", file=sys.stderr)
             sys.__excepthook__(type(self.error), self.take(), self.error.__traceback__)
 
@@ -426,7 +426,9 @@ class _Batches(list["Any"]):
             os.set_inheritable(file.fileno(), False)
         return files
 
-    __del__ = take
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not _exiting():
+            self.take()
 
 
 class _Reserve:
@@ -4334,8 +4336,8 @@ class _Handle:
 
     _crew: Any = None
 
-    def __del__(self) -> None:
-        if self._crew is not None:
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._crew is not None and not _exiting():  # By then, the module's names are gone.
             self._crew.close()
 
     def __reduce__(self) -> NoReturn:
@@ -4391,6 +4393,7 @@ class _NoCrew:
             self._kept.append(factory(*args))
         except Exception as error:
             self.failure = _Failure(name, error)
+            _end_children_at_exit()  # Which also prints it.
 
     def wait_ready(self, timeout: float | None = None) -> None:
         if self.failure is not None:
@@ -4447,6 +4450,9 @@ class _Proxy:
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"a proxy only calls methods; use worker.call(setattr, {name!r}, ...)")
+
+    def __reduce__(self) -> Any:
+        return _target_of(self)[0].__reduce__()
 
     def __repr__(self) -> str:
         return f"<proxy {_target_of(self)[1]!r} of {_target_of(self)[0]!r}>"

@@ -2123,6 +2123,20 @@ def test_pools_finish_their_futures_at_exit_and_workers_are_closed(scripts):
     assert scripts.run(source).split() == ["0", "1", "2", "closed"]
 
 
+@posix
+def test_objects_that_outlive_our_module_at_exit_print_nothing(scripts):
+    source = """
+        import numpy
+        ours, theirs = taskproc.Pipe()
+        for _ in range(2):
+            ours.send(numpy.ones(100_000))
+        handles = taskproc.Worker(int), taskproc.Worker(int, in_process=True), taskproc.Pool(1)
+        shared = taskproc.shared_zeros(1), taskproc.SharedArrays({"n": 1})
+        sys.kept = taskproc, ours, theirs, theirs.recv(), theirs._read(), handles, shared
+    """
+    assert scripts.run(source, "-Xdev") == ""
+
+
 def test_exit_is_not_held_up_by_a_thread_that_reads_the_last_reply(scripts):
     source = """
         import threading
@@ -2478,6 +2492,7 @@ def test_worker_keeps_its_object_and_closes_it_after_the_submitted_calls(pipe, i
             (TypeError, "not a method", worker.proxy.value),
             (TypeError, "worker.call", lambda: bool(worker.proxy.value)),
             (AttributeError, "worker.call", lambda: setattr(worker.proxy, "value", 1)),
+            (pickle.PicklingError, "belongs to", lambda: dumps(worker.proxy)),
             (TypeError, "unsupported", worker.submit("add", None).result),
         ]:
             with pytest.raises(error, match=match):
