@@ -2132,7 +2132,8 @@ def test_objects_that_outlive_our_module_at_exit_print_nothing(scripts):
             ours.send(numpy.ones(100_000))
         handles = taskproc.Worker(int), taskproc.Worker(int, in_process=True), taskproc.Pool(1)
         shared = taskproc.shared_zeros(1), taskproc.SharedArrays({"n": 1})
-        sys.kept = taskproc, ours, theirs, theirs.recv(), theirs._read(), handles, shared
+        os.kept = ours, theirs, theirs.recv(), theirs._read(), handles, shared
+        sys.kept = os, taskproc  # Python empties the modules that remain, the newest first.
     """
     assert scripts.run(source, "-Xdev") == ""
 
