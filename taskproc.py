@@ -90,6 +90,9 @@ else:
     class Generic:
         __class_getitem__ = classmethod(types.GenericAlias)
 
+    class Future(Generic):
+        """Holds the place of a base class until `_future_class` supplies it."""
+
     class Executor:
         """Holds the place of Pool's base class until the module's `__getattr__` supplies it."""
 
@@ -242,6 +245,12 @@ def _deadline(timeout: float | None) -> float:
 def _left(deadline: float) -> float:
     """Return how long the next wait may last. It can end early, so callers loop."""
     return max(0.0, min(deadline - time.monotonic(), _LONGEST_WAIT))
+
+
+def _release_after_interrupt(lock: Any) -> None:
+    """For `except` blocks: Python 3.14 can interrupt between taking a lock and entering `with`."""
+    if not isinstance(sys.exception(), Exception) and lock._is_owned():
+        lock.release()
 
 
 class _Waiters:
@@ -2344,7 +2353,7 @@ class _Spares:
         self.clear()
 
     def clear(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self.carriers: list[_Carrier] = []
 
     def grow_older(self, by: int) -> None:
@@ -3768,6 +3777,7 @@ class _Crew(_Supervisor):
                 if self._understaffed() if len(self.queue) > 1 else not self._dispatch():
                     self._watch.wake()
         except BaseException:
+            _release_after_interrupt(self.lock)
             self._watch.wake()
             raise
 
@@ -3787,12 +3797,19 @@ class _Crew(_Supervisor):
                 raise request.error
             return request.value
         finally:
+            self._leave(request)
+
+    def _leave(self, request: _Request) -> None:
+        try:
             with self.lock:
-                request.upcalls = None
-            while upcalls:
-                self._pass_upcall(upcalls.pop(0), [])
-            if request.done:
-                request.error = None  # Its traceback holds the request, and with it the handle.
+                upcalls, request.upcalls = request.upcalls, None
+        except BaseException:
+            _release_after_interrupt(self.lock)
+            raise
+        for frame in upcalls or ():
+            self._pass_upcall(frame, [])
+        if request.done:
+            request.error = None  # Its traceback holds the request, and with it the handle.
 
     def glance(self, request: _Request) -> None:
         """Read a quick reply in this thread, which spares two hand-overs between threads."""
@@ -3819,6 +3836,7 @@ class _Crew(_Supervisor):
             if (arrived and not mine) or child.leaving or self.closing:
                 self._watch.wake()
         except BaseException:
+            _release_after_interrupt(self.lock)
             if mine and child.request is not request:
                 self._finished.append(request)  # Settling may be repeated.
             if mine:
@@ -4269,52 +4287,59 @@ class _Latch(_thread.RLock):  # type: ignore[misc]
             self._waiters.ring()
 
 
-@functools.cache
-def _future_class() -> Any:
-    from concurrent.futures import Future, InvalidStateError
+class _TaskFuture(Future["Any"]):
+    """A future whose waiter reads a quick reply itself."""
 
-    class TaskFuture(Future["Any"]):
-        """A future whose waiter reads a quick reply itself."""
+    _crew: _Crew | None = None
+    _request: _Request | None = None
+    _state, _result = "PENDING", None
+    _exception: Any = None
 
-        _crew: _Crew | None = None
-        _request: _Request | None = None
-        _state, _result, _exception = "PENDING", None, None
+    def __init__(self) -> None:  # The base's would build a Condition, which takes long.
+        self._condition: Any = _Latch()
+        self._done_callbacks: list[Any] = []
+        self._waiters = []
 
-        def __init__(self) -> None:  # The base's would build a Condition, which takes long.
-            self._condition: Any = _Latch()
-            self._done_callbacks: list[Any] = []
-            self._waiters = []
-
-        def exception(self, timeout: float | None = None) -> BaseException | None:
-            self._glance(timeout)
-            return super().exception(timeout)
-
-        def result(self, timeout: float | None = None) -> Any:
-            self._glance(timeout)
-            try:
-                return super().result(timeout)
-            finally:
-                del self  # An exception's traceback would hold the future that holds it.
-
-        def _glance(self, timeout: float | None) -> None:
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
             if self._crew and (request := self._request) and timeout != 0:
                 self._crew.glance(request)
+            return super().exception(timeout)
+        except BaseException:
+            _release_after_interrupt(self._condition)
+            raise
 
-        def _begin(self) -> bool:
-            """Mark the future as running, unless it was cancelled. May be repeated."""
+    def result(self, timeout: float | None = None) -> Any:
+        try:
+            if self.exception(timeout) is None:
+                return self._result
+            raise self._exception
+        finally:
+            del self  # An exception's traceback would hold the future that holds it.
+
+    def _begin(self) -> bool:
+        """Mark the future as running, unless it was cancelled. May be repeated."""
+        try:
             if self._state in ("PENDING", "CANCELLED"):
                 self.set_running_or_notify_cancel()
-            return bool(self._state == "RUNNING")
+        except BaseException:
+            _release_after_interrupt(self._condition)
+            raise
+        return bool(self._state == "RUNNING")
 
-        def _resolve(self, value: Any, error: BaseException | None) -> None:
-            try:
-                if self._begin():
-                    self.set_result(value) if error is None else self.set_exception(error)
-            except InvalidStateError:  # Its owner has set it by hand.
-                pass
-            self._request = None
+    def _resolve(self, value: Any, error: BaseException | None) -> None:
+        if self._begin():
+            self.set_result(value) if error is None else self.set_exception(error)
+        self._request = None
 
-    return TaskFuture
+
+@functools.cache
+def _future_class() -> Any:
+    """Give our future its real base class, which is too slow to import in every child."""
+    import concurrent.futures
+
+    _TaskFuture.__bases__ = (concurrent.futures.Future,)
+    return _TaskFuture
 
 
 def _submit(crew: _Crew, kind: int, call: tuple[Any, ...], timeout: float | None) -> Future[Any]:

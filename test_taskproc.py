@@ -2193,15 +2193,17 @@ def test_interrupts_at_random_moments_break_nothing(scripts, call):
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         echo, rng = lambda _, x: x, random.Random(0)
         one_shot = lambda data: taskproc.async_call(echo, 0, data)
+        def call_until_interrupted():  # In 3.13, an interrupt can escape a loop's own `try`.
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, span))
+            while not swallowed:
+                assert {call} == data
         rounds, span = (60, 0.004) if "one_shot" in {call!r} else (1500, 0.0003)
         with taskproc.Worker(int) as worker, taskproc.Pool(2) as pool:
             for n in range(rounds):
                 data = rng.choice([n, n, n, bytes(300_000), bytearray(n)])
                 assert {call} == data
                 try:
-                    signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, span))
-                    while not swallowed:
-                        assert {call} == data
+                    call_until_interrupted()
                 except KeyboardInterrupt:
                     pass
                 swallowed.clear()
