@@ -3471,7 +3471,7 @@ class _Supervisor:
         self.queue: deque[_Request] = deque()
         self.children: list[_Child] = []
         self._finished: deque[_Request] = deque()  # They have outcomes, not yet published.
-        self._glancing: set[_Request] = set()  # The same, in the hands of their callers.
+        self._glancing: set[int] = set()  # Threads that are publishing an outcome of their own.
         self._path = list(sys.path)
         self._owner = threading.Lock()  # Taken by whoever is to clean up.
 
@@ -3826,12 +3826,12 @@ class _Crew(_Supervisor):
                 # Descriptors would not survive a second decoding after an interrupt.
                 if frame and frame.kind == _VALUE and not frame.file_count and not child.verdict:
                     mine = True
-                    self._glancing.add(request)
+                    self._glancing.add(threading.get_ident())
                     self._take_reply(child, request, frame)
                 self._watch_child(child)
             if mine:
                 self._settle(request)
-                self._glancing.discard(request)
+                self._glancing.discard(threading.get_ident())
                 self.waiters.ring()
             if (arrived and not mine) or child.leaving or self.closing:
                 self._watch.wake()
@@ -3840,7 +3840,7 @@ class _Crew(_Supervisor):
             if mine and child.request is not request:
                 self._finished.append(request)  # Settling may be repeated.
             if mine:
-                self._glancing.discard(request)
+                self._glancing.discard(threading.get_ident())
             self._watch.wake()
             raise
 
@@ -3849,7 +3849,10 @@ class _Crew(_Supervisor):
         if ready():
             return True
         self.check_can_wait()
-        # A signal handler may have called us while this thread holds the lock.
+        # A signal handler or a done-callback may have called us from inside `glance`.
+        if threading.get_ident() in self._glancing:
+            self._glancing.discard(threading.get_ident())
+            self._watch.wake()
         held = self.lock._is_owned() and self.lock._release_save()
         try:
             return self.waiters.wait(ready, _deadline(timeout))

@@ -2912,6 +2912,15 @@ def test_pool_keeps_the_executor_contract(pipe, caplog):
     assert running.result(0) == 4
 
 
+def test_done_callback_may_shut_the_pool_down():
+    for _ in range(5):  # The callback runs in this thread when the reply is quick.
+        with Pool(1) as pool:
+            pool.submit(time.sleep, 0).result()
+            future = pool.submit(time.sleep, 0.0003)
+            future.add_done_callback(lambda _, pool=pool: pool.shutdown())
+            assert future.result() is None
+
+
 def test_leaving_with_on_keyboard_interrupt_cancels_everything(pipe):
     with pytest.raises(Alarm), Pool(1) as pool:
         futures = pool.submit(hang, pipe[1]), pool.submit(int)
