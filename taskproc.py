@@ -3937,6 +3937,10 @@ class _OneCall(_Crew):
     limit = _NEVER
     task_conn: weakref.ref[Connection] | None = None
 
+    def take_error(self) -> BaseException | None:
+        """Return the call's error, if it has one, and count it as seen."""
+        return self.failure.take() if self.failure else self.first.error
+
     def _on_outcome(self, request: _Request) -> None:
         super()._on_outcome(request)
         self.exit_grace = self.limit - time.monotonic()  # A timeout covers the child's exit too.
@@ -4017,8 +4021,8 @@ class ExecingProcess(_Startable, Generic["_T"]):
         if not crew.wait(lambda: crew.first.done, timeout):
             raise TimeoutError(f"{self.name!r} has no result after {timeout} s")
         crew.join(min(_GRACE, deadline - time.monotonic()))  # Its threads may keep it for longer.
-        if crew.first.error is not None:
-            raise crew.failure.take() if crew.failure else crew.first.error
+        if crew.first.error is not None and (error := crew.take_error()) is not None:
+            raise error
         result: _T = crew.first.value
         return result
 
@@ -4117,7 +4121,7 @@ class _TaskConnection(Connection):
 
     def _cause(self) -> BaseException | None:
         self.crew.wait(lambda: self.crew.first.done, _GRACE)  # EOF can outrun the outcome.
-        return self.crew.failure.take() if self.crew.failure else self.crew.first.error
+        return self.crew.take_error()
 
 
 class _Task:
