@@ -247,10 +247,41 @@ def _left(deadline: float) -> float:
     return max(0.0, min(deadline - time.monotonic(), _LONGEST_WAIT))
 
 
-def _release_after_interrupt(lock: Any) -> None:
-    """For `except` blocks: Python 3.14 can interrupt between taking a lock and entering `with`."""
-    if not isinstance(sys.exception(), Exception) and lock._is_owned():
-        lock.release()
+def _start_thread(target: Callable[..., object], *args: Any) -> threading.Thread | None:
+    """Start a daemon thread, or return None at the system's limit or during our exit."""
+    with contextlib.suppress(RuntimeError):
+        thread = threading.Thread(target=target, args=args, daemon=True)
+        thread.start()
+        return thread
+    return None
+
+
+class _Lock(_thread.RLock):  # type: ignore[misc]
+    """A re-entrant lock that KeyboardInterrupt never leaves held."""
+
+    _is_owned: Callable[[], bool]
+
+    if sys.version_info >= (3, 14):  # There it can come between a C `__enter__` and the block.
+
+        def __enter__(self: Any) -> None:  # type: ignore[override]
+            before = self._recursion_count()
+            try:
+                self.acquire()
+            except BaseException:
+                if self._recursion_count() > before:
+                    self.release()
+                raise
+
+    def without(self: Any, func: Callable[..., _T], *args: Any) -> _T:
+        """Call `func` with the lock released, however often this thread holds it."""
+        held: list[Any] = []
+        try:
+            if self._is_owned():  # C code stores the result, so no interrupt comes in between.
+                held.extend(map(type(self)._release_save, [self]))
+            return func(*args)
+        finally:
+            if held:
+                self._acquire_restore(held[0])
 
 
 class _Waiters:
@@ -278,35 +309,33 @@ class _Waiters:
 
 
 class _ForkHook:
-    """Runs one action for each registered object around every `os.fork`."""
+    """Around every `os.fork`, tells the objects that follow it and closes the private ones."""
 
     def __init__(self) -> None:
         # Held from an object's creation to its registration. Otherwise A opens a lifeline,
         # B forks, A registers it, and B's copy keeps the child alive.
-        self.lock = threading.RLock()
-        self._before: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._in_copy: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self.private: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._installed = False
+        self.lock = _Lock()
+        self._told: dict[str, weakref.WeakSet[Any]] = {}
 
-    def add(self, obj: _T, method: str, *, before: bool = False) -> _T:
-        """Call the method in each forked copy, or else before each fork, while `obj` lives."""
+    def call(self, obj: _T, method: Literal["_before_fork", "_after_fork", "close"]) -> _T:
+        """While `obj` lives, call its method: the first in the parent, the others in the copy."""
         with self.lock:
-            self.install()
-            (self._before if before else self._in_copy)[obj] = method
+            if sys.platform != "win32" and not self._told:
+                os.register_at_fork(
+                    before=self._prepare, after_in_parent=self._resume, after_in_child=self._renew
+                )
+            if method not in self._told:
+                self._told[method] = weakref.WeakSet()
+            self._told[method].add(obj)
         return obj
 
-    def install(self) -> None:
-        if sys.platform != "win32" and not self._installed:
-            os.register_at_fork(
-                before=self._prepare, after_in_parent=self._resume, after_in_child=self._renew
-            )
-            self._installed = True
+    def _tell(self, method: str) -> None:
+        for obj in list(self._told.get(method, ())):
+            getattr(obj, method)()
 
     def _prepare(self) -> None:
         self.lock.acquire()
-        for obj, method in list(self._before.items()):
-            getattr(obj, method)()
+        self._tell("_before_fork")
 
     def _resume(self) -> None:
         with contextlib.suppress(RuntimeError):  # Not held if the hook came in during this fork.
@@ -314,10 +343,8 @@ class _ForkHook:
 
     def _renew(self) -> None:
         self._resume()
-        for obj, method in list(self._in_copy.items()):
-            getattr(obj, method)()
-        for file in list(self.private):
-            file.close()
+        self._tell("_after_fork")
+        self._tell("close")
 
 
 _forks = _ForkHook()
@@ -325,10 +352,14 @@ _forks = _ForkHook()
 
 def _private(file: _T) -> _T:
     """Have forked copies of this process close `file`."""
+    return _forks.call(file, "close")
+
+
+def _private_pair() -> tuple[_Socket, _Socket]:
+    """Return our end of a new socket pair, which forked copies close, and a child's end."""
     with _forks.lock:
-        _forks.install()
-        _forks.private.add(file)
-    return file
+        ours, theirs = _socket_pair()
+        return _private(ours), theirs
 
 
 def _above_streams(fd: int) -> int:
@@ -633,21 +664,59 @@ class _Mapping:
             type(self).count -= 1
 
 
-class _ByteLocks:
-    """This process's locks on the bytes of one file. The kernel frees them when it dies."""
+class _FileLocks:
+    """This process's read/write locks in one file. The kernel frees them when it dies.
+
+    Each is two bytes. The second is the lock. The first is a gate that a writer takes while it
+    waits, and that readers only pass through, so a waiting writer holds back new readers.
+    """
 
     def __init__(self, file: _File) -> None:
-        self._file, self._own = file, False
-        self.mutex = threading.RLock()
-        self.holders: dict[int, set[int]] = {}  # The threads that rely on each lock.
+        self._file, self._mutex = file, _Lock()
+        self._own: _File | None = None
+        self._holders: dict[int, set[int]] = {}  # The threads that rely on each lock.
         self._twins: list[_File] = []
-        if "ofd" in _linux:
+
+    def acquire(self, index: int, thread: int, write: bool, deadline: float) -> bool:
+        """Take a lock by the deadline. Whatever the outcome, `release` must follow."""
+        if self._own is None and "ofd" in _linux and not self._holders:
             # Passed and forked descriptors would share these locks, so we open our own.
             with _forks.lock, contextlib.suppress(FileNotFoundError, PermissionError):
-                path = f"/proc/self/fd/{file.fileno()}"
-                self._file, self._own = _private(_File(os.open(path, os.O_RDWR))), True
+                path = f"/proc/self/fd/{self._file.fileno()}"
+                self._own = self._own or _private(_File(os.open(path, os.O_RDWR)))
+        gate, mode = 2 * index, "exclusive" if write else "shared"
+        if not write:
+            # Not yet as a holder. Otherwise the last reader would leave the lock to us,
+            # while we wait at the gate for a writer who waits for that lock.
+            try:
+                if not self._set(mode, gate, 1, deadline):
+                    return False
+            finally:
+                self._set("free", gate)
+        with self._mutex:
+            self._holders.setdefault(index, set()).add(thread)
+        passed = not write or self._set(mode, gate, 1, deadline)
+        return passed and self._set(mode, gate + 1, 1, deadline)
 
-    def set(self, mode: str, start: int, length: int = 1, deadline: float = _NEVER) -> bool:
+    def release(self, index: int, thread: int, *, keep_reading: bool) -> None:
+        with self._mutex:
+            if (holders := self._holders.get(index)) and thread in holders:
+                if keep_reading:
+                    self._set("shared", 2 * index + 1)
+                    self._set("free", 2 * index)
+                else:
+                    holders.discard(thread)
+                    if not holders:
+                        self._set("free", 2 * index, 2)
+
+    def discard(self, twin: _File) -> None:
+        """Close another descriptor of the file once that is safe: it ends all portable locks."""
+        with self._mutex:
+            self._twins.append(twin)
+            while self._twins and (self._own or not any(self._holders.values())):
+                self._twins.pop().close()
+
+    def _set(self, mode: str, start: int, length: int = 1, deadline: float = _NEVER) -> bool:
         """Make bytes "shared", "exclusive" or "free". Return False if the deadline comes first."""
         while True:
             try:
@@ -664,18 +733,11 @@ class _ByteLocks:
         if sys.platform == "linux" and self._own:
             kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
             command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
-            fcntl.fcntl(self._file, command, struct.pack("hhqq8x", kinds[mode], 0, start, length))
+            fcntl.fcntl(self._own, command, struct.pack("hhqq8x", kinds[mode], 0, start, length))
         elif sys.platform != "win32":
             kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
             flags = 0 if wait or mode == "free" else fcntl.LOCK_NB
             fcntl.lockf(self._file, kinds[mode] | flags, length, start)
-
-    def discard(self, twin: _File) -> None:
-        """Close another descriptor of the file once that is safe: it ends all portable locks."""
-        with self.mutex:
-            self._twins.append(twin)
-            while self._twins and (self._own or not any(self.holders.values())):
-                self._twins.pop().close()
 
 
 class _BaseProcess:
@@ -700,11 +762,9 @@ class _BaseProcess:
     def __init__(self) -> None:
         # Guards reaping and signalling. Otherwise A sees "alive", B reaps, the pid is reused,
         # and A signals a stranger.
-        self._lock = threading.RLock()
+        self._lock = _Lock()
         self.scratch, self._stack_start = _anonymous_file(0), 8
-        with _forks.lock:
-            self._lifeline, self._far_end = _socket_pair()
-            _private(self._lifeline)
+        self._lifeline, self._far_end = _private_pair()
 
     def _launch(self, control: _Socket, settings: Any, env: _Env, **options: Any) -> None:
         import subprocess
@@ -2205,8 +2265,11 @@ class _Segment(_Attachable):
         identity, self.size = _inode(file)
         self.file, self.mapping = file, _Mapping(file, self.size)
         self.__array_interface__ = self.mapping.__array_interface__
-        self._forget_locks()
-        self._known[identity] = _forks.add(self, "_forget_locks")
+        self._after_fork()
+        self._known[identity] = _forks.call(self, "_after_fork")
+
+    def _after_fork(self) -> None:
+        self.locks = _FileLocks(self.file)
 
     @classmethod
     def create(cls, size: int, label: str = "taskproc") -> _Segment:
@@ -2225,15 +2288,8 @@ class _Segment(_Attachable):
             segment = cls._known.get(_inode(file)[0])
             if segment is None:
                 return cls(file)
-            if segment.byte_locks is None:
-                file.close()
-            else:
-                segment.byte_locks.discard(file)
+            segment.locks.discard(file)
             return segment
-
-    def _forget_locks(self) -> None:
-        self.byte_locks: _ByteLocks | None = None
-        self.lines: dict[int, Any] = {}
 
     def view(self, shape: Any, dtype: Any, offset: int = 0, **layout: Any) -> _Array:
         import numpy
@@ -2350,10 +2406,10 @@ class _Spares:
 
     def __init__(self, limit: int = 4) -> None:
         self._limit = limit
-        self.clear()
+        self.close()
 
-    def clear(self) -> None:
-        self._lock = threading.RLock()
+    def close(self) -> None:
+        self._lock = _Lock()  # In a forked copy, a thread that is gone may hold the old one.
         self.carriers: list[_Carrier] = []
 
     def grow_older(self, by: int) -> None:
@@ -2385,7 +2441,7 @@ class _Spares:
                 if not _can_spare(file) or _Mapping.count > _MOST_MAPPINGS:
                     return None
                 carrier = _Carrier(file, capacity)
-                _forks.add(self, "clear")
+                _private(self)
             carrier.flags[carrier.IN_USE], carrier.age = True, 0
             self.carriers = [*self.carriers, carrier][-self._limit :]
             return carrier
@@ -2431,9 +2487,9 @@ class _Loan:
     def __init__(self, berth: _Berth, home: _Berths, identity: object) -> None:
         self._berth, self._home, self._identity = berth, weakref.ref(home), identity
         self.__array_interface__ = berth.mapping.__array_interface__
-        _forks.add(self, "_make_private", before=True)
+        _forks.call(self, "_before_fork")
 
-    def _make_private(self) -> None:
+    def _before_fork(self) -> None:
         """Keep a fork from sharing our writes. The flags turn private too, so the loan is final."""
         if twin := self._berth.private_twin:
             self._berth.private_twin = None
@@ -2637,10 +2693,10 @@ class Connection(_Attachable):
         self._socket, self._incoming = sock, _Incoming()
         self._spares, self._berths, self._reserve = _Spares(), _Berths(), _Reserve.get()
         self._after_fork()
-        _forks.add(self, "_after_fork")
+        _forks.call(self, "_after_fork")
 
     def _after_fork(self) -> None:
-        self._send_lock = threading.Lock()
+        self._send_lock = _Lock()
         self._waiting: set[int] = set()
         self._berths.clear()
 
@@ -2690,7 +2746,7 @@ class Connection(_Attachable):
         if self._waiting:  # Closing alone would leave those threads asleep.
             self._socket.hang_up()
         self._socket.close()
-        self._spares.clear()
+        self._spares.close()
         self._incoming, self._berths, self._reserve = _Incoming(), _Berths(), _Reserve()
 
     def __enter__(self) -> Self:
@@ -2712,6 +2768,8 @@ class Connection(_Attachable):
 
     def _write(self, frame: _Outgoing) -> None:
         counts: list[int] = []
+        if self._send_lock._is_owned():
+            raise RuntimeError("a signal handler or finalizer cannot send in the middle of a send")
         with self._send_lock:
             try:
                 while not frame.write(self._socket, counts):
@@ -2825,7 +2883,8 @@ class _Side:
             if len(line) == 1 and type(self) is _Side:
                 taken = True
             else:
-                taken = self._await(me, timeout if timeout >= 0 else None if blocking else 0)
+                patience = _NEVER if timeout == -1 else timeout
+                taken = self._await(me, _deadline(patience if blocking else 0))
         finally:
             if not taken:
                 self._give_up(me, 0)
@@ -2846,8 +2905,8 @@ class _Side:
         if not holds[True] and (write or not holds[False]):
             self._give_up(me, holds[False])
 
-    def _await(self, me: int, timeout: float | None) -> bool:
-        line, deadline = self._line, _deadline(timeout)
+    def _await(self, me: int, deadline: float) -> bool:
+        line = self._line
         return len(line) == 1 or line.waiters.wait(lambda: line.admits(me, self._write), deadline)
 
     def _give_up(self, me: int, reads_left: int) -> None:
@@ -2867,64 +2926,38 @@ class _Side:
 
 
 class _SharedSide(_Side):
-    """A thread whose turn has come goes on to lock two bytes of a segment's file.
+    """A thread whose turn has come in this process goes on to take a lock of a segment's."""
 
-    The second byte is the lock. The first is a gate that a writer takes while it waits, and that
-    readers only pass through, so a waiting writer holds back new readers.
-    """
-
-    __slots__ = ("_gate", "_segment")
-    _held: dict[object, None] = {}  # Dropping a held lock must not release it.
+    __slots__ = ("_index", "_segment")
+    # By the segment's locks, which a fork makes anew: it starts with none held.
+    _lines: weakref.WeakKeyDictionary[_FileLocks, dict[int, _Line]] = weakref.WeakKeyDictionary()
+    _held: dict[tuple[_Segment, int, int], None] = {}  # Dropping a held lock must not release it.
 
     def __init__(self, segment: _Segment, index: int, write: bool) -> None:
-        self._segment, self._gate, self._write = segment, 2 * index, write
+        self._segment, self._index, self._write = segment, index, write
 
     @property
     def _line(self) -> Any:  # type: ignore[override]
-        lines = self._segment.lines  # Looked up each time, since a fork starts with none held.
-        return lines[self._gate] if self._gate in lines else lines.setdefault(self._gate, _Line())
+        lines = self._lines.setdefault(self._segment.locks, {})
+        return (
+            lines[self._index] if self._index in lines else lines.setdefault(self._index, _Line())
+        )
 
-    def _await(self, me: int, timeout: float | None) -> bool:
-        segment, gate, mode = self._segment, self._gate, "exclusive" if self._write else "shared"
-        deadline = _deadline(timeout)
-        if not super()._await(me, timeout):
-            return False
-        if segment.byte_locks is None:
-            with _forks.lock:
-                segment.byte_locks = segment.byte_locks or _ByteLocks(segment.file)
-        locks = segment.byte_locks
-        if not self._write:
-            # Not yet as a holder. Otherwise the last reader would leave the lock to us,
-            # while we wait at the gate for a writer who waits for that lock.
-            try:
-                if not locks.set(mode, gate, 1, deadline):
-                    return False
-            finally:
-                locks.set("free", gate)
-        with locks.mutex:
-            locks.holders.setdefault(gate, set()).add(me)
-            self._held[segment, gate] = None
-        passed = not self._write or locks.set(mode, gate, 1, deadline)
-        return passed and locks.set(mode, gate + 1, 1, deadline)
+    def _await(self, me: int, deadline: float) -> bool:
+        self._held[self._segment, self._index, me] = None
+        in_turn = super()._await(me, deadline)
+        return in_turn and self._segment.locks.acquire(self._index, me, self._write, deadline)
 
     def _give_up(self, me: int, reads_left: int) -> None:
-        locks, gate = self._segment.byte_locks, self._gate
         try:
-            if locks is not None and me in (holders := locks.holders.get(gate, set())):
-                with locks.mutex:
-                    if reads_left:
-                        locks.set("shared", gate + 1)
-                        locks.set("free", gate)
-                    else:
-                        holders.discard(me)
-                        if not holders:
-                            locks.set("free", gate, 2)
-                            self._held.pop((self._segment, gate), None)
+            self._segment.locks.release(self._index, me, keep_reading=reads_left > 0)
         finally:
             super()._give_up(me, reads_left)
+        if not reads_left:
+            self._held.pop((self._segment, self._index, me), None)
 
     def __reduce__(self) -> Any:
-        return _SharedSide, (self._segment, self._gate // 2, self._write)
+        return _SharedSide, (self._segment, self._index, self._write)
 
 
 class ReadWriteLock:
@@ -3329,9 +3362,8 @@ class _Child:
 
     def __init__(self, name: str, index: int = 0) -> None:
         self.name, self.index, self.process = name, index, _Process()
-        with _forks.lock:
-            ours, self._theirs = _socket_pair()
-            self.conn, self.fd = _private(Connection(ours)), ours.fileno()
+        ours, self._theirs = _private_pair()
+        self.conn, self.fd = _private(Connection(ours)), ours.fileno()
 
     def start(self, env: _Env, forked_call: Callable[[], Any] | None = None) -> None:
         _flush_prints()
@@ -3411,8 +3443,7 @@ class _Child:
         message = f"{self._label()} was killed after its timeout of {request.timeout} s"
         self.verdict, self.time_limit = ProcTimeout(message, self.process.pid), _NEVER
         self.leaving, self.kill_time = True, min(self.kill_time, _deadline(2 * _GRACE))
-        with contextlib.suppress(RuntimeError):  # With no thread to be had, `kill_time` does it.
-            threading.Thread(target=show_and_kill, daemon=True).start()
+        _start_thread(show_and_kill)  # With no thread to be had, `kill_time` does it.
 
     def death(self) -> ProcDied:
         """Describe how the child ended."""
@@ -3467,7 +3498,7 @@ class _Supervisor:
 
     def __init__(self, name: str, spares: int = 4) -> None:
         self.name, self.spares, self.waiters = name, _Spares(spares), _Waiters()
-        self.lock: Any = threading.RLock()
+        self.lock = _Lock()
         self.queue: deque[_Request] = deque()
         self.children: list[_Child] = []
         self._finished: deque[_Request] = deque()  # They have outcomes, not yet published.
@@ -3619,7 +3650,7 @@ class _Supervisor:
                 while self.children:
                     self.children.pop().close()
                 self._watch.close()
-                self.spares.clear()
+                self.spares.close()
         finally:
             self.closing = self.ended = True
             self.running.discard(self)
@@ -3688,8 +3719,7 @@ class _Supervisor:
         for request in requests:
             if request is not None and request.upcalls is not None:
                 return request.upcalls.append(frame)
-        with contextlib.suppress(RuntimeError):  # With no thread to be had, the child sees EOF.
-            threading.Thread(target=self._serve_upcall, args=[frame], daemon=True).start()
+        _start_thread(self._serve_upcall, frame)  # With no thread to be had, the child sees EOF.
 
     # ---- For subclasses
 
@@ -3737,7 +3767,7 @@ class _Crew(_Supervisor):
         self._thread = threading.Thread(target=self._run, name=f"taskproc {self.name}", daemon=True)
         try:
             _end_children_at_exit()
-            self.running.add(_forks.add(self, "_disown"))
+            self.running.add(_forks.call(self, "_after_fork"))
             if first is not None:
                 self.first, first.name, first.vital = first, self.name, True
                 self.child = _Child(self.name)
@@ -3777,7 +3807,6 @@ class _Crew(_Supervisor):
                 if self._understaffed() if len(self.queue) > 1 else not self._dispatch():
                     self._watch.wake()
         except BaseException:
-            _release_after_interrupt(self.lock)
             self._watch.wake()
             raise
 
@@ -3800,12 +3829,8 @@ class _Crew(_Supervisor):
             self._leave(request)
 
     def _leave(self, request: _Request) -> None:
-        try:
-            with self.lock:
-                upcalls, request.upcalls = request.upcalls, None
-        except BaseException:
-            _release_after_interrupt(self.lock)
-            raise
+        with self.lock:
+            upcalls, request.upcalls = request.upcalls, None
         for frame in upcalls or ():
             self._pass_upcall(frame, [])
         if request.done:
@@ -3836,7 +3861,6 @@ class _Crew(_Supervisor):
             if (arrived and not mine) or child.leaving or self.closing:
                 self._watch.wake()
         except BaseException:
-            _release_after_interrupt(self.lock)
             if mine and child.request is not request:
                 self._finished.append(request)  # Settling may be repeated.
             if mine:
@@ -3853,12 +3877,7 @@ class _Crew(_Supervisor):
         if threading.get_ident() in self._glancing:
             self._glancing.discard(threading.get_ident())
             self._watch.wake()
-        held = self.lock._is_owned() and self.lock._release_save()
-        try:
-            return self.waiters.wait(ready, _deadline(timeout))
-        finally:
-            if held:
-                self.lock._acquire_restore(held)
+        return self.lock.without(self.waiters.wait, ready, _deadline(timeout))
 
     def join(self, timeout: float | None = None) -> None:
         """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
@@ -3900,9 +3919,9 @@ class _Crew(_Supervisor):
             busy = any(child.request and not child.request.vital for child in self.children)
             return self.ended or not (self.queue or busy or self._finished or self._glancing)
 
-    def _disown(self) -> None:
+    def _after_fork(self) -> None:
         self.foreign = self.closing = True
-        self.lock = threading.RLock()
+        self.lock = _Lock()
         self.running.discard(self)
 
 
@@ -4154,9 +4173,8 @@ class AsyncTask(ExecingProcess["_T"]):
         fork: bool = False,
     ) -> None:
         super().__init__(func, name=name, env_update=env_update, fork=fork)
-        with _forks.lock:
-            ours, theirs = _socket_pair()
-            self.conn = conn = _private(_TaskConnection(ours))
+        ours, theirs = _private_pair()
+        self.conn = conn = _private(_TaskConnection(ours))
         with Connection(theirs) as far_end, contextlib.ExitStack() as undo:
             undo.enter_context(conn)
             conn.crew = crew = _OneCall(self.name)
@@ -4274,7 +4292,7 @@ def must_not_be_in_fork(func: Callable[_P, _T]) -> Callable[_P, _T | None]:
 # ==== Workers =====================================================================================
 
 
-class _Latch(_thread.RLock):  # type: ignore[misc]
+class _Latch(_Lock):  # type: ignore[misc]
     """A future's condition. Ctrl-C inside `threading.Condition` can leave it locked for good."""
 
     _open = False
@@ -4282,11 +4300,7 @@ class _Latch(_thread.RLock):  # type: ignore[misc]
 
     def wait(self, timeout: float | None = None) -> None:
         self._waiters = self._waiters or _Waiters()
-        try:
-            self.release()
-            self._waiters.wait(lambda: self._open, _deadline(timeout))
-        finally:
-            self.acquire()
+        self.without(self._waiters.wait, lambda: self._open, _deadline(timeout))
 
     def notify_all(self) -> None:
         self._open = True
@@ -4308,13 +4322,9 @@ class _TaskFuture(Future["Any"]):
         self._waiters = []
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        try:
-            if self._crew and (request := self._request) and timeout != 0:
-                self._crew.glance(request)
-            return super().exception(timeout)
-        except BaseException:
-            _release_after_interrupt(self._condition)
-            raise
+        if self._crew and (request := self._request) and timeout != 0:
+            self._crew.glance(request)
+        return super().exception(timeout)
 
     def result(self, timeout: float | None = None) -> Any:
         try:
@@ -4326,12 +4336,8 @@ class _TaskFuture(Future["Any"]):
 
     def _begin(self) -> bool:
         """Mark the future as running, unless it was cancelled. May be repeated."""
-        try:
-            if self._state in ("PENDING", "CANCELLED"):
-                self.set_running_or_notify_cancel()
-        except BaseException:
-            _release_after_interrupt(self._condition)
-            raise
+        if self._state in ("PENDING", "CANCELLED"):
+            self.set_running_or_notify_cancel()
         return bool(self._state == "RUNNING")
 
     def _resolve(self, value: Any, error: BaseException | None) -> None:
@@ -4420,7 +4426,7 @@ class _NoCrew:
     ended = False
 
     def __init__(self, name: str, factory: Callable[..., Any], args: Sequence[Any]) -> None:
-        self.name, self.pid, self._lock, self._kept = name, os.getpid(), threading.RLock(), []
+        self.name, self.pid, self._lock, self._kept = name, os.getpid(), _Lock(), []
         try:
             self._kept.append(factory(*args))
         except Exception as error:
@@ -4585,7 +4591,7 @@ class _BackgroundCrew(_Crew):
     def __init__(self, name: str, exec_empty: bool) -> None:
         super().__init__(name)
         self.results: deque[Any] = deque()
-        self.put_lock = threading.Lock()
+        self.put_lock = _Lock()
         self._exec_empty, self._idle_time = exec_empty, _NEVER
 
     def step(self, args: Sequence[Any], name: str) -> _Request:
