@@ -91,10 +91,9 @@ else:
         __class_getitem__ = classmethod(types.GenericAlias)
 
     class Future(Generic):
-        """Holds the place of a base class until `_future_class` supplies it."""
+        """Holds the place of a base class until `_futures` supplies it."""
 
-    class Executor:
-        """Holds the place of Pool's base class until the module's `__getattr__` supplies it."""
+    Executor = Future
 
 
 if sys.platform != "win32":
@@ -794,7 +793,7 @@ class _BaseProcess:
         raise NotImplementedError
 
     def began(self) -> int:
-        """Return the number of the last call that the child began, or 0."""
+        """Return the last request number that the child has noted, or 0 while it starts."""
         with self._lock:
             mark = _pread(fd, 8, 0) if (fd := self.scratch.fileno()) >= 0 else b""
         return 0 if any(mark[:1]) else int.from_bytes(mark)  # Boot data starts with no zero.
@@ -3157,7 +3156,7 @@ class _Here:
     forked = False
     parent: Connection | None = None
     ties: tuple[object, ...] = ()  # What must stay open until we exit.
-    kept: list[Any] = []  # The object of a _KEEP request.
+    kept: list[Any] = []  # The object of a _KEEP request, or the call that a fork inherited.
 
 
 def _name_of(func: object) -> str:
@@ -3227,6 +3226,10 @@ def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str
     return obj(*args, **kwargs)
 
 
+def _call_kept() -> Any:
+    return _Here.kept.pop()()
+
+
 def _close_kept(kept: list[Any] | None = None) -> None:
     kept = _Here.kept if kept is None else kept
     if kept and callable(close := getattr(kept.pop(), "close", None)):
@@ -3263,7 +3266,7 @@ def _answer_all(conn: Connection, scratch: _File) -> None:
         while True:
             conn._await_frame()
             frame = conn._take()
-            if frame.kind != _METHOD or _Here.forked:
+            if frame.kind != _METHOD:  # Those must be quick, and are never sent a second time.
                 _pwrite(scratch.fileno(), frame.number.to_bytes(8), 0)
             quick_until = _deadline(_SPIN)
             _answer(conn, frame, "task")
@@ -3309,16 +3312,20 @@ def _serve_forked(sock: _Socket, call: Callable[[], Any], lifeline: _Socket, scr
 
 
 # ---- The parent's side
+#
+#   submit           _dispatch                  a reply, or a death               _settle
+#   ------> queue ---------------> child.request ------------------> _finished ---------> done
+#
+# A crew's lock guards these places and its children. Users' code, as in unpickling, runs outside.
 
 
 class _Request:
     """One call on its way to a child, and then its outcome."""
 
     counts: list[int]  # How much of it is sent.
-    future: Any = None
     child: _Child | None = None
     reply: _Incoming | None = None
-    upcalls: list[_Incoming] | None = None  # While a thread waits for us and would run them.
+    upcalls: list[_Incoming] | None = None  # A list while a caller attends it and would run them.
     value: Any = None
     error: BaseException | None = None
     done = False
@@ -3327,6 +3334,13 @@ class _Request:
 
     def __init__(self, message: _Outgoing | None, number: int, name: str, timeout: float | None):
         self.message, self.number, self.name, self.timeout = message, number, name, timeout
+
+    def is_awaited(self) -> bool:
+        return self.upcalls is not None
+
+    def begin(self) -> bool:
+        """Mark it as running, and return False if it has been called off. May be repeated."""
+        return True
 
     def decode(self) -> None:
         try:
@@ -3340,9 +3354,11 @@ class _Request:
         self.reply = self.message = self.child = None
 
     def publish(self) -> None:
-        if self.future is not None:
-            self.future._resolve(self.value, self.error)
-        self.done, self.future = True, None
+        self.done = True
+
+    def drop(self, error: BaseException) -> None:
+        self.error = error
+        self.publish()
 
 
 class _Child:
@@ -3360,12 +3376,12 @@ class _Child:
     verdict: BaseException | None = None  # Why we killed it.
     declared: int | None = None  # The status with which it said it would exit.
 
-    def __init__(self, name: str, index: int = 0) -> None:
+    def __init__(self, name: str, index: int) -> None:
         self.name, self.index, self.process = name, index, _Process()
         ours, self._theirs = _private_pair()
         self.conn, self.fd = _private(Connection(ours)), ours.fileno()
 
-    def start(self, env: _Env, forked_call: Callable[[], Any] | None = None) -> None:
+    def start(self, env: _Env, forked_call: Callable[[], Any] | None) -> None:
         _flush_prints()
         with contextlib.closing(self._theirs) as theirs:  # A copy left here would hide EOF.
             if forked_call is not None:
@@ -3478,31 +3494,60 @@ class _Serving(threading.local):
 _serving = _Serving()
 
 
-class _Supervisor:
+class _Service:
+    """What a handle stands for. It is open, then closing, then ended, and may fail on the way."""
+
+    name: str
+    failure: _Failure | None = None
+    closing = ended = False
+    foreign = False  # This process is a forked copy of the owner.
+
+    def check_owner(self) -> None:
+        if self.foreign:
+            raise RuntimeError(f"{self.name!r} belongs to the process that this is a fork of")
+
+    def check_failure(self) -> None:
+        if self.failure is not None:
+            raise self.failure.take()
+
+    def check_open(self) -> None:
+        if self.closing:
+            self.check_owner()
+            self.check_failure()
+            raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
+
+    def finish(self, *, cancel: bool = False) -> None:
+        raise NotImplementedError
+
+    def conclude(self, *, cancel: bool = False) -> None:
+        """Cancel; or else finish, and raise an error that nobody has seen."""
+        self.finish(cancel=cancel)
+        if self.failure and not (cancel or self.failure.seen or self.foreign):
+            self.check_failure()
+
+
+class _Supervisor(_Service):
     """A queue of requests, the children that serve them, and the thread that looks after both.
 
     The thread does all that must happen unasked: it finishes sends, reads replies, keeps time,
     and buries the dead. It works from the state alone, so whoever leaves a job half done, even
-    on KeyboardInterrupt, need only wake it. This class has one child; subclasses change that.
+    on KeyboardInterrupt, need only wake it.
     """
 
     running: set[Any] = set()
-    is_pool = False  # A pool may send a request again, and finishes its work at our exit.
     exit_grace = 5.0  # A stray thread in a dismissed child must not hang us.
     calls_report_death = True  # So a death between calls is no error for `with` to raise.
-    _watch: _Watch
-    failure: _Failure | None = None
-    closing = ended = foreign = False
     cancel_time = _alarm = _NEVER
-    _turns_to_rally = 0
+    _watch: _Watch
+    _turns_to_stream = 0
 
     def __init__(self, name: str, spares: int = 4) -> None:
         self.name, self.spares, self.waiters = name, _Spares(spares), _Waiters()
         self.lock = _Lock()
         self.queue: deque[_Request] = deque()
         self.children: list[_Child] = []
-        self._finished: deque[_Request] = deque()  # They have outcomes, not yet published.
-        self._glancing: set[int] = set()  # Threads that are publishing an outcome of their own.
+        self._finished: deque[_Request] = deque()
+        self._settlers: set[int] = set()  # Callers that are settling a request of their own.
         self._path = list(sys.path)
         self._owner = threading.Lock()  # Taken by whoever is to clean up.
 
@@ -3510,9 +3555,9 @@ class _Supervisor:
         if not self._owner.acquire(blocking=False):
             return
         try:
-            _serving.crews = (self,)  # For done-callbacks.
+            _serving.crews = (self,)
             ready: dict[int, int] = {}
-            while self._step(ready):
+            while self._turn(ready):
                 ready = self._watch.wait(self._alarm)
         except BaseException as error:
             failure = RuntimeError(f"the thread that looks after {self.name!r} failed: {error!r}")
@@ -3528,14 +3573,14 @@ class _Supervisor:
         finally:
             self._end()
 
-    def _step(self, ready: dict[int, int]) -> bool:
+    def _turn(self, ready: dict[int, int]) -> bool:
         """Do all that is due, and return whether the crew goes on."""
         now = time.monotonic()
         with self.lock:
             for child in self.children.copy():
                 self._tend(child, ready, now)
         if self.queue and self._finished and self.children:
-            self._rally(self.children[0])
+            self._stream(self.children[0])
         while True:
             if self.cancel_time < _NEVER:
                 self.drop_queue()
@@ -3547,29 +3592,25 @@ class _Supervisor:
                     if alarm < self._alarm or self._alarm <= now:
                         self._alarm = alarm
                     self.waiters.ring()
-                    return bool(self.children or self.queue or self._glancing) or not self.closing
+                    return bool(self.children or self.queue or self._settlers) or not self.closing
 
-    def _rally(self, child: _Child) -> None:
+    def _stream(self, child: _Child) -> None:
         """Feed one child for a while if it replies within a spin, so nobody has to be woken."""
-        self._turns_to_rally -= 1
+        self._turns_to_stream -= 1
         until = _deadline(0.004)
-        while self._turns_to_rally <= 0 and self._finished and time.monotonic() < until:
+        while self._turns_to_stream <= 0 and self._finished and time.monotonic() < until:
             with self.lock:
-                if not (self._dispatch() and self.queue):
+                if self._dispatch() or not self.queue:
                     return
             self._settle_all()
             if not child.conn._socket.wait(0, spin=True):
-                self._turns_to_rally = 8  # The tasks are too long for this; try again later.
+                self._turns_to_stream = 8  # The tasks are too long for this; try again later.
             elif not child.process.ended:
                 with self.lock:
                     self._tend(child, {child.fd: 0}, time.monotonic())
 
-    def _settle_all(self) -> None:
-        while self._finished:  # Outside the lock, since it runs the users' code.
-            self._settle(self._finished[0])
-            self._finished.popleft()
-
     def _tend(self, child: _Child, ready: dict[int, int], now: float) -> None:
+        """Move one child's frames along, and act on its end or its deadlines."""
         exit_fd = child.process.exit_fd
         ended = (exit_fd is None or exit_fd in ready) and child.process.reap()
         if not child.sent and child.request is not None:
@@ -3625,6 +3666,73 @@ class _Supervisor:
             alarm = min(alarm, child.time_limit, child.kill_time)
         return alarm
 
+    def _hire(self, first: _Request, env: _Env, index: int = 0, forked_call: Any = None) -> _Child:
+        """Start a child and give it its first request, which is vital. A failure leaves nothing."""
+        with contextlib.ExitStack() as undo:
+            child = undo.enter_context(contextlib.closing(_Child(first.name, index)))
+            child.start(env, forked_call)
+            self.children.append(child)
+            undo.pop_all()
+        child.request, first.vital, first.counts = first, True, []
+        self._send(child, first)
+        return child
+
+    def _dispatch(self) -> bool:
+        """Give queued requests to idle children. Return whether the thread has to follow up."""
+        if self.cancel_time < _NEVER:
+            return True
+        if self._finished and any(request.vital for request in self._finished.copy()):
+            return True  # That outcome may yet end the crew.
+        follow_up = False
+        for child in self.children:
+            while self.queue and child.request is None and not child.leaving:
+                request = self.queue[0]
+                if not request.begin():
+                    del self.queue[0]
+                    continue
+                child.request, request.child, request.counts, child.sent = request, child, [], False
+                del self.queue[0]  # No call lies between these lines, so no interrupt does.
+                self._send(child, request)
+                if child.time_limit < self._alarm:
+                    self._alarm, follow_up = child.time_limit, True
+                follow_up = follow_up or child.leaving or not child.sent
+        return follow_up or (bool(self.queue) and self._understaffed())
+
+    def _watch_child(self, child: _Child, *, muted: bool = False) -> None:
+        if child.silent:
+            self._watch.remove(child.fd)
+        elif not child.process.ended:
+            self._watch.set(child.fd, "mute" if muted else "read" if child.sent else "write")
+
+    def _pass_upcall(self, frame: _Incoming, requests: Iterable[_Request | None]) -> None:
+        """Give an upcall to a thread that attends one of the requests, or else to a new one."""
+        for request in requests:
+            if request is not None and request.upcalls is not None:
+                return request.upcalls.append(frame)
+        _start_thread(self._serve_upcall, frame)  # With no thread to be had, the child sees EOF.
+
+    def _serve_upcall(self, frame: _Incoming) -> None:
+        outer = _serving.crews
+        try:
+            _serving.crews = (*outer, self)
+            with contextlib.suppress(OSError, ProcConnectionDied), frame.decode() as conn:
+                conn._await_frame()
+                _answer(conn, conn._take(), "home")
+        finally:
+            _serving.crews = outer
+
+    def _settle_all(self) -> None:
+        while self._finished:
+            self._settle(self._finished[0])
+            self._finished.popleft()
+
+    def _settle(self, request: _Request) -> None:
+        if not request.done:
+            if request.upcalls is None:  # Else its caller decodes: it may hold an import lock.
+                request.decode()
+            self._on_outcome(request)
+            request.publish()
+
     def _end_request(self, child: _Child, error: BaseException) -> None:
         if (request := child.request) is not None:
             request.error, child.request = error, None
@@ -3638,10 +3746,16 @@ class _Supervisor:
     def _fail(self, error: BaseException, *, seen: bool = False) -> None:
         """Take no more work, and fail what is queued. A waiter there counts as having seen it."""
         with self.lock:
-            seen = seen or any(r.future or r.upcalls is not None for r in self.queue)
+            seen = seen or any(request.is_awaited() for request in self.queue)
             self.failure, self.closing = self.failure or _Failure(self.name, error, seen), True
             while self.queue:
                 self._fail_next(self.failure.error)
+
+    def drop_queue(self) -> None:
+        with self.lock:
+            dropped, self.queue = self.queue, deque()
+        for request in dropped:
+            request.drop(ProcDied(f"{self.name!r} was cancelled before this call began"))
 
     def _end(self) -> None:
         try:
@@ -3656,75 +3770,15 @@ class _Supervisor:
             self.running.discard(self)
             self.waiters.ring()
 
-    def drop_queue(self) -> None:
-        with self.lock:
-            dropped, self.queue = self.queue, deque()
-        for request in dropped:
-            if request.future is not None:
-                request.future.cancel()
-            request.error = ProcDied(f"{self.name!r} was cancelled before this call began")
-            request.publish()
-
-    def _dispatch(self) -> bool:
-        """Give queued requests to idle children. Return False if the thread has to follow up."""
-        if self.cancel_time < _NEVER:
-            return False
-        if self._finished and any(request.vital for request in self._finished.copy()):
-            return False  # That outcome may yet end the crew.
-        seen_to = True
-        for child in self.children:
-            while self.queue and child.request is None and not child.leaving:
-                request = self.queue[0]
-                if request.future is not None and not request.future._begin():
-                    del self.queue[0]
-                    continue
-                child.request, request.child, request.counts, child.sent = request, child, [], False
-                del self.queue[0]  # No call lies between these lines, so no interrupt does.
-                self._send(child, request)
-                if child.time_limit < self._alarm:
-                    self._alarm, seen_to = child.time_limit, False
-                seen_to = seen_to and child.sent and not child.leaving
-        return seen_to and not (self.queue and self._understaffed())
-
-    def _send(self, child: _Child, request: _Request) -> None:
-        child.write(request)
-        if child.sent and not self.is_pool:
-            request.message = None
-
-    def _watch_child(self, child: _Child, *, muted: bool = False) -> None:
-        if child.silent:
-            self._watch.remove(child.fd)
-        elif not child.process.ended:
-            self._watch.set(child.fd, "mute" if muted else "read" if child.sent else "write")
-
-    def _settle(self, request: _Request) -> None:
-        if not request.done:
-            if request.upcalls is None:  # Else its caller decodes: it may hold an import lock.
-                request.decode()
-            self._on_outcome(request)
-            request.publish()
-
-    def _serve_upcall(self, frame: _Incoming) -> None:
-        outer = _serving.crews
-        try:
-            _serving.crews = outer if self.is_pool else (*outer, self)
-            with contextlib.suppress(OSError, ProcConnectionDied), frame.decode() as conn:
-                conn._await_frame()
-                _answer(conn, conn._take(), "home")
-        finally:
-            _serving.crews = outer
-
-    def _pass_upcall(self, frame: _Incoming, requests: Iterable[_Request | None]) -> None:
-        """Give an upcall to a thread that waits for one of the requests, or else to a new one."""
-        for request in requests:
-            if request is not None and request.upcalls is not None:
-                return request.upcalls.append(frame)
-        _start_thread(self._serve_upcall, frame)  # With no thread to be had, the child sees EOF.
-
-    # ---- For subclasses
+    # ---- The policy for one child that is never replaced. Subclasses change it.
 
     def _understaffed(self) -> bool:
         return False
+
+    def _send(self, child: _Child, request: _Request) -> None:
+        child.write(request)
+        if child.sent:
+            request.message = None
 
     def _take_reply(self, child: _Child, request: _Request, frame: _Incoming) -> None:
         child.take_reply(request, frame)
@@ -3735,7 +3789,7 @@ class _Supervisor:
 
     def _on_outcome(self, request: _Request) -> None:
         if request.vital and request.error is not None:
-            self._fail(request.error, seen=request.upcalls is not None)
+            self._fail(request.error, seen=request.is_awaited())
 
     def _on_death(self, child: _Child) -> None:
         death, request = child.death(), child.request
@@ -3751,12 +3805,21 @@ class _Supervisor:
 class _Crew(_Supervisor):
     """What the users' threads do with a supervisor: start it, feed it, wait for it and end it."""
 
-    def request(self, kind: int, call: Sequence[Any], timeout: float | None = None) -> _Request:
+    first: _Request  # These two are for a crew of one child.
+    child: _Child
+
+    def request(
+        self,
+        kind: int,
+        call: Sequence[Any],
+        timeout: float | None = None,
+        make: type[_Request] = _Request,
+    ) -> Any:
         """Copy a (function, args, kwargs) call into a request."""
         path = None if sys.path == self._path else _Step(_extend_path, _search_path())
-        number, shared = next(_numbers), self.is_pool and kind == _KEEP  # A carrier has one user.
-        message = _encode((path, *call), None if shared else self.spares, kind, number)
-        return _Request(message, number, _name_of(call[0]), timeout)
+        number = next(_numbers)
+        message = _encode((path, *call), self.spares, kind, number)
+        return make(message, number, _name_of(call[0]), timeout)
 
     def start(self, first: _Request | None, env: _Env, forked_call: Any = None) -> None:
         """Start the thread and, given its first request, the child. A failure leaves nothing."""
@@ -3769,12 +3832,8 @@ class _Crew(_Supervisor):
             _end_children_at_exit()
             self.running.add(_forks.call(self, "_after_fork"))
             if first is not None:
-                self.first, first.name, first.vital = first, self.name, True
-                self.child = _Child(self.name)
-                self.children.append(self.child)
-                self.child.start(env, forked_call)
-                self.queue.append(first)
-                self._dispatch()
+                self.first, first.name = first, self.name
+                self.child = self._hire(first, env, forked_call=forked_call)
             self._thread.start()
         except BaseException:
             if self._owner.acquire(blocking=False):
@@ -3782,21 +3841,10 @@ class _Crew(_Supervisor):
             self.cancel(0.0)
             raise
 
-    def check_owner(self) -> None:
-        if self.foreign:
-            raise RuntimeError(f"{self.name!r} belongs to the process that this is a fork of")
-
-    def check_open(self) -> None:
-        if self.closing:
-            self.check_owner()
-            if self.failure is not None:
-                raise self.failure.take()
-            raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
-
-    def check_can_wait(self) -> None:
-        if self.foreign or self in _serving.crews:
-            self.check_owner()
-            raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
+    def _after_fork(self) -> None:
+        self.foreign = self.closing = True
+        self.lock = _Lock()
+        self.running.discard(self)
 
     def submit(self, request: _Request) -> None:
         """Queue a request, and send it at once if a child is idle. Never waits for a child."""
@@ -3804,8 +3852,10 @@ class _Crew(_Supervisor):
             with self.lock:
                 self.check_open()
                 self.queue.append(request)
-                if self._understaffed() if len(self.queue) > 1 else not self._dispatch():
-                    self._watch.wake()
+                behind_others = len(self.queue) > 1  # Then no child is idle.
+                follow_up = self._understaffed() if behind_others else self._dispatch()
+            if follow_up:
+                self._watch.wake()
         except BaseException:
             self._watch.wake()
             raise
@@ -3826,19 +3876,16 @@ class _Crew(_Supervisor):
                 raise request.error
             return request.value
         finally:
-            self._leave(request)
-
-    def _leave(self, request: _Request) -> None:
-        with self.lock:
-            upcalls, request.upcalls = request.upcalls, None
-        for frame in upcalls or ():
-            self._pass_upcall(frame, [])
-        if request.done:
-            request.error = None  # Its traceback holds the request, and with it the handle.
+            with self.lock:
+                request.upcalls = None
+            for frame in upcalls or ():
+                self._pass_upcall(frame, [])
+            if request.done:
+                request.error = None  # Its traceback holds the request, and with it the handle.
 
     def glance(self, request: _Request) -> None:
         """Read a quick reply in this thread, which spares two hand-overs between threads."""
-        child, mine = request.child, False
+        child, me, mine = request.child, threading.get_ident(), False
         if child is None or self.queue or self.foreign or not child.sent:
             return
         try:
@@ -3851,12 +3898,12 @@ class _Crew(_Supervisor):
                 # Descriptors would not survive a second decoding after an interrupt.
                 if frame and frame.kind == _VALUE and not frame.file_count and not child.verdict:
                     mine = True
-                    self._glancing.add(threading.get_ident())
+                    self._settlers.add(me)
                     self._take_reply(child, request, frame)
                 self._watch_child(child)
             if mine:
                 self._settle(request)
-                self._glancing.discard(threading.get_ident())
+                self._settlers.discard(me)
                 self.waiters.ring()
             if (arrived and not mine) or child.leaving or self.closing:
                 self._watch.wake()
@@ -3864,23 +3911,29 @@ class _Crew(_Supervisor):
             if mine and child.request is not request:
                 self._finished.append(request)  # Settling may be repeated.
             if mine:
-                self._glancing.discard(threading.get_ident())
+                self._settlers.discard(me)
             self._watch.wake()
             raise
+
+    def check_can_wait(self) -> None:
+        if self.foreign or self in _serving.crews:
+            self.check_owner()
+            raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
 
     def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait until `ready()`, which is asked again after each outcome and at the crew's end."""
         if ready():
             return True
         self.check_can_wait()
-        # A signal handler or a done-callback may have called us from inside `glance`.
-        if threading.get_ident() in self._glancing:
-            self._glancing.discard(threading.get_ident())
+        # A signal handler or a done-callback may have called us from inside `glance`. The thread
+        # would then wait for our lock or our settling, while we wait for the thread.
+        if threading.get_ident() in self._settlers:
+            self._settlers.discard(threading.get_ident())
             self._watch.wake()
         return self.lock.without(self.waiters.wait, ready, _deadline(timeout))
 
     def join(self, timeout: float | None = None) -> None:
-        """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
+        """Wait until every child is gone. In a forked copy or our own thread, return at once."""
         if self.foreign or threading.current_thread() is self._thread:
             return
         if self.wait(lambda: self.ended, timeout) and self._thread.is_alive():
@@ -3908,34 +3961,19 @@ class _Crew(_Supervisor):
             self.join()
             raise
 
-    def leave_with(self, kind: type[BaseException] | None) -> None:
-        """Finish and raise an error that nobody has seen; or, after an exception, cancel."""
-        self.finish(cancel=kind is not None)
-        if kind is None and self.failure and not self.failure.seen and not self.foreign:
-            raise self.failure.take()
-
-    def is_idle(self) -> bool:
-        with self.lock:
-            busy = any(child.request and not child.request.vital for child in self.children)
-            return self.ended or not (self.queue or busy or self._finished or self._glancing)
-
-    def _after_fork(self) -> None:
-        self.foreign = self.closing = True
-        self.lock = _Lock()
-        self.running.discard(self)
+    def owes_work(self) -> bool:
+        """Tell whether a normal exit of this process must wait for the crew."""
+        return False
 
 
 def _end_children(interrupted: bool | None = None) -> None:
-    """Let pools finish, unless we were interrupted; then end every child."""
+    """Wait for the work that is owed, unless we were interrupted; then end every child."""
     if interrupted is None:
         last = getattr(sys, "last_value", None)
         interrupted = isinstance(last, KeyboardInterrupt) and not hasattr(sys, "ps1")
     try:
-        while not interrupted:
-            busy = [crew for crew in list(_Crew.running) if crew.is_pool and not crew.is_idle()]
-            if not busy:
-                break
-            busy[0].wait(busy[0].is_idle)
+        while not interrupted and (busy := [c for c in list(_Crew.running) if c.owes_work()]):
+            busy[0].wait(lambda: not busy[0].owes_work())
     finally:
         crews, deadline = list(_Crew.running), _deadline(_GRACE + 0.5)
         for crew in crews:
@@ -3954,7 +3992,6 @@ class _OneCall(_Crew):
 
     closing = True
     limit = _NEVER
-    task_conn: weakref.ref[Connection] | None = None
 
     def take_error(self) -> BaseException | None:
         """Return the call's error, if it has one, and count it as seen."""
@@ -3964,17 +4001,12 @@ class _OneCall(_Crew):
         super()._on_outcome(request)
         self.exit_grace = self.limit - time.monotonic()  # A timeout covers the child's exit too.
 
-    def _end(self) -> None:
-        if self.task_conn is not None and (conn := self.task_conn()):
-            _cut_off(conn._socket)  # Something that the child started may hold its end open.
-        super()._end()
 
-
-class _Startable:
-    """A handle that `with` starts if need be, and then finishes."""
+class _Handle:
+    """The users' hold on a crew. When it is dropped, the crew finishes its work and ends."""
 
     _crew: Any = None
-    start: Callable[..., None]
+    start: Callable[..., None]  # For the handles that do not start at once.
 
     def __enter__(self) -> Self:
         if self._crew is None:
@@ -3983,10 +4015,35 @@ class _Startable:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if self._crew is not None:
-            self._crew.leave_with(kind)
+            self._crew.conclude(cancel=kind is not None)
+
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._crew is not None and not _exiting():  # By then, the module's names are gone.
+            self._crew.close()
+
+    def __getstate__(self) -> object:
+        if self._crew is not None:
+            raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
+        return super().__getstate__()
+
+    def _check_unstarted(self) -> None:
+        if self._crew is not None:
+            raise RuntimeError(f"{self._crew.name!r} has been started already")
+
+    def _status(self) -> str:
+        if self._crew is None:
+            return "not started"
+        return "failed" if self._crew.failure else "ended" if self._crew.ended else "running"
 
 
-class ExecingProcess(_Startable, Generic["_T"]):
+def _started(crew: _CrewT | None) -> _CrewT:
+    if crew is None:
+        raise RuntimeError("this has not been started; call start() first")
+    crew.check_owner()
+    return crew
+
+
+class ExecingProcess(_Handle, Generic["_T"]):
     """Runs `target(*args, **kwargs)` in a fresh interpreter, from `start()` or `with` on.
 
     `env_update` is in force before the interpreter starts, and None removes a variable.
@@ -4019,13 +4076,9 @@ class ExecingProcess(_Startable, Generic["_T"]):
         self._start(_OneCall(self.name))
 
     def _start(self, crew: _OneCall, timeout: float | None = None, attended: bool = False) -> None:
-        if self._crew is not None:
-            raise RuntimeError(f"{self.name!r} has been started already")
+        self._check_unstarted()
         target, args, kwargs = self._call
-        if self._fork:
-            request = crew.request(_METHOD, ("__call__", (), {}), timeout)
-        else:
-            request = crew.request(_CALL, self._call, timeout)
+        request = crew.request(_CALL, (_call_kept, (), {}) if self._fork else self._call, timeout)
         request.upcalls, crew.limit = [] if attended else None, _deadline(timeout)
         forked_call = functools.partial(target, *args, **kwargs) if self._fork else None
         crew.start(request, self._env, forked_call)
@@ -4088,20 +4141,7 @@ class ExecingProcess(_Startable, Generic["_T"]):
         return self._crew.child.process.exitcode if self._crew else None
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.name!r} {_state(self._crew)}, pid={self.pid}>"
-
-
-def _started(crew: _CrewT | None) -> _CrewT:
-    if crew is None:
-        raise RuntimeError("this has not been started; call start() first")
-    crew.check_owner()
-    return crew
-
-
-def _state(crew: Any) -> str:
-    if crew is None:
-        return "not started"
-    return "failed" if crew.failure else "ended" if crew.ended else "running"
+        return f"<{type(self).__name__} {self.name!r} {self._status()}, pid={self.pid}>"
 
 
 # ==== Calls =======================================================================================
@@ -4133,10 +4173,21 @@ def async_call(
             crew.finish(cancel=not crew.first.done)
 
 
+class _TaskCrew(_OneCall):
+    """A single call that also has a connection to its caller."""
+
+    conn: weakref.ref[Connection]
+
+    def _end(self) -> None:
+        if conn := self.conn():
+            _cut_off(conn._socket)  # Something that the child started may hold its end open.
+        super()._end()
+
+
 class _TaskConnection(Connection):
     """The parent's end of a task's connection, which knows why the child is gone."""
 
-    crew: _OneCall
+    crew: _TaskCrew
 
     def _cause(self) -> BaseException | None:
         self.crew.wait(lambda: self.crew.first.done, _GRACE)  # EOF can outrun the outcome.
@@ -4177,8 +4228,8 @@ class AsyncTask(ExecingProcess["_T"]):
         self.conn = conn = _private(_TaskConnection(ours))
         with Connection(theirs) as far_end, contextlib.ExitStack() as undo:
             undo.enter_context(conn)
-            conn.crew = crew = _OneCall(self.name)
-            crew.task_conn = weakref.ref(conn)
+            conn.crew = crew = _TaskCrew(self.name)
+            crew.conn = weakref.ref(conn)
             self._call = _run_task, (func, self.name, far_end), {}
             self._start(crew)
             undo.pop_all()
@@ -4195,7 +4246,7 @@ class AsyncTask(ExecingProcess["_T"]):
         try:
             return self.conn.recv(timeout)
         except ProcConnectionDied as died:
-            error = died.__cause__ or died
+            error = died if died.__cause__ is None else died.__cause__
         raise error
 
 
@@ -4311,18 +4362,18 @@ class _Latch(_Lock):  # type: ignore[misc]
 class _TaskFuture(Future["Any"]):
     """A future whose waiter reads a quick reply itself."""
 
-    _crew: _Crew | None = None
     _request: _Request | None = None
     _state, _result = "PENDING", None
     _exception: Any = None
 
-    def __init__(self) -> None:  # The base's would build a Condition, which takes long.
+    def __init__(self, crew: _FutureCrew) -> None:  # The base's builds a Condition, which is slow.
+        self._crew = crew
         self._condition: Any = _Latch()
         self._done_callbacks: list[Any] = []
         self._waiters = []
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if self._crew and (request := self._request) and timeout != 0:
+        if (request := self._request) and timeout != 0:
             self._crew.glance(request)
         return super().exception(timeout)
 
@@ -4334,66 +4385,108 @@ class _TaskFuture(Future["Any"]):
         finally:
             del self  # An exception's traceback would hold the future that holds it.
 
-    def _begin(self) -> bool:
-        """Mark the future as running, unless it was cancelled. May be repeated."""
-        if self._state in ("PENDING", "CANCELLED"):
-            self.set_running_or_notify_cancel()
-        return bool(self._state == "RUNNING")
-
-    def _resolve(self, value: Any, error: BaseException | None) -> None:
-        if self._begin():
-            self.set_result(value) if error is None else self.set_exception(error)
-        self._request = None
+    def _invoke_callbacks(self) -> None:
+        if self._done_callbacks:
+            self._crew.run_callbacks(super()._invoke_callbacks)  # type: ignore[misc]
 
 
 @functools.cache
-def _future_class() -> Any:
-    """Give our future its real base class, which is too slow to import in every child."""
+def _futures() -> Any:
+    """Return `concurrent.futures`, which would add half to a child's start-up if we imported it."""
     import concurrent.futures
 
     _TaskFuture.__bases__ = (concurrent.futures.Future,)
-    return _TaskFuture
+    _Pool.__bases__ = _Handle, concurrent.futures.Executor
+    return concurrent.futures
 
 
-def _submit(crew: _Crew, kind: int, call: tuple[Any, ...], timeout: float | None) -> Future[Any]:
-    """Return the future of a call. A call that cannot be pickled costs only that future."""
-    crew.check_open()
-    future = _future_class()()
-    try:
-        request = crew.request(kind, call, timeout)
-    except Exception as error:
-        future.set_exception(error)
-    else:
-        request.future, future._crew, future._request = future, crew, request
-        crew.submit(request)
-    return future  # type: ignore[no-any-return]
+class _FutureRequest(_Request):
+    """A request whose outcome goes to a future."""
+
+    future: _TaskFuture
+
+    def is_awaited(self) -> bool:
+        return True
+
+    def begin(self) -> bool:
+        if self.future._state in ("PENDING", "CANCELLED"):
+            self.future.set_running_or_notify_cancel()
+        return self.future._state == "RUNNING"
+
+    def publish(self) -> None:
+        future, error = self.future, self.error
+        if self.begin():
+            future.set_result(self.value) if error is None else future.set_exception(error)
+        self.done, future._request = True, None
+
+    def drop(self, error: BaseException) -> None:
+        self.future.cancel()
+        super().drop(error)
 
 
-class _Handle:
-    """Owns a crew, which finishes its work and ends when the handle is dropped."""
+class _FutureCrew(_Crew):
+    """A crew that hands out futures.
 
-    _crew: Any = None
+    Its thread passes their done-callbacks to a second one, or a slow one would delay timeouts.
+    """
 
-    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._crew is not None and not _exiting():  # By then, the module's names are gone.
-            self._crew.close()
+    _courier: threading.Thread | None = None
 
-    def __reduce__(self) -> NoReturn:
-        raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
+    def __init__(self, name: str, timeout: float | None, spares: int = 4) -> None:
+        super().__init__(name, spares)
+        self._timeout = timeout
+        self._callbacks: deque[Callable[[], None] | None] = deque()  # Each stays while it runs.
+
+    def submit_call(self, kind: int, *call: Any) -> Future[Any]:
+        """Return the future of a call. A call that cannot be pickled costs only that future."""
+        self.check_open()
+        _futures()
+        future = _TaskFuture(self)
+        try:
+            request = self.request(kind, call, self._timeout, _FutureRequest)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            request.future, future._request = future, request
+            self.submit(request)
+        return future
+
+    def run_callbacks(self, run: Callable[[], None]) -> None:
+        if threading.current_thread() is self._thread:
+            self._courier = self._courier or _start_thread(self._run_courier)
+            if self._courier is not None:
+                self._callbacks.append(run)
+                return self.waiters.ring()
+        run()
+
+    def _run_courier(self) -> None:
+        while self.waiters.wait(lambda: self._callbacks) and self._callbacks[0]:
+            try:
+                self._callbacks[0]()
+            except BaseException as error:  # The future itself logs all but exits and interrupts.
+                _Failure(f"a done-callback of {self.name}", error).report()
+            self._callbacks.popleft()
+            self.waiters.ring()
+
+    def join(self, timeout: float | None = None) -> None:
+        if threading.current_thread() is not self._courier:  # Our end waits for that one.
+            super().join(timeout)
+
+    def _end(self) -> None:
+        if self._courier is not None:
+            self._callbacks.append(None)
+            self.waiters.ring()
+            self._courier.join()
+        super()._end()
 
 
-class _WorkerCrew(_Crew):
+class _WorkerCrew(_FutureCrew):
     """A crew whose child keeps an object, and closes it as its last request."""
 
     def __init__(self, name: str, timeout: float | None) -> None:
-        super().__init__(name)
-        self._timeout = timeout
+        super().__init__(name, timeout)
         self._farewells = [self.request(_CALL, (_close_kept, (), {}), timeout)]
         self._farewells[0].name, self._farewells[0].vital = "close", True
-
-    @property
-    def pid(self) -> int:
-        return self.child.process.pid
 
     def call(self, *call: Any) -> Any:
         self.check_can_wait()
@@ -4402,15 +4495,14 @@ class _WorkerCrew(_Crew):
         return self.attend(request, submit=True)
 
     def call_later(self, *call: Any) -> Future[Any]:
-        if threading.current_thread() is not self._thread:  # A done-callback may submit.
+        if threading.current_thread() is not self._thread:
             self.check_can_wait()
-        return _submit(self, _METHOD, call, self._timeout)
+        return self.submit_call(_METHOD, *call)
 
     def wait_ready(self, timeout: float | None) -> None:
         if not self.wait(lambda: self.first.done, timeout):
             raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
-        if self.failure is not None:
-            raise self.failure.take()
+        self.check_failure()
 
     def _on_turn(self) -> float:
         if self.closing and self._farewells and not self.failure and self.cancel_time == _NEVER:
@@ -4419,34 +4511,28 @@ class _WorkerCrew(_Crew):
         return _NEVER
 
 
-class _NoCrew:
+class _NoCrew(_Service):
     """Does a _WorkerCrew's work in this process."""
 
-    failure: _Failure | None = None
-    ended = False
-
     def __init__(self, name: str, factory: Callable[..., Any], args: Sequence[Any]) -> None:
-        self.name, self.pid, self._lock, self._kept = name, os.getpid(), _Lock(), []
+        self.name, self._lock, self._kept = name, _Lock(), []
         try:
             self._kept.append(factory(*args))
         except Exception as error:
-            self.failure = _Failure(name, error)
+            self.failure, self.closing = _Failure(name, error), True
             _end_children_at_exit()  # Which also prints it.
 
-    def wait_ready(self, timeout: float | None = None) -> None:
-        if self.failure is not None:
-            raise self.failure.take()
-        if self.ended:
-            raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
+    def wait_ready(self, timeout: float | None) -> None:
+        self.check_failure()
 
     def call(self, *call: Any) -> Any:
         with self._lock:
-            self.wait_ready()
+            self.check_open()
             return _call_method(self._kept[0], *call)
 
     def call_later(self, *call: Any) -> Future[Any]:
-        self.wait_ready()
-        future: Future[Any] = _future_class()()
+        self.check_open()
+        future: Future[Any] = _futures().Future()
         try:
             future.set_result(self.call(*call))
         except Exception as error:
@@ -4454,14 +4540,12 @@ class _NoCrew:
         return future
 
     def close(self) -> None:
-        self.ended = True
+        self.closing = self.ended = True
         _close_kept(self._kept)
 
-    def leave_with(self, kind: type[BaseException] | None) -> None:
+    def finish(self, *, cancel: bool = False) -> None:
         with self._lock:
             self.close()
-        if kind is None and self.failure and not self.failure.seen:
-            raise self.failure.take()
 
 
 class _Proxy:
@@ -4489,8 +4573,8 @@ class _Proxy:
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"a proxy only calls methods; use worker.call(setattr, {name!r}, ...)")
 
-    def __reduce__(self) -> Any:
-        return _target_of(self)[0].__reduce__()
+    def __getstate__(self) -> object:
+        return _target_of(self)[0].__getstate__()
 
     def __repr__(self) -> str:
         return f"<proxy {_target_of(self)[1]!r} of {_target_of(self)[0]!r}>"
@@ -4505,8 +4589,9 @@ class Worker(_Handle):
 
     The constructor does not wait; `wait_ready()` or the first call raises what the factory raised.
     `timeout` is for each call, from when it starts to run: it kills the child and raises
-    ProcTimeout. `in_process=True` keeps the object here, for debugging. Leaving `with` closes the
-    worker, or cancels it on an exception. A dropped worker finishes its calls and ends.
+    ProcTimeout. `in_process=True` is for debugging: the object stays here, and nothing is copied
+    or timed. Leaving `with` closes the worker, or cancels it on an exception. A dropped worker
+    finishes its calls and ends.
     """
 
     _crew: _WorkerCrew | _NoCrew
@@ -4557,26 +4642,20 @@ class Worker(_Handle):
         With `wait`, block until then, and raise an unseen error of the factory or of `close()`.
         """
         if wait:
-            self._crew.leave_with(None)
+            self._crew.conclude()
         self._crew.close()
 
     def is_alive(self) -> bool:
         """Tell whether the worker has neither failed nor ended."""
-        return _state(self._crew) == "running"
+        return self._status() == "running"
 
     @property
     def pid(self) -> int:
         """The id of the process that holds the object."""
-        return self._crew.pid
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._crew.leave_with(kind)
+        return os.getpid() if isinstance(self._crew, _NoCrew) else self._crew.child.process.pid
 
     def __repr__(self) -> str:
-        return f"<Worker {self._crew.name!r} {_state(self._crew)}, pid={self.pid}>"
+        return f"<Worker {self._crew.name!r} {self._status()}, pid={self.pid}>"
 
 
 def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) -> Any:
@@ -4595,7 +4674,7 @@ class _BackgroundCrew(_Crew):
         self._exec_empty, self._idle_time = exec_empty, _NEVER
 
     def step(self, args: Sequence[Any], name: str) -> _Request:
-        request = self.request(_METHOD, ("__call__", args, {}))
+        request: _Request = self.request(_METHOD, ("__call__", args, {}))
         request.name, request.vital = name, True
         return request
 
@@ -4622,7 +4701,7 @@ class _BackgroundCrew(_Crew):
         self._idle_time = _deadline(0.03)
 
 
-class BackgroundTask(_Startable, _Handle):
+class BackgroundTask(_Handle):
     """Computes `state = init_fn(*init_args)` in a child, then `process_fn(state, *args)` per `put`.
 
     With `max_pending`, `put` waits while that many inputs are unprocessed. A failure ends the task:
@@ -4655,8 +4734,7 @@ class BackgroundTask(_Startable, _Handle):
         With `exec_empty`, `process_fn(state)` also runs whenever no input has come for 30 ms, and
         what it returns joins the results unless it is None.
         """
-        if self._crew is not None:
-            raise RuntimeError(f"{self._name!r} has been started already")
+        self._check_unstarted()
         crew = _BackgroundCrew(self._name, exec_empty)
         crew.start(crew.request(_KEEP, (_background_step, self._recipe, {})), self._env)
         self._crew = crew
@@ -4695,8 +4773,7 @@ class BackgroundTask(_Startable, _Handle):
         """Wait until the task has ended, or for `timeout` seconds."""
         crew = _started(self._crew)
         crew.join(timeout)
-        if crew.failure is not None:
-            raise crew.failure.take()
+        crew.check_failure()
 
     def __iter__(self) -> Iterator[Any]:
         """Yield results until the task has ended."""
@@ -4706,7 +4783,7 @@ class BackgroundTask(_Startable, _Handle):
         self.join()  # The failure itself may be a queue.Empty.
 
     def __repr__(self) -> str:
-        return f"<BackgroundTask {self._name!r} {_state(self._crew)}>"
+        return f"<BackgroundTask {self._name!r} {self._status()}>"
 
 
 def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
@@ -4714,23 +4791,41 @@ def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) 
         initializer(*args)
 
 
-_THREAD_VARIABLES = "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS BLIS_NUM_THREADS"
-_THREAD_VARIABLES += " VECLIB_MAXIMUM_THREADS NUMEXPR_NUM_THREADS"
+def _thread_caps(workers: int, env: _Env) -> dict[str, str]:
+    """Return the variables that hold BLAS and OpenMP to a worker's share of the CPUs."""
+    share, given = max(1, _usable_cpus() // workers), {**os.environ, **env}
+    with contextlib.suppress(ValueError):  # BLAS would have obeyed it, so ours must not be higher.
+        share = min(share, int(given.get("OMP_NUM_THREADS") or "") or share)
+    names = [f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")]
+    return {name: str(share) for name in [*names, "VECLIB_MAXIMUM_THREADS"] if name not in given}
 
 
-class _PoolCrew(_Crew):
+class _PoolCrew(_FutureCrew):
     """A crew that hires children as work comes, and replaces those that it loses."""
 
-    is_pool = True
-    greeting: _Request  # It runs the initializer.
+    _greeting: _Outgoing  # Each child's first request, which runs the initializer.
     _proven = False  # Some child has come through the greeting.
     _lost_in_a_row = 0
 
-    def __init__(self, size: int, env_for: Any, tasks_each: float) -> None:
-        super().__init__("Pool", spares=size + 3)
+    def __init__(self, size: int, timeout: float | None, env_for: Any, tasks_each: float) -> None:
+        super().__init__("Pool", timeout, spares=size + 3)
         self._size, self._env_for, self._tasks_each = size, env_for, tasks_each
 
-    def abort(self, request: _Request, error: BaseException) -> bool:
+    def open(self, initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
+        # The path may be another when a child starts. A carrier would serve only one child.
+        path, self._number = _Step(_extend_path, _search_path()), next(_numbers)
+        call: Any = path, _initialize, (initializer, args), {}
+        self._greeting = _encode(call, None, _KEEP, self._number)
+        self.start(None, {})
+
+    def owes_work(self) -> bool:
+        with self.lock:
+            running = any(child.request and not child.request.vital for child in self.children)
+            unsettled = self._finished or self._settlers or any(self._callbacks.copy())
+            return not self.ended and bool(self.queue or running or unsettled)
+
+    def abort(self, request: _Request) -> bool:
+        error = _futures().CancelledError()
         with self.lock:
             if (child := request.child) and child.request is request:
                 child.kill(error)
@@ -4747,6 +4842,9 @@ class _PoolCrew(_Crew):
     def _understaffed(self) -> bool:
         return len(self.children) < self._size
 
+    def _send(self, child: _Child, request: _Request) -> None:
+        child.write(request)  # Its message stays, in case this child dies before it begins.
+
     def _take_reply(self, child: _Child, request: _Request, frame: _Incoming) -> None:
         child.take_reply(request, frame)
         if child.served > self._tasks_each:  # The greeting counts as one.
@@ -4757,7 +4855,7 @@ class _PoolCrew(_Crew):
             if len(self.queue) <= sum(not child.served for child in self.children):
                 break
             try:
-                self._hire()
+                self._hire_worker()
             except OSError as error:
                 if not self.children:  # Else the others do the work, and we try again later.
                     self._fail_next(error)
@@ -4766,24 +4864,15 @@ class _PoolCrew(_Crew):
                 self._break(error)
         return _NEVER
 
-    def _hire(self) -> None:
+    def _hire_worker(self) -> None:
         index = min(set(range(self._size)) - {child.index for child in self.children})
-        share = str(max(1, _usable_cpus() // self._size))
-        caps = {name: share for name in _THREAD_VARIABLES.split() if name not in os.environ}
-        env = self._env_for(index) if callable(self._env_for) else self._env_for
-        with contextlib.ExitStack() as undo:
-            child = undo.enter_context(contextlib.closing(_Child("pool worker", index)))
-            child.start({**caps, **_check_env(env)})
-            self.children.append(child)
-            undo.pop_all()
-        child.request = _Request(self.greeting.message, self.greeting.number, child.name, None)
-        child.request.vital, child.request.counts = True, []
-        child.write(child.request)
+        env = _check_env(self._env_for(index) if callable(self._env_for) else self._env_for)
+        first = _Request(self._greeting, self._number, "pool worker", None)
+        self._hire(first, {**_thread_caps(self._size, env), **env}, index)
 
     def _break(self, cause: BaseException) -> None:
-        from concurrent.futures import BrokenExecutor
-
-        error = BrokenExecutor(f"a worker could not start: {type(cause).__name__}: {cause}")
+        text = f"a worker could not start: {type(cause).__name__}: {cause}"
+        error = _futures().BrokenExecutor(text)
         error.__cause__ = cause
         self._fail(error)
 
@@ -4794,8 +4883,6 @@ class _PoolCrew(_Crew):
             self._proven, self._lost_in_a_row = True, 0
 
     def _on_death(self, child: _Child) -> None:
-        from concurrent.futures import CancelledError
-
         if (request := child.request) is None or (child.cancelled and request.vital):
             return
         error, began = child.verdict or child.death(), child.process.began() == request.number
@@ -4807,13 +4894,13 @@ class _PoolCrew(_Crew):
             elif self._lost_in_a_row >= 10:
                 self._fail_next(error)
         elif began or child.verdict or child.cancelled or request.retries > self._size:
-            self._end_request(child, CancelledError() if child.cancelled else error)
+            self._end_request(child, _futures().CancelledError() if child.cancelled else error)
         else:  # It was dead or stopped before it read the task, which has not run at all.
             request.retries, request.child = request.retries + 1, None
             self.queue.appendleft(request)
 
     def _end(self) -> None:
-        del self.greeting  # It may hold descriptors.
+        del self._greeting  # It may hold descriptors.
         super()._end()
 
 
@@ -4845,15 +4932,13 @@ class Pool(_Handle, Executor):
             _check_callable("the initializer", initializer)
         env_for = env_update if callable(env_update) else _check_env(env_update)
         self._max_workers = int(max_workers or _usable_cpus())  # Dask reads this attribute.
-        self._timeout = task_timeout
-        crew = _PoolCrew(self._max_workers, env_for, max_tasks_per_child or _NEVER)
-        crew.greeting = crew.request(_KEEP, (_initialize, (initializer, tuple(initargs)), {}))
-        crew.start(None, {})
+        crew = _PoolCrew(self._max_workers, task_timeout, env_for, max_tasks_per_child or _NEVER)
+        crew.open(initializer, tuple(initargs))
         self._crew = crew
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Copy the arguments, queue `fn(*args, **kwargs)`, and return its future. Never blocks."""
-        return _submit(self._crew, _CALL, (fn, args, kwargs), self._timeout)
+        return self._crew.submit_call(_CALL, fn, args, kwargs)
 
     def map(
         self,
@@ -4865,8 +4950,8 @@ class Pool(_Handle, Executor):
     ) -> Iterator[_T]:
         """Submit `fn` for each item, and return an iterator over the results in order.
 
-        Items go to workers `chunksize` at a time. With `buffersize`, only that many chunks are
-        submitted ahead of the reader. `timeout` counts from this call, and only stops waiting.
+        Items are copied and sent `chunksize` at a time. With `buffersize`, only that many chunks
+        are submitted ahead of the reader. `timeout` counts from this call, and only stops waiting.
         """
         _check_count("chunksize", chunksize)
         _check_count("buffersize", buffersize)
@@ -4884,12 +4969,10 @@ class Pool(_Handle, Executor):
 
         Its `result()` then raises CancelledError.
         """
-        from concurrent.futures import CancelledError
-
         if getattr(future, "_crew", None) is not _started(self._crew) and not future.done():
             raise ValueError("this future does not belong to this pool")
         request = getattr(future, "_request", None)
-        return future.cancel() or bool(request and self._crew.abort(request, CancelledError()))
+        return future.cancel() or bool(request and self._crew.abort(request))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and end the workers when it is done; with `wait`, block until then.
@@ -4908,7 +4991,7 @@ class Pool(_Handle, Executor):
 
     def __repr__(self) -> str:
         workers = f"{len(self._crew.children)}/{self._max_workers} workers"
-        return f"<Pool {_state(self._crew)}, {workers}, {len(self._crew.queue)} queued>"
+        return f"<Pool {self._status()}, {workers}, {len(self._crew.queue)} queued>"
 
 
 def _run_chunk(func: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
@@ -4971,17 +5054,14 @@ class PropagatingThread(threading.Thread):
         return self._result
 
 
-if not TYPE_CHECKING:
-    # `concurrent.futures` would add half to a child's start-up, so Pool gets its base on first use.
-    _Pool = Pool
+_Pool: Any = Pool
+if not TYPE_CHECKING:  # Pool gets its base class on first use.
     del Pool
 
     def __getattr__(name):
         if name != "Pool":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        import concurrent.futures
-
-        _Pool.__bases__ = _Handle, concurrent.futures.Executor
+        _futures()
         return globals().setdefault(name, _Pool)
 
     def __dir__():

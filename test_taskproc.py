@@ -2416,6 +2416,15 @@ def test_call_during_an_import_may_return_that_modules_classes(scripts):
     assert scripts.run("import importing; print(type(importing.made).__name__)") == "C"
 
 
+def test_get_raises_an_exception_that_is_falsy():
+    class Problems(Exception):
+        def __len__(self):
+            return 0
+
+    with AsyncTask(lambda task: fail(Problems())) as task, pytest.raises(Problems):
+        task.get()
+
+
 def test_get_from_a_task_that_ended_well_raises_connection_died():
     with AsyncTask(lambda task: 5) as task, pytest.raises(ProcConnectionDied):
         task.get()
@@ -2839,6 +2848,18 @@ def test_module_added_to_the_path_after_the_start_is_found(library):
         assert pool.submit(library("def f(): return 4").f).result() == 4
 
 
+def test_initializer_is_found_on_the_path_that_the_pool_was_made_with(library):
+    with Pool(1, initializer=library("def f(): ...").f) as pool:
+        del sys.path[0]
+        assert pool.submit(abs, -1).result() == 1
+
+
+def test_thread_caps_never_raise_the_users_own_limit(monkeypatch):
+    monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
+    with Pool(1, env_update={"OMP_NUM_THREADS": "1"}) as pool:
+        assert pool.submit(os.getenv, "OPENBLAS_NUM_THREADS").result() == "1"
+
+
 def test_workers_start_on_demand_with_their_index_and_share_of_threads(pipe, monkeypatch):
     def probe(conn):
         conn.send(tuple(map(os.getenv, ["GPU", "OMP_NUM_THREADS", "MKL_NUM_THREADS"])))
@@ -2910,6 +2931,43 @@ def test_pool_keeps_the_executor_contract(pipe, caplog):
     pipe[0].send(4)
     pool.shutdown()
     assert running.result(0) == 4
+
+
+def test_slow_done_callback_delays_no_timeout_and_may_wait_for_other_tasks(pipe):
+    seen = []
+
+    def wait_for_others(_):
+        seen.append(type(stuck.exception(PATIENCE)))
+        seen.append(pool.submit(abs, -1).result(PATIENCE))
+        pipe[1].send("done")
+
+    with Pool(1, initializer=pipe[1].recv, task_timeout=0.5) as pool:
+        first, stuck = pool.submit(int), pool.submit(hang)
+        first.add_done_callback(wait_for_others)
+        pipe[0].send("go")
+        pipe[0].send("and the worker that replaces it")
+        pipe[0].recv(PATIENCE)
+    assert seen == [ProcTimeout, 1]
+
+
+def test_shutdown_waits_for_done_callbacks_and_one_that_exits_harms_no_other(pipe, capfd):
+    seen = []
+    with Pool(1, initializer=pipe[1].recv) as pool:
+        pool.submit(int).add_done_callback(lambda _: sys.exit("in a callback"))
+        pool.submit(os.getpid).add_done_callback(lambda f: seen.append(wait_gone(f.result())))
+        pipe[0].send("go")
+    assert seen == [None] and "in a callback" in capfd.readouterr().err
+
+
+def test_work_that_done_callbacks_submit_is_finished_at_exit(scripts):
+    source = """
+        pool = taskproc.Pool(1)
+        def chain(n):
+            if n < 3:
+                pool.submit(print, n).add_done_callback(lambda _: chain(n + 1))
+        chain(0)
+    """
+    assert scripts.run(source).split() == ["0", "1", "2"]
 
 
 def test_done_callback_may_shut_the_pool_down():
