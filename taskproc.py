@@ -238,7 +238,11 @@ if sys.platform != "linux":
 
 
 def _deadline(timeout: float | None) -> float:
-    return _NEVER if timeout is None else time.monotonic() + timeout
+    if timeout is None:
+        return _NEVER
+    if not timeout <= _NEVER:
+        raise ValueError(f"a timeout must be a number of seconds, not {timeout}")
+    return time.monotonic() + float(timeout)  # A numpy float would spread its type.
 
 
 def _left(deadline: float) -> float:
@@ -1285,6 +1289,9 @@ class Pickler(pickle.Pickler):
             last.trail = self._trail
         return (*call, (steps, attrs), None, None, _fill_shell)
 
+    def _sends_reference(self, array: _Array) -> bool:
+        return False
+
     def _reduce_values(self, array: _Array) -> Any:
         layout = _layout(array)
         data = _raw_bytes(array)
@@ -1437,12 +1444,17 @@ def _rebuild_import(name: str) -> types.ModuleType:
 
 
 class _Ledger:
-    """Marks a module as a stand-in for another process's globals, and guards the child's own."""
+    """Marks a module as a stand-in for another process's globals, and guards the child's own.
+
+    Its key is the origin's process token, the module's name, the id of its globals, and whether
+    `sys.modules` lists it there. A negative id marks a snapshot, which is apart from its origin.
+    """
 
     shared: dict[Any, types.ModuleType] = {}  # The stand-ins that tasks share.
+    sent: set[str] = set()  # The names of the globals that we have ever sent.
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
-        self.key = key  # The process's token, the name, the id, and whether sys.modules lists it.
+        self.key = key
         self.arrived: dict[str, Any] = {}
         self.owned: set[str] = set()
 
@@ -1451,6 +1463,8 @@ class _Ledger:
             self.owned.add(name)  # It was rebound here.
         if name not in self.owned:
             variables[name] = self.arrived[name] = value
+            if value is _MISSING:
+                del variables[name], self.arrived[name]
 
 
 def _keep_arrivals() -> None:
@@ -1483,17 +1497,19 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
 
 
 def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> types.ModuleType:
-    (process, name, _, listed), mode = key, _loading.message.mode
+    (process, name, origin, listed), mode = key, _loading.message.mode
     if mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
         return sys.modules[name]
     if mode == "task" and key in _Ledger.shared:
         return _Ledger.shared[key]
     module = types.ModuleType(name)
-    vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_LEDGER: _Ledger(key)})
     if mode == "task":
         _Ledger.shared[key] = module
-        if listed and (name == "__main__" or name not in sys.modules):
+        if listed and origin > 0 and (name == "__main__" or name not in sys.modules):
             sys.modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
+    else:
+        key = process, name, -id(vars(module)), listed
+    vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_LEDGER: _Ledger(key)})
     return module
 
 
@@ -1501,19 +1517,26 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
     """Return the steps that bring the named globals along, if the receiver needs them."""
     shell = pickler._stand_in(variables, _namespace_shell)
     func, (key, *_) = shell.call
-    if func is _rebuild_import or (key[0] == pickler._home and key[3]):
+    if func is _rebuild_import:
+        return []
+    process, _, _, listed = key
+    if listed and process == pickler._home:
         return []
     plain, early, late = {}, [], []
     for name in names:
-        if _is_plain(value := variables.get(name, _MISSING)):
+        if name not in variables:
+            if pickler._for_child and name in _Ledger.sent:  # It was deleted since.
+                plain[name] = _Step(_helper, "_MISSING")
+            continue
+        _Ledger.sent.add(name)
+        if _is_plain(value := variables[name]):
             plain[name] = value
-        elif value is not _MISSING:
-            label = f"the global {name!r} of {owner}"
-            step = pickler._step(label, _fill_globals, shell, {name: value})
-            if _is_definition(value):
-                early.append(step)
-            else:  # Loading an instance may run code that needs the others.
-                late.append(step)
+            continue
+        step = pickler._step(f"the global {name!r} of {owner}", _fill_globals, shell, {name: value})
+        if _is_definition(value):
+            early.append(step)
+        else:  # Loading an instance may run code that needs the others.
+            late.append(step)
     return [_Step(_fill_globals, shell, plain), *early, *late] if plain else early + late
 
 
@@ -1550,9 +1573,13 @@ def _submodules(values: Iterable[object], attributes: frozenset[str]) -> Iterato
             yield from _submodules(found, attributes)
 
 
-def _annotation_names(annotations: Iterable[Any], variables: Mapping[str, Any]) -> Iterator[str]:
+def _annotation_names(annotations: Any, variables: Mapping[str, Any]) -> Iterator[str]:
     """Yield the globals that string annotations name, as far as they hold types or modules."""
-    for annotation in annotations:
+    if isinstance(annotations, dict):
+        annotations = tuple(annotations.values())
+    elif isinstance(annotations, types.FunctionType):  # They are lazy.
+        annotations = annotations.__code__.co_consts
+    for annotation in annotations if isinstance(annotations, tuple) else ():
         if type(annotation) is type:
             continue
         text = getattr(annotation, "__forward_arg__", annotation)
@@ -1562,8 +1589,8 @@ def _annotation_names(annotations: Iterable[Any], variables: Mapping[str, Any]) 
                 is_alias = type(value).__module__ in ("typing", "types")
                 if is_alias or isinstance(value, type | types.ModuleType):
                     yield name
-        elif isinstance(arguments := getattr(annotation, "__args__", None), tuple):
-            yield from _annotation_names(arguments, variables)
+        else:
+            yield from _annotation_names(getattr(annotation, "__args__", None), variables)
 
 
 # ---- Functions
@@ -1642,16 +1669,12 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
     shell, variables = pickler._stand_in(func, _function_shell), func.__globals__
     owner, (used, names) = f"{func.__qualname__}()", _names_used(func.__code__)
     attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
-    annotations: Iterable[Any] = ()
-    if lazy := getattr(func, "__annotate__", None):  # Evaluating it could fail; it goes as code.
-        attrs["__annotate__"] = lazy
-        annotations = lazy.__code__.co_consts if hasattr(lazy, "__code__") else ()
-    elif func.__annotations__:
-        attrs["__annotations__"], annotations = func.__annotations__, func.__annotations__.values()
+    lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail; it goes as code.
+    if annotations := lazy or func.__annotations__:
+        attrs["__annotate__" if lazy else "__annotations__"] = annotations
+        used += tuple(_annotation_names(annotations, variables))
     if pickler._for_child:
         used += _own_global(func, variables)
-    if annotations:
-        used += tuple(_annotation_names(annotations, variables))
     steps = _global_steps(pickler, variables, used, owner) if used else []
     reachable = [*map(variables.get, used), *(func.__defaults__ or ())]
     if func.__closure__:
@@ -1676,11 +1699,12 @@ def _own_global(obj: Any, variables: Mapping[str, Any]) -> tuple[str, ...]:
 
 def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> list[_Step]:
     steps = []
+    *_, cell_shells = pickler._stand_in(func, _function_shell).call[1]
     for index, cell in enumerate(func.__closure__ or ()):
         if (name := func.__code__.co_freevars[index]) == "__classdict__":
-            names, own = _names_used(func.__code__)[1], pickler._stand_in(func, _function_shell)
+            names = _names_used(func.__code__)[1]  # The rest of the class body stays behind.
             body = {key: value for key, value in cell.cell_contents.items() if key in names}
-            steps.append(_Step(_fill_cell, own.call[1][-1][index], body))
+            steps.append(_Step(_fill_cell, cell_shells[index], body))
         else:
             steps += _cell_steps(pickler, cell, f"the closure variable {name!r} of {owner}")
     return steps
@@ -1798,9 +1822,8 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
     shell = _rebuild_once, (token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank)
     steps = _class_steps(pickler, cls, body)
     if pickler._for_child and (variables := _variables_of(cls)):
-        annotations = body.get("__annotations__")
-        used = list(_annotation_names(getattr(annotations, "values", tuple)(), variables))
-        used += _own_global(cls, variables)
+        annotations = body.get("__annotations__") or body.get("__annotate_func__")
+        used = [*_annotation_names(annotations, variables), *_own_global(cls, variables)]
         steps += _global_steps(pickler, variables, used, cls.__qualname__)
     return pickler._filled(shell, steps, last=_Step(_fill_class_last, cls, _registrations(cls)))
 
@@ -1856,7 +1879,8 @@ def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Ste
     label = f"the class {cls.__qualname__}"
     steps = [_Step(_fill_class_early, cls, plain, shells)]
     steps += [pickler._step(label, _fill_class, cls, special)] if special else []
-    steps += [*hooks.values(), *descriptors] if descriptors else []
+    if descriptors:  # Their globals may hold instances too, so the hooks are filled before them.
+        steps += [*hooks.values(), *descriptors]
     return [*steps, pickler._step(label, _fill_class, cls, hooks | methods), *data]
 
 
@@ -2036,9 +2060,11 @@ def _reduce_array(pickler: Pickler, array: _Array) -> Any:
     import numpy
 
     if type(array) not in (numpy.ndarray, numpy.memmap):
-        plain, state = numpy.asarray(array), object.__getstate__(array)
-        if type(array).__setstate__ is not numpy.ndarray.__setstate__:
+        hooks = "__reduce__", "__reduce_ex__", "__setstate__"
+        own = any(getattr(type(array), hook) is not getattr(numpy.ndarray, hook) for hook in hooks)
+        if own and not pickler._sends_reference(array):
             return NotImplemented
+        plain, state = numpy.asarray(array), object.__getstate__(array)
         return numpy.ndarray.view, (plain, type(array)), state, None, None, _fill_state
     if array.dtype.hasobject or not array.itemsize:
         return numpy.asarray(array).__reduce__()
@@ -2134,10 +2160,30 @@ def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
         return NotImplemented
     token = _marker_tokens.setdefault(marker, os.urandom(16).hex())
     _markers[token] = marker
+    for module, name in _marker_homes(len(sys.modules)).get(marker, ()):
+        if _importable(module):
+            return _rebuild_marker, (token, _rebuild_library_marker, (module, name))
     return _rebuild_marker, (token, type(marker), (marker.__name__,) if named else ())
 
 
-def _rebuild_marker(token: str, kind: type, args: tuple[Any, ...]) -> object:
+@functools.lru_cache(maxsize=1)
+def _marker_homes(_module_count: int) -> dict[object, list[tuple[str, str]]]:
+    """Return the modules and names under which each `object()` is a global."""
+    homes: dict[object, list[tuple[str, str]]] = {}
+    for module_name, module in sys.modules.copy().items():
+        if type(module) is types.ModuleType:  # Looking into a lazy one would load it.
+            for name, value in vars(module).copy().items():
+                if type(value) is object:
+                    homes.setdefault(value, []).append((module_name, name))
+    return homes
+
+
+def _rebuild_library_marker(module: str, name: str) -> object:
+    found = getattr(_rebuild_import(module), name, None)
+    return found if type(found) is object else object()  # The sender may have put it there.
+
+
+def _rebuild_marker(token: str, kind: Any, args: tuple[Any, ...]) -> object:
     marker = _markers.setdefault(token, kind(*args))
     _marker_tokens[marker] = token
     return marker
@@ -2146,6 +2192,11 @@ def _rebuild_marker(token: str, kind: type, args: tuple[Any, ...]) -> object:
 def _reduce_sentinel(pickler: Pickler, obj: object) -> Any:
     """Reduce an object such as `dataclasses.MISSING` or `os.environ`, of which there is one."""
     return _reduce_constant(obj, type(obj).__module__)
+
+
+def _reduce_blank(pickler: Pickler, obj: object) -> Any:
+    """A library's global of a private class, with no state, can only be a sentinel."""
+    return _reduce_sentinel(pickler, obj) if object.__getstate__(obj) is None else NotImplemented
 
 
 def _reduce_constant(obj: object, module: str) -> Any:
@@ -2205,7 +2256,6 @@ _REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("typing", "TypeAliasType"): _reduce_alias,
     ("typing", "ForwardRef"): _reduce_forward_ref,
     ("annotationlib", "ForwardRef"): _reduce_forward_ref,
-    ("numpy", "ndarray"): _reduce_array,
 }
 
 
@@ -2215,13 +2265,18 @@ def _reducer_for(kind: type) -> _Reducer | None:
         return _reduce_class
     if "enum" in sys.modules and issubclass(kind, sys.modules["enum"].Enum):
         return None if _findable(kind) else _reduce_member
+    if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        return _reduce_array
     for base in kind.__mro__[:-1]:
         module = str(base.__module__)
         if reducer := _REDUCERS.get((module, base.__name__)):
             return reducer
         if module != "builtins" and ("__reduce__" in vars(base) or "__reduce_ex__" in vars(base)):
             return None
-    return _reduce_sentinel if kind.__module__ in ("dataclasses", "functools", "os") else None
+    if kind.__module__ in ("dataclasses", "functools", "os"):
+        return _reduce_sentinel
+    is_bare = kind.__name__.startswith("_") and kind.__bases__ == (object,) and _findable(kind)
+    return _reduce_blank if is_bare else None
 
 
 _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild_", "_fill_"))}
@@ -2354,12 +2409,21 @@ def as_shared(array: ArrayLike) -> NDArray[Any]:
 
 def is_shared(array: object) -> bool:
     """Tell whether `array` is from `shared_zeros` or `as_shared`, or is a view of such an array."""
-    return _segment_of(array) is not None
+    is_buffer = isinstance(array, memoryview) or hasattr(array, "__array_interface__")
+    return is_buffer and _segment_of(array) is not None  # A proxy's `base` would never end.
 
 
-# A large ordinary array travels in a carrier: memory that the sender fills, lends and uses again.
-# Its first bytes say whether the receiver still uses it, and whether the sender has let it go.
-_CARGO = 4096
+# ---- Large ordinary arrays
+#
+# They are the cargo of a carrier: memory that the sender fills, lends and uses again. Its first
+# bytes say whether the receiver still uses it, and whether the sender has let it go.
+#
+#   sender                            message        receiver
+#   _Spares keeps a _Carrier  ---->   _Parcel  --->  _Berths keeps its mapping, a _Berth
+#          ^                                         a _Loan holds that while arrays use it
+#          +------------- the last array is dropped, and the flag goes down -----------+
+
+_CARGO_START = 4096
 
 
 class _Flagged:
@@ -2375,7 +2439,7 @@ class _Carrier(_Flagged):
     def __init__(self, file: _File, capacity: int) -> None:
         self.file, self.capacity, self.age = file, capacity, 0
         self._mapping: _Mapping | None = None
-        self._page = _Mapping(file, _CARGO)
+        self._page = _Mapping(file, _CARGO_START)
         self.flags, self._fresh = self._page.head(), True
         self._pid = os.getpid()
 
@@ -2412,7 +2476,10 @@ class _Spares:
         self.carriers: list[_Carrier] = []
 
     def grow_older(self, by: int) -> None:
-        """Let go of the carriers that recent messages had no use for."""
+        """Let go of the carriers that recent messages had no use for.
+
+        A large message counts 8 and a small one 1, so a few replies in between cost no carrier.
+        """
         with self._lock:
             for carrier in self.carriers:
                 carrier.age += by
@@ -2566,6 +2633,9 @@ class _MessagePickler(Pickler):
             return lambda pickler, obj: obj._reduce_in_message(pickler)
         return super()._choose(kind)
 
+    def _sends_reference(self, array: _Array) -> bool:
+        return is_shared(array)
+
     def _reduce_values(self, array: _Array) -> Any:
         if segment := _segment_of(array):
             offset = array.__array_interface__["data"][0] - segment.mapping.address
@@ -2574,7 +2644,7 @@ class _MessagePickler(Pickler):
         self._array_bytes += array.nbytes
         if not self.carry or self._array_bytes < _SOCKET_BYTES or array.nbytes < _TINY_ARRAY:
             return super()._reduce_values(array)
-        offset, self.cargo = self.cargo_end or _CARGO, self.cargo or []
+        offset, self.cargo = self.cargo_end or _CARGO_START, self.cargo or []
         self.cargo_end = offset + _aligned(array.nbytes)
         self.cargo.append((offset, array))
         return _rebuild_cargo, (offset, *_layout(array))
@@ -2602,7 +2672,9 @@ class _Outgoing:
 
     def __init__(self, parts: Sequence[Any], size: int, files: Sequence[_File] = ()) -> None:
         self.parts, self.files = parts, files
-        self.size = size - (-len(files) // _FILES_PER_BATCH) if files else size
+        self.size = size
+        if files:
+            self.size += _aligned(len(files), _FILES_PER_BATCH) // _FILES_PER_BATCH
 
     def write(self, sock: _Socket, counts: list[int]) -> bool:
         """Send what the socket takes, noting it in `counts`. Return whether all is out."""
@@ -2657,6 +2729,7 @@ class _Incoming(io.BytesIO):
 
     kind = file_count = number = end = 0
     mode = "plain"
+    texts: tuple[str, ...] = ()  # What describes an error.
     parcel: _Parcel | None = None
 
     def fill(self, sock: _Socket, size: int) -> None:
@@ -2999,15 +3072,18 @@ class _Slot:
     def checked(self, value: ArrayLike, *, delta: bool = False) -> _Array:
         import numpy
 
-        array = numpy.asarray(value)
+        given = array = numpy.asarray(value)
         if array.shape != self.stored.shape:
             raise ValueError(f"{self.name!r} has shape {self.stored.shape}, not {array.shape}")
-        if array.dtype != self.dtype and array.dtype.kind in "iu" and self.dtype.kind in "iu":
-            given, array = array, array.astype(self.dtype)  # Mixed signs would add as floats.
-            if not delta and (array != given).any():
-                raise ValueError(f"{self.name!r} has dtype {self.dtype}; a value is out of range")
+        if array.dtype.kind in "iu" and self.dtype.kind in "iu":
+            array = array.astype(self.dtype, copy=False)  # Mixed signs would add as floats.
         if not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{self.name!r} has dtype {self.dtype}, and cannot hold {array.dtype}")
+        for dtype in {self.dtype, self.stored.dtype} - {given.dtype}:
+            if dtype.kind in "iu" and given.size and not delta:
+                limits = numpy.iinfo(dtype)
+                if not limits.min <= given.min().item() <= given.max().item() <= limits.max:
+                    raise ValueError(f"a value of {self.name!r} is out of the range of {dtype}")
         return array
 
     def load(self, copy: bool = True) -> _Array:
@@ -3019,12 +3095,14 @@ class _Slot:
         import numpy
 
         old = self.load(copy=False) if add else None
+        if old is not None and old is not self.stored:  # The sum may not fit the stored type.
+            old, value = None, self.checked(old + value)
         try:
             self._torn[0] = True
             if old is None:
                 self.stored[...] = value
             else:
-                numpy.add(old, value, out=self.stored, casting="unsafe")
+                numpy.add(old, value, out=old, casting="unsafe")
         finally:  # Each branch is one C call, so only death can stop it half-way.
             self._torn[0] = False
 
@@ -3034,8 +3112,9 @@ class SharedArrays:
 
     Each array's change is atomic, and a wrong name (KeyError), shape (ValueError) or dtype
     (TypeError) raises before anything changes. `store_dtype` sets the stored type, and reads
-    convert back; a floating type applies to floating arrays only. An array whose writer died
-    while storing it raises RuntimeError until it is written again.
+    convert back; a floating type applies to floating arrays only, and an integer type raises
+    ValueError for a value out of its range. An array whose writer died while storing it raises
+    RuntimeError until it is written again.
     """
 
     def __init__(self, arrays: Mapping[str, ArrayLike], store_dtype: DTypeLike | None = None):
@@ -3045,7 +3124,7 @@ class SharedArrays:
         layouts, end = {}, _ALIGNMENT
         for name, value in values.items():
             stored = value.dtype if store_dtype is None else numpy.dtype(store_dtype)
-            if stored.kind == "f" != value.dtype.kind:  # A step counter must stay exact.
+            if stored.kind == "f" and value.dtype.kind != "f":  # A step counter must stay exact.
                 stored = value.dtype
             if stored.hasobject or not stored.itemsize:
                 raise TypeError(f"{name!r} cannot be shared, because of dtype {stored}")
@@ -3056,8 +3135,8 @@ class SharedArrays:
         _write_at(segment.file, end.to_bytes(8), 0)
         _write_at(segment.file, contents, end)
         self.__setstate__((segment, f"{os.getpid()}-{segment.file.fileno()}-{token}"))
-        for name, value in values.items():
-            self._slots[name].store(value)
+        for slot, value in self._checked(values):
+            slot.store(value)
 
     def __getstate__(self) -> tuple[_Segment, str]:
         return self._segment, self._key
@@ -3186,24 +3265,31 @@ def _traceback_text(error: BaseException) -> str:
 
 
 def _encode_error(error: BaseException, number: int) -> _Outgoing:
-    """Wrap an exception so that its text arrives even if it cannot be rebuilt."""
+    """Put an exception behind its texts, which then arrive even if it cannot be rebuilt."""
     import traceback
 
-    try:
-        data = dumps(error)
-    except Exception:
-        data = b""
     summary = "".join(traceback.format_exception_only(error)).strip()
     text = f"in process {os.getpid()}:\n{_traceback_text(error).rstrip()}"
-    return _encode((summary, text, data), None, _ERROR, number)
+    texts = _Step(_note_error, summary, text)
+    try:
+        return _encode((texts, error), None, _ERROR, number)
+    except Exception:
+        return _encode((texts, None), None, _ERROR, number)
+
+
+def _note_error(summary: str, text: str) -> None:
+    _loading.message.texts = summary, text
 
 
 def _decode_error(frame: _Incoming) -> BaseException:
-    summary, text, data = frame.decode()
-    error: BaseException = RemoteError(summary)
-    with contextlib.suppress(Exception):
-        if isinstance(rebuilt := pickle.loads(data), BaseException):
-            error = rebuilt
+    try:
+        rebuilt = frame.decode()[1]
+    except Exception:
+        if not frame.texts:
+            raise
+        rebuilt = None
+    summary, text = frame.texts
+    error = rebuilt if isinstance(rebuilt, BaseException) else RemoteError(summary)
     BaseException.__setattr__(error, "__cause__", _RemoteTraceback(text))
     return error
 
@@ -4259,7 +4345,8 @@ def exec_in_main_proc(func: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kw
     """Run `func` in the top process, and return its result or raise its exception. Blocks.
 
     It runs in the thread that is blocked in `async_call` or `Worker.call`, or else in a thread of
-    its own. A function from the top process's `__main__` uses the real globals there.
+    its own. A function from the top process's `__main__` uses the real globals there. In a plain
+    `os.fork` of a child, which has no way up, it raises ProcConnectionDied.
     """
     _check_callable("func", func)
     if _Here.parent is None:

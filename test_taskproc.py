@@ -279,16 +279,16 @@ class Alarm(KeyboardInterrupt):
 
 
 @contextlib.contextmanager
-def interrupted(when):
-    """Interrupt the block, in the main thread, as soon as `when()` holds."""
+def interrupted(when, handler=lambda: fail(Alarm()), raises=Alarm):
+    """Run a signal handler in the main thread as soon as `when()` holds, and expect its error."""
 
     def ring():
         eventually(when)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 
-    previous = signal.signal(signal.SIGUSR1, lambda *_: fail(Alarm()))
+    previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
     try:
-        with pytest.raises(Alarm):
+        with pytest.raises(raises):
             ringer = thread(ring)
             yield
     finally:
@@ -347,6 +347,15 @@ def test_readme_example_runs(scripts, example):
 def test_errors_survive_plain_pickle(error):
     copy = pickle.loads(pickle.dumps(error))
     assert (type(copy), str(copy), vars(copy)) == (type(error), "text", vars(error))
+
+
+def test_reprs_show_the_state():
+    lock = taskproc.ReadWriteLock()
+    with lock.readlock, Worker(int, in_process=True) as worker:
+        assert "in line: 1" in repr(lock) and "write lock" in repr(lock.writelock)
+        assert "'a.b' of <Worker 'int' running" in repr(worker.proxy.a.b)
+    assert "'abs' not started" in repr(ExecingProcess(functools.partial(abs, 1)))
+    assert WINDOWS or "of 1 arrays" in repr(SharedArrays({"n": 1}))
 
 
 # ==== Pickling: functions =========================================================================
@@ -467,8 +476,7 @@ def test_string_annotations_resolve():
 
     hints = async_call(lambda: typing.get_type_hints(split))
     assert hints == {"part": Fraction, "rest": list[Path], "return": int}
-    if sys.version_info < (3, 14):
-        assert async_call(typing.get_type_hints, Share) == {"part": Fraction}
+    assert async_call(typing.get_type_hints, Share) == {"part": Fraction}
 
 
 def test_notebook_source_reaches_inspect_and_tracebacks(monkeypatch):
@@ -659,13 +667,8 @@ def test_dataclass_keeps_its_fields_and_markers(options):
         fields = dataclasses.fields(crate)
         required = [field.name for field in fields if field.default is dataclasses.MISSING]
         changed = dataclasses.replace(crate, kilos=5, tare=0)
-        return (
-            required,
-            dataclasses.asdict(Crate(2)),
-            changed,
-            repr(crate),
-            dict(fields[1].metadata),
-        )
+        metadata = dict(fields[1].metadata)
+        return required, dataclasses.asdict(Crate(2)), changed, repr(crate), metadata
 
     assert async_call(probe, Crate(3)) == probe(Crate(3))
 
@@ -738,6 +741,7 @@ def test_abstract_classes_stay_abstract_and_keep_registered_subclasses():
 
 def test_typing_constructs_travel():
     T = typing.TypeVar("T", bound=int)
+    P = typing.ParamSpec("P")
     Metres = typing.NewType("Metres", float)
     Old = collections.namedtuple("Old", "a b", defaults=[2])
 
@@ -762,17 +766,8 @@ def test_typing_constructs_travel():
     def probe():
         rows = Row.__required_keys__, typing.get_type_hints(Row), Row(id=1)
         closers = isinstance(io.BytesIO(), Closer), isinstance(3, Closer)
-        return (
-            T,
-            T.__bound__,
-            Metres,
-            Metres(2.0),
-            Box.alias,
-            Point()._asdict(),
-            Old(1),
-            rows,
-            closers,
-        )
+        names = T, T.__bound__, P, P.__bound__, Metres, Metres(2.0), Box.alias
+        return names, Point()._asdict(), Old(1), rows, closers
 
     assert async_call(probe) == probe()
 
@@ -853,6 +848,7 @@ def test_code_modules_and_hand_bound_methods_travel():
     holder.add = types.MethodType(lambda self, n: self.base + n, holder)
     code = compile("6 * 7", "<text>", "eval")
     assert async_call(lambda: (holder.add(2), eval(code), os.path)) == (7, 42, os.path)
+    assert async_call(echo, types.CellType(5)).cell_contents == 5
 
 
 def test_a_librarys_own_objects_go_by_reference(library):
@@ -871,6 +867,15 @@ UNSET = object()
 def test_bare_object_keeps_its_identity():
     with Pool(1, initializer=lambda: UNSET) as pool:
         assert pool.submit(lambda value=UNSET: value is UNSET and value).result() is UNSET
+
+
+def test_librarys_sentinels_are_the_childs_own(library):
+    module = library("class _Blank: ...\nUNSET, BLANK, LATER = object(), _Blank(), None")
+    module.LATER = object()
+    assert async_call(lambda *a: a == (module.UNSET, module.BLANK), module.UNSET, module.BLANK)
+    assert async_call(echo, module.LATER) is module.LATER
+    module.BLANK.setting = 1
+    assert async_call(getattr, module.BLANK, "setting") == 1
 
 
 def test_loggers_and_streams_become_the_childs_own():
@@ -964,12 +969,8 @@ def load_stored(text):
 
 def test_stored_data_still_loads():
     array, error, view, missing = load_stored(STORED_DATA)
-    assert (array.tolist(), array.dtype, view, missing) == (
-        [0, 1, 2],
-        ">i2",
-        b"ab",
-        dataclasses.MISSING,
-    )
+    assert (array.tolist(), array.dtype, view) == ([0, 1, 2], ">i2", b"ab")
+    assert missing is dataclasses.MISSING
     assert (type(error), error.errno, error.filename) == (FileNotFoundError, 2, "file")
 
 
@@ -1008,10 +1009,7 @@ class Picky(Exception):
         OSError(18, "cross-device", "from", 17, "to"),
         BlockingIOError(11, "full", 7),
         StopIteration(5),
-        SyntaxError(
-            "bad",
-            ("file.py", 3, 4, "x ="),
-        ),
+        SyntaxError("bad", ("file.py", 3, 4, "x =")),
         UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid"),
         ImportError("no", name="thing", path="/there"),
         KeyError("key"),
@@ -1053,10 +1051,22 @@ def test_exception_keeps_notes_and_groups_and_describes_what_cannot_travel():
     assert picky.args == ("by its own rule",)
 
 
-def test_exception_that_cannot_be_rebuilt_becomes_a_remote_error():
+def test_exception_keeps_its_own_state_hooks():
+    class Packed(Exception):
+        def __getstate__(self):
+            return 2
+
+        def __setstate__(self, state):
+            self.size = 2 * state
+
+    assert loads(dumps(Packed())).size == 4
+
+
+@cases("reduce", [lambda: Unloadable().__reduce__(), lambda: fail(TypeError("cannot be sent"))])
+def test_exception_that_cannot_be_rebuilt_becomes_a_remote_error(reduce):
     class Stubborn(Exception):
         def __reduce__(self):
-            return Unloadable().__reduce__()
+            return reduce()
 
     with pytest.raises(taskproc.RemoteError, match="Stubborn: the text") as caught:
         async_call(lambda: fail(Stubborn("the text")))
@@ -1148,6 +1158,19 @@ def test_any_view_of_a_shared_array_arrives_as_the_same_view(array, writable):
     assert taskproc.is_shared(back) and (back.dtype, back.flags.writeable) == (view.dtype, writable)
     assert not view.size or back.__array_interface__ == view.__array_interface__
     assert_is_private_copy(loads(dumps(view)), view)
+
+
+@posix
+def test_shared_array_stays_a_reference_under_a_mask_and_in_an_exception():
+    def task(masked):
+        masked[0] = 7
+        raise ValueError(masked)
+
+    array = shared_zeros(2)
+    with pytest.raises(ValueError) as caught:
+        async_call(task, np.ma.array(array, mask=[False, True]))
+    (back,) = caught.value.args
+    assert array[0] == 7 and back.tolist() == [7, None] and np.shares_memory(back, array)
 
 
 @posix
@@ -1407,6 +1430,20 @@ def test_interrupted_send_closes_the_connection_and_delivers_nothing(pipe):
         pipe[1].recv()
 
 
+@posix
+def test_send_inside_a_send_raises_and_does_not_hang(pipe):
+    with interrupted(pipe[1].poll, lambda: pipe[0].send("from a handler"), RuntimeError):
+        pipe[0].send(bytes(8 * MIB))
+
+
+@posix
+def test_recv_bytes_leaves_a_message_that_holds_descriptors(pipe):
+    pipe[0].send(shared_zeros(2))
+    with pytest.raises(ValueError, match="recv"):
+        pipe[1].recv_bytes()
+    assert taskproc.is_shared(pipe[1].recv())
+
+
 def test_closed_connection_raises_and_wakes_its_reader(pipe):
     reader = thread(pipe[0].recv)
     eventually(lambda: pipe[0]._waiting)
@@ -1421,6 +1458,9 @@ def test_closed_connection_raises_and_wakes_its_reader(pipe):
 def test_connection_cannot_be_stored(pipe):
     with pytest.raises(pickle.PicklingError, match="not stored"):
         dumps(pipe[0])
+    pipe[1].close()
+    with pytest.raises(pickle.PicklingError, match="closed"):
+        async_call(echo, pipe[1])
 
 
 # ==== Locks =======================================================================================
@@ -1639,6 +1679,11 @@ def test_integers_stay_exact_or_raise():
     assert store.add({"big": 1, "small": -1}) == {"big": 2**60 + 2, "small": 4}
     with pytest.raises(ValueError, match="range"):
         store.write({"small": 300})
+    narrow = SharedArrays({"n": 100}, store_dtype="i1")
+    for change in narrow.write, narrow.add, lambda new: SharedArrays(new, "i1"):
+        with pytest.raises(ValueError, match="range of int8"):
+            change({"n": 128})
+    assert narrow.add({"n": -200}) == {"n": -100}
 
 
 @posix
@@ -1713,12 +1758,8 @@ def test_process_lifecycle(pipe):
             process.result(0.01)
         assert type(caught.value) is TimeoutError
         pipe[0].send(3)
-    assert (process.result(), process.result(), process.exitcode, process.name) == (
-        6,
-        6,
-        0,
-        "adder",
-    )
+    assert process.result() == process.result() == 6
+    assert (process.exitcode, process.name) == (0, "adder")
 
 
 def test_bad_input_raises_and_leaves_nothing_behind():
@@ -1730,12 +1771,21 @@ def test_bad_input_raises_and_leaves_nothing_behind():
         (ValueError, "A=", lambda: async_call(int, env_update={"A=": "1"})),
         (ValueError, "fork", lambda: async_call(int, env_update={"A": "1"}, fork=True)),
         (ValueError, "negative", lambda: async_call(int, timeout=-1)),
+        (TypeError, "mapping", lambda: async_call(int, env_update=["A"])),
+        (ValueError, "nan", lambda: Pipe()[0].poll(np.nan)),
         (RuntimeError, "start", ExecingProcess(int).result),
     ]:
         with pytest.raises(error, match=match):
             attempt()
     with ExecingProcess(int) as process, pytest.raises(RuntimeError, match="already"):
         process.start()
+
+
+def test_process_can_be_sent_only_before_its_start():
+    process = ExecingProcess(abs, [-1])
+    assert async_call(lambda: process.__enter__().result()) == 1
+    with process, pytest.raises(pickle.PicklingError, match="belongs to"):
+        dumps(process)
 
 
 def test_child_gets_our_path_argv_folder_and_updated_environment(monkeypatch, tmp_path):
@@ -1803,6 +1853,7 @@ def exit_despite_a_thread():
     ("task", "exitcode", "text"),
     [
         (lambda: sys.exit(0), 0, "status 0"),
+        (lambda: sys.exit("a reason"), 1, "status 1"),
         (lambda: os._exit(3), 3, "status 3"),
         (exit_despite_a_thread, 4, "status 4"),
         (lambda: fail(KeyboardInterrupt()), -2, "SIGINT"),
@@ -1814,9 +1865,8 @@ def exit_despite_a_thread():
 def test_child_that_ends_without_a_result_raises_proc_died(task, exitcode, text):
     with pytest.raises(ProcDied, match=text) as caught:
         async_call(task, name="trial")
-    assert caught.value.exitcode == exitcode and f"'trial' (pid {caught.value.pid})" in str(
-        caught.value
-    )
+    assert caught.value.exitcode == exitcode
+    assert f"'trial' (pid {caught.value.pid})" in str(caught.value)
 
 
 @linux
@@ -1892,7 +1942,7 @@ def test_timeout_kills_what_the_child_started_and_shows_where_it_was(pipe):
 @cases("stuck", [lambda: os.kill(os.getpid(), signal.SIGSTOP), lambda: ctypes.PyDLL(None).pause()])
 def test_timeout_ends_a_child_that_is_stopped_or_holds_the_gil(stuck):
     with pytest.raises(ProcTimeout):
-        async_call(lambda: [stuck() for _ in iter(int, 1)], timeout=0.5)
+        async_call(lambda: [stuck() for _ in iter(int, 1)], timeout=np.float32(0.5))
 
 
 @with_fallbacks
@@ -2011,13 +2061,8 @@ def test_fork_pickles_nothing_on_the_way_in_and_skips_marked_functions():
     def task():
         with pytest.warns(RuntimeWarning, match="skipped") as warned:
             results = marked(), marked()
-        return (
-            taskproc.is_fork(),
-            A_LOCK.locked(),
-            results,
-            len(warned),
-            async_call(taskproc.is_fork),
-        )
+        below = async_call(taskproc.is_fork)
+        return taskproc.is_fork(), A_LOCK.locked(), results, len(warned), below
 
     assert async_call(task, fork=True) == (True, False, (None, None), 1, False)
     assert (taskproc.is_fork(), marked(), async_call(marked)) == (False, "ran", "ran")
@@ -2454,6 +2499,22 @@ def test_calls_to_main_wait_neither_for_the_parent_nor_for_each_other():
     assert {mine, *process.result()} == {0, 1, 2}
 
 
+@posix
+def test_plain_fork_of_a_child_says_that_it_cannot_call_the_top():
+    def task():
+        if not os.fork():
+            with contextlib.suppress(ProcConnectionDied):
+                os._exit(exec_in_main_proc(int))
+            os._exit(7)
+        return os.waitstatus_to_exitcode(os.wait()[1])
+
+    assert async_call(task, env_update={"PYTHONWARNINGS": "ignore"}) == 7
+
+
+def test_function_that_runs_in_main_can_be_stored():
+    assert loads(dumps(taskproc.runs_in_main_proc(lambda: 5)))() == 5
+
+
 def test_function_from_main_uses_the_real_globals_there(scripts):
     source = """
         import threading
@@ -2509,6 +2570,7 @@ def test_worker_keeps_its_object_and_closes_it_after_the_submitted_calls(pipe, i
         ]:
             with pytest.raises(error, match=match):
                 attempt()
+        assert not taskproc.is_shared(worker.proxy.log)
         assert worker.is_alive() and (worker.pid == os.getpid()) == in_process
         futures = [worker.submit("add", 1) for _ in range(50)]
     assert [future.result() for future in futures] == list(range(14, 64))
@@ -2719,6 +2781,8 @@ def test_bad_input_to_workers_raises():
         (TypeError, "initializer", lambda: Pool(initializer=1)),
         (pickle.PicklingError, "lock", lambda: Pool(initializer=echo, initargs=[A_LOCK])),
         (ValueError, "chunksize", lambda: Pool().map(abs, [], chunksize=0)),
+        (ValueError, "belong", lambda: Pool().abort(cf.Future())),
+        (cf.BrokenExecutor, "strings", Pool(env_update=lambda i: {"GPU": i}).submit(int).result),
         (ValueError, "timeout", lambda: Worker(int, timeout=-1)),
         (pickle.PicklingError, "lock", lambda: Worker(echo, A_LOCK)),
         (ValueError, "max_pending", lambda: BackgroundTask(int, (), echo, max_pending=0)),
@@ -2806,13 +2870,28 @@ def test_stopped_worker_holds_up_only_its_own_task():
 def test_failing_initializer_breaks_the_pool_and_is_not_retried(pipe, initializer):
     with Pool(1, initializer=lambda: (pipe[1].send("tried"), initializer())) as pool:
         error = pool.submit(int).exception()
-        assert isinstance(error, cf.BrokenExecutor) and type(error.__cause__) in (
-            KeyError,
-            ProcDied,
-        )
+        assert isinstance(error, cf.BrokenExecutor)
+        assert type(error.__cause__) in (KeyError, ProcDied)
         with pytest.raises(cf.BrokenExecutor):
             pool.submit(int)
     assert pipe[0].recv() == "tried" and not pipe[0].poll()
+
+
+def test_worker_that_cannot_be_started_costs_one_future(monkeypatch):
+    with Pool(1) as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(subprocess.Popen, "__init__", lambda *_, **__: fail(BlockingIOError()))
+            assert type(pool.submit(int).exception()) is BlockingIOError
+        assert pool.submit(int).result() == 0
+
+
+@posix
+def test_workers_that_are_always_killed_while_starting_cost_one_future(scripts):
+    scripts.write("sitecustomize.py", "import os; os.kill(os.getpid(), 9)")
+    with Pool(1, env_update={"PYTHONPATH": str(scripts.folder)}) as pool:
+        with pytest.raises(ProcDied, match="SIGKILL while starting"):
+            pool.submit(int).result()
+        assert "running" in repr(pool)
 
 
 def test_globals_belong_to_the_child_only_if_its_initializer_or_tasks_claim_them(scripts):
@@ -2840,6 +2919,21 @@ def test_globals_belong_to_the_child_only_if_its_initializer_or_tasks_claim_them
         "None {} None",
     ]
     assert scripts.run(source).splitlines() == expected
+
+
+def test_deleted_global_leaves_the_child_and_a_returned_function_brings_no_stale_one(scripts):
+    source = """
+        RATE, sum = 1, lambda _: "shadowed"
+        def task(schedule):
+            return RATE, schedule(), sum([3])
+        with taskproc.Pool(1) as pool:
+            schedule = pool.submit(lambda: lambda: RATE).result()
+            print(*pool.submit(task, schedule).result())
+            RATE = 2
+            del sum
+            print(*pool.submit(task, schedule).result(), *task(schedule))
+    """
+    assert scripts.run(source).splitlines() == ["1 1 shadowed", "2 1 3 2 1 3"]
 
 
 def test_module_added_to_the_path_after_the_start_is_found(library):
@@ -3006,9 +3100,8 @@ def test_pool_works_with_asyncio():
 
 def test_pool_works_with_tqdm(monkeypatch):
     tqdm = pytest.importorskip("tqdm").tqdm
-    monkeypatch.setattr(
-        tqdm, "monitor_interval", 0
-    )  # Its thread and its lock would count as leaks.
+    # Its thread and its lock would count as leaks.
+    monkeypatch.setattr(tqdm, "monitor_interval", 0)
     tqdm.set_lock(threading.RLock())
     with Pool(2) as pool:
         assert sum(tqdm(pool.map(abs, range(5)), total=5, file=(bar := io.StringIO()))) == 10
