@@ -99,7 +99,7 @@ else:
 if sys.platform != "win32":
     import fcntl
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = [
     "AsyncTask",
     "BackgroundTask",
@@ -1189,7 +1189,7 @@ class _Loading(threading.local):
     In `mode` "task", globals and classes carry over between loads; in "home", ours are used.
     """
 
-    message: Any = types.SimpleNamespace(mode="plain")
+    message: Any = types.SimpleNamespace(mode="plain", number=0)
 
 
 _loading = _Loading()
@@ -1435,6 +1435,10 @@ def _variables_of(obj: Any) -> dict[str, Any]:
     return getattr(sys.modules.get(obj.__module__), "__dict__", {})
 
 
+def _names_of(obj: object, variables: dict[str, Any]) -> list[str]:
+    return [name for name, value in variables.copy().items() if value is obj]
+
+
 def _rebuild_import(name: str) -> types.ModuleType:
     __import__(name)
     return sys.modules[name]
@@ -1447,15 +1451,16 @@ class _Ledger:
     """Marks a module as a stand-in for another process's globals, and guards the child's own.
 
     Its key is the origin's process token, the module's name, the id of its globals, and whether
-    `sys.modules` lists it there. A negative id marks a snapshot, which is apart from its origin.
+    `sys.modules` lists it there. One that no task brought is a snapshot, which grows stale.
     """
 
     shared: dict[Any, types.ModuleType] = {}  # The stand-ins that tasks share.
     sent: set[str] = set()  # The names of the globals that we have ever sent.
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
-        self.key = key
+        self.key, self.is_snapshot = key, _loading.message.mode != "task"
         self.arrived: dict[str, Any] = {}
+        self.last_request: dict[str, int] = {}  # The last that brought each name's current value.
         self.owned: set[str] = set()
 
     def admit(self, variables: dict[str, Any], name: str, value: Any) -> None:
@@ -1497,19 +1502,17 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
 
 
 def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> types.ModuleType:
-    (process, name, origin, listed), mode = key, _loading.message.mode
+    (process, name, _, listed), mode = key, _loading.message.mode
     if mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
         return sys.modules[name]
     if mode == "task" and key in _Ledger.shared:
         return _Ledger.shared[key]
     module = types.ModuleType(name)
+    vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_LEDGER: _Ledger(key)})
     if mode == "task":
         _Ledger.shared[key] = module
-        if listed and origin > 0 and (name == "__main__" or name not in sys.modules):
+        if listed and (name == "__main__" or name not in sys.modules):
             sys.modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
-    else:
-        key = process, name, -id(vars(module)), listed
-    vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_LEDGER: _Ledger(key)})
     return module
 
 
@@ -1522,28 +1525,39 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
     process, _, _, listed = key
     if listed and process == pickler._home:
         return []
+    stale = _LEDGER in variables and variables[_LEDGER].is_snapshot
+    fill = _fill_stale_globals if stale else _fill_globals
     plain, early, late = {}, [], []
     for name in names:
         if name not in variables:
-            if pickler._for_child and name in _Ledger.sent:  # It was deleted since.
+            if pickler._for_child and name in _Ledger.sent and not stale:  # It was deleted since.
                 plain[name] = _Step(_helper, "_MISSING")
             continue
         _Ledger.sent.add(name)
         if _is_plain(value := variables[name]):
             plain[name] = value
             continue
-        step = pickler._step(f"the global {name!r} of {owner}", _fill_globals, shell, {name: value})
+        step = pickler._step(f"the global {name!r} of {owner}", fill, shell, {name: value})
         if _is_definition(value):
             early.append(step)
         else:  # Loading an instance may run code that needs the others.
             late.append(step)
-    return [_Step(_fill_globals, shell, plain), *early, *late] if plain else early + late
+    return [_Step(fill, shell, plain), *early, *late] if plain else early + late
 
 
 def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
     if ledger := vars(module).get(_LEDGER):  # Our real globals have none, and stay as they are.
         for name, value in values.items():
             ledger.admit(vars(module), name, value)
+            ledger.last_request[name] = _loading.message.number
+
+
+def _fill_stale_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+    """Fill in a snapshot's globals, except those whose current values came in this message."""
+    if ledger := vars(module).get(_LEDGER):
+        for name, value in values.items():
+            if ledger.last_request.get(name) != _loading.message.number:
+                ledger.admit(vars(module), name, value)
 
 
 def _is_definition(value: object) -> bool:
@@ -1810,10 +1824,8 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
         return NotImplemented
     if _findable(cls):
         return NotImplemented
-    if _importable(cls.__module__):  # A factory may have made it, under some other name.
-        for name, value in list(_variables_of(cls).items()):
-            if value is cls:
-                return _rebuild_constant, (cls.__module__, name)
+    if _importable(cls.__module__) and (names := _names_of(cls, _variables_of(cls))):
+        return _rebuild_constant, (cls.__module__, names[0])  # A factory made it, under that name.
     body = _class_body(cls)
     blank = dict.fromkeys(body) | {"__qualname__": cls.__qualname__, "__module__": cls.__module__}
     if "__slots__" in body:
@@ -2060,9 +2072,9 @@ def _reduce_array(pickler: Pickler, array: _Array) -> Any:
     import numpy
 
     if type(array) not in (numpy.ndarray, numpy.memmap):
-        hooks = "__reduce__", "__reduce_ex__", "__setstate__"
-        own = any(getattr(type(array), hook) is not getattr(numpy.ndarray, hook) for hook in hooks)
-        if own and not pickler._sends_reference(array):
+        hook = type(array).__setstate__
+        masked = getattr(hook, "__qualname__", "") == "MaskedArray.__setstate__"  # It would copy.
+        if not (hook is numpy.ndarray.__setstate__ or (masked and pickler._sends_reference(array))):
             return NotImplemented
         plain, state = numpy.asarray(array), object.__getstate__(array)
         return numpy.ndarray.view, (plain, type(array)), state, None, None, _fill_state
@@ -2145,7 +2157,7 @@ def _streams() -> dict[str, object]:
 
 
 def _reduce_stream(pickler: Pickler, stream: object) -> Any:
-    names = [name for name, value in _streams().items() if value is stream]
+    names = _names_of(stream, _streams())
     return (_rebuild_constant, ("sys", names[0])) if names else NotImplemented
 
 
@@ -2160,27 +2172,40 @@ def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
         return NotImplemented
     token = _marker_tokens.setdefault(marker, os.urandom(16).hex())
     _markers[token] = marker
-    for module, name in _marker_homes(len(sys.modules)).get(marker, ()):
+    for module, names in _marker_homes(len(sys.modules)).get(marker, {}).items():
         if _importable(module):
-            return _rebuild_marker, (token, _rebuild_library_marker, (module, name))
+            return _rebuild_marker, (token, _rebuild_library_marker, (object, module, names))
     return _rebuild_marker, (token, type(marker), (marker.__name__,) if named else ())
 
 
 @functools.lru_cache(maxsize=1)
-def _marker_homes(_module_count: int) -> dict[object, list[tuple[str, str]]]:
-    """Return the modules and names under which each `object()` is a global."""
-    homes: dict[object, list[tuple[str, str]]] = {}
+def _marker_homes(_module_count: int) -> dict[object, dict[str, list[str]]]:
+    """Return the modules in which each `object()` is a global, with its names there."""
+    homes: dict[object, dict[str, list[str]]] = {}
     for module_name, module in sys.modules.copy().items():
         if type(module) is types.ModuleType:  # Looking into a lazy one would load it.
             for name, value in vars(module).copy().items():
                 if type(value) is object:
-                    homes.setdefault(value, []).append((module_name, name))
+                    homes.setdefault(value, {}).setdefault(module_name, []).append(name)
     return homes
 
 
-def _rebuild_library_marker(module: str, name: str) -> object:
-    found = getattr(_rebuild_import(module), name, None)
-    return found if type(found) is object else object()  # The sender may have put it there.
+def _reduce_blank(pickler: Pickler, obj: object) -> Any:
+    """Reduce an instance of a private class. With no state, a library's global is a sentinel."""
+    names = object.__getstate__(obj) is None and _names_of(obj, _variables_of(type(obj)))
+    if not names or obj.__getstate__() is not None:
+        return NotImplemented
+    return _rebuild_library_marker, (type(obj), type(obj).__module__, names)
+
+
+def _rebuild_library_marker(kind: type, module: str, names: list[str]) -> object:
+    """Return the library's object of these names, or a new one if the sender has rebound them."""
+    with contextlib.suppress(ImportError):
+        variables = vars(_rebuild_import(module))
+        for found in map(variables.get, names):
+            if type(found) is kind and set(_names_of(found, variables)) <= set(names):
+                return found
+    return object.__new__(kind)
 
 
 def _rebuild_marker(token: str, kind: Any, args: tuple[Any, ...]) -> object:
@@ -2192,11 +2217,6 @@ def _rebuild_marker(token: str, kind: Any, args: tuple[Any, ...]) -> object:
 def _reduce_sentinel(pickler: Pickler, obj: object) -> Any:
     """Reduce an object such as `dataclasses.MISSING` or `os.environ`, of which there is one."""
     return _reduce_constant(obj, type(obj).__module__)
-
-
-def _reduce_blank(pickler: Pickler, obj: object) -> Any:
-    """A library's global of a private class, with no state, can only be a sentinel."""
-    return _reduce_sentinel(pickler, obj) if object.__getstate__(obj) is None else NotImplemented
 
 
 def _reduce_constant(obj: object, module: str) -> Any:
@@ -2256,6 +2276,9 @@ _REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("typing", "TypeAliasType"): _reduce_alias,
     ("typing", "ForwardRef"): _reduce_forward_ref,
     ("annotationlib", "ForwardRef"): _reduce_forward_ref,
+    ("numpy", "ndarray"): _reduce_array,
+    ("numpy.ma", "MaskedArray"): _reduce_array,
+    ("numpy.ma.core", "MaskedArray"): _reduce_array,
 }
 
 
@@ -2265,8 +2288,6 @@ def _reducer_for(kind: type) -> _Reducer | None:
         return _reduce_class
     if "enum" in sys.modules and issubclass(kind, sys.modules["enum"].Enum):
         return None if _findable(kind) else _reduce_member
-    if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
-        return _reduce_array
     for base in kind.__mro__[:-1]:
         module = str(base.__module__)
         if reducer := _REDUCERS.get((module, base.__name__)):
@@ -3080,9 +3101,9 @@ class _Slot:
         if not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{self.name!r} has dtype {self.dtype}, and cannot hold {array.dtype}")
         for dtype in {self.dtype, self.stored.dtype} - {given.dtype}:
-            if dtype.kind in "iu" and given.size and not delta:
-                limits = numpy.iinfo(dtype)
-                if not limits.min <= given.min().item() <= given.max().item() <= limits.max:
+            if dtype.kind in "iu" and given.dtype.kind in "iuf" and given.size and not delta:
+                limits = numpy.iinfo(dtype)  # A fraction beyond them is cut off.
+                if not limits.min - 1 < given.min().item() <= given.max().item() < limits.max + 1:
                     raise ValueError(f"a value of {self.name!r} is out of the range of {dtype}")
         return array
 
@@ -3312,10 +3333,6 @@ def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str
     return obj(*args, **kwargs)
 
 
-def _call_kept() -> Any:
-    return _Here.kept.pop()()
-
-
 def _close_kept(kept: list[Any] | None = None) -> None:
     kept = _Here.kept if kept is None else kept
     if kept and callable(close := getattr(kept.pop(), "close", None)):
@@ -3352,7 +3369,8 @@ def _answer_all(conn: Connection, scratch: _File) -> None:
         while True:
             conn._await_frame()
             frame = conn._take()
-            if frame.kind != _METHOD:  # Those must be quick, and are never sent a second time.
+            # A worker's methods must be quick, and nobody asks whether one of them began.
+            if frame.kind != _METHOD or _Here.forked:
                 _pwrite(scratch.fileno(), frame.number.to_bytes(8), 0)
             quick_until = _deadline(_SPIN)
             _answer(conn, frame, "task")
@@ -3641,7 +3659,7 @@ class _Supervisor(_Service):
         if not self._owner.acquire(blocking=False):
             return
         try:
-            _serving.crews = (self,)
+            _serving.crews = (self,)  # For done-callbacks.
             ready: dict[int, int] = {}
             while self._turn(ready):
                 ready = self._watch.wait(self._alarm)
@@ -3662,9 +3680,7 @@ class _Supervisor(_Service):
     def _turn(self, ready: dict[int, int]) -> bool:
         """Do all that is due, and return whether the crew goes on."""
         now = time.monotonic()
-        with self.lock:
-            for child in self.children.copy():
-                self._tend(child, ready, now)
+        self._tend_all(ready)
         if self.queue and self._finished and self.children:
             self._stream(self.children[0])
         while True:
@@ -3693,11 +3709,16 @@ class _Supervisor(_Service):
                 self._turns_to_stream = 8  # The tasks are too long for this; try again later.
             elif not child.process.ended:
                 with self.lock:
-                    self._tend(child, {child.fd: 0}, time.monotonic())
+                    self._tend(child, {child.fd: 0})
 
-    def _tend(self, child: _Child, ready: dict[int, int], now: float) -> None:
+    def _tend_all(self, ready: dict[int, int]) -> None:
+        with self.lock:
+            for child in self.children.copy():
+                self._tend(child, ready)
+
+    def _tend(self, child: _Child, ready: dict[int, int]) -> None:
         """Move one child's frames along, and act on its end or its deadlines."""
-        exit_fd = child.process.exit_fd
+        exit_fd, now = child.process.exit_fd, time.monotonic()
         ended = (exit_fd is None or exit_fd in ready) and child.process.reap()
         if not child.sent and child.request is not None:
             self._send(child, child.request)
@@ -3744,6 +3765,12 @@ class _Supervisor(_Service):
                 child.cancel(self.cancel_time)
             if closing and not (self.queue or child.request or child.leaving):
                 child.dismiss(self.exit_grace)
+        return min(alarm, self._watch_children())
+
+    def _watch_children(self) -> float:
+        """Watch what each child needs watched, and return the first of their deadlines."""
+        alarm = _NEVER
+        for child in self.children:
             self._watch_child(child)
             if child.process.exit_fd is None:
                 alarm = min(alarm, _deadline(0.002 if child.silent else 0.1))
@@ -4019,7 +4046,7 @@ class _Crew(_Supervisor):
         return self.lock.without(self.waiters.wait, ready, _deadline(timeout))
 
     def join(self, timeout: float | None = None) -> None:
-        """Wait until every child is gone. In a forked copy or our own thread, return at once."""
+        """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
         if self.foreign or threading.current_thread() is self._thread:
             return
         if self.wait(lambda: self.ended, timeout) and self._thread.is_alive():
@@ -4139,6 +4166,7 @@ class ExecingProcess(_Handle, Generic["_T"]):
     """
 
     _crew: _OneCall | None
+    __getstate__ = object.__getstate__  # Dropping a copy of this handle ends nothing.
 
     def __init__(
         self,
@@ -4164,7 +4192,10 @@ class ExecingProcess(_Handle, Generic["_T"]):
     def _start(self, crew: _OneCall, timeout: float | None = None, attended: bool = False) -> None:
         self._check_unstarted()
         target, args, kwargs = self._call
-        request = crew.request(_CALL, (_call_kept, (), {}) if self._fork else self._call, timeout)
+        if self._fork:
+            request = crew.request(_METHOD, ("__call__", (), {}), timeout)
+        else:
+            request = crew.request(_CALL, self._call, timeout)
         request.upcalls, crew.limit = [] if attended else None, _deadline(timeout)
         forked_call = functools.partial(target, *args, **kwargs) if self._fork else None
         crew.start(request, self._env, forked_call)
@@ -4512,17 +4543,13 @@ class _FutureRequest(_Request):
 
 
 class _FutureCrew(_Crew):
-    """A crew that hands out futures.
+    """A crew that hands out futures."""
 
-    Its thread passes their done-callbacks to a second one, or a slow one would delay timeouts.
-    """
-
-    _courier: threading.Thread | None = None
+    _deputy: threading.Thread | None = None
 
     def __init__(self, name: str, timeout: float | None, spares: int = 4) -> None:
         super().__init__(name, spares)
         self._timeout = timeout
-        self._callbacks: deque[Callable[[], None] | None] = deque()  # Each stays while it runs.
 
     def submit_call(self, kind: int, *call: Any) -> Future[Any]:
         """Return the future of a call. A call that cannot be pickled costs only that future."""
@@ -4539,32 +4566,26 @@ class _FutureCrew(_Crew):
         return future
 
     def run_callbacks(self, run: Callable[[], None]) -> None:
-        if threading.current_thread() is self._thread:
-            self._courier = self._courier or _start_thread(self._run_courier)
-            if self._courier is not None:
-                self._callbacks.append(run)
-                return self.waiters.ring()
-        run()
+        """Run done-callbacks. If they hold up our own thread, a deputy keeps time meanwhile."""
+        if self._timeout is None or self._deputy or threading.current_thread() is not self._thread:
+            return run()
+        relieved = threading.Event()
+        self._deputy = _start_thread(self._deputize, relieved)
+        try:
+            run()
+        finally:
+            relieved.set()
+            self._watch.wake()
+            if self._deputy is not None:
+                self._deputy.join()
+            self._deputy = None
+            self._watch.wake()  # The deputy may have taken a wake-up that was meant for us.
 
-    def _run_courier(self) -> None:
-        while self.waiters.wait(lambda: self._callbacks) and self._callbacks[0]:
-            try:
-                self._callbacks[0]()
-            except BaseException as error:  # The future itself logs all but exits and interrupts.
-                _Failure(f"a done-callback of {self.name}", error).report()
-            self._callbacks.popleft()
-            self.waiters.ring()
-
-    def join(self, timeout: float | None = None) -> None:
-        if threading.current_thread() is not self._courier:  # Our end waits for that one.
-            super().join(timeout)
-
-    def _end(self) -> None:
-        if self._courier is not None:
-            self._callbacks.append(None)
-            self.waiters.ring()
-            self._courier.join()
-        super()._end()
+    def _deputize(self, relieved: threading.Event) -> None:
+        while not relieved.is_set():
+            with self.lock:
+                self._alarm = self._watch_children()
+            self._tend_all(self._watch.wait(self._alarm))
 
 
 class _WorkerCrew(_FutureCrew):
@@ -4582,7 +4603,7 @@ class _WorkerCrew(_FutureCrew):
         return self.attend(request, submit=True)
 
     def call_later(self, *call: Any) -> Future[Any]:
-        if threading.current_thread() is not self._thread:
+        if threading.current_thread() is not self._thread:  # A done-callback may submit.
             self.check_can_wait()
         return self.submit_call(_METHOD, *call)
 
@@ -4905,11 +4926,13 @@ class _PoolCrew(_FutureCrew):
         self._greeting = _encode(call, None, _KEEP, self._number)
         self.start(None, {})
 
+    def check_can_wait(self) -> None:
+        self.check_owner()  # A call from one child does not hold up the whole pool.
+
     def owes_work(self) -> bool:
         with self.lock:
-            running = any(child.request and not child.request.vital for child in self.children)
-            unsettled = self._finished or self._settlers or any(self._callbacks.copy())
-            return not self.ended and bool(self.queue or running or unsettled)
+            busy = any(child.request and not child.request.vital for child in self.children)
+            return not self.ended and bool(self.queue or busy or self._finished or self._settlers)
 
     def abort(self, request: _Request) -> bool:
         error = _futures().CancelledError()

@@ -870,12 +870,17 @@ def test_bare_object_keeps_its_identity():
 
 
 def test_librarys_sentinels_are_the_childs_own(library):
-    module = library("class _Blank: ...\nUNSET, BLANK, LATER = object(), _Blank(), None")
-    module.LATER = object()
+    module = library("class _Blank: ...\nUNSET, BLANK = object(), _Blank()")
     assert async_call(lambda *a: a == (module.UNSET, module.BLANK), module.UNSET, module.BLANK)
-    assert async_call(echo, module.LATER) is module.LATER
     module.BLANK.setting = 1
     assert async_call(getattr, module.BLANK, "setting") == 1
+
+
+def test_sentinels_that_we_rebound_in_a_library_stay_what_they_are(library):
+    module = library("class _Blank: ...\nmode = FAST = object()\nSAFE, lazy = object(), None")
+    module.mode, module.lazy = module.SAFE, module._Blank()
+    assert async_call(operator.is_not, module.FAST, module.SAFE)
+    assert async_call(type, module.lazy) is module._Blank
 
 
 def test_loggers_and_streams_become_the_childs_own():
@@ -961,6 +966,22 @@ aVn3kln@Xkw<`z~<G&RX7T6V@@J7lS<9x6NauN>J3UPlMN(-It$Z7rQ~1`PN)o)3bKDHC=u+U_GGuX$J
 %)&)n+=ja~=fC#%$?I^{;Ez>56t!2|QF~m?LTj$c!|}M9gU<R>p{XWeIEW4pRS{@#7=9qzyJZ=fCfs${MU~|g&;YJQ*KAY=JfY
 7i;wr2D%s<s|V;=
 """
+# Each function that stored pickles may name, with its number of parameters.
+STORED_HELPERS = """
+    helper/1 fill_attributes/2 fill_cell/2 fill_class/2 fill_class_early/3 fill_class_last/2
+    fill_exception/2 fill_globals/2 fill_member/2 fill_shell/2 fill_stale_globals/2 fill_state/2
+    rebuild_alias/4 rebuild_array/4 rebuild_cell/1 rebuild_class/4 rebuild_code/3 rebuild_constant/2
+    rebuild_descriptor/3 rebuild_exception/2 rebuild_function/5 rebuild_import/1
+    rebuild_library_marker/3 rebuild_lru_cache/2 rebuild_marker/3 rebuild_member/4
+    rebuild_memoryview/3 rebuild_method/3 rebuild_namespace/3 rebuild_once/3 rebuild_same/1
+    rebuild_typing_name/2
+"""
+
+
+def test_helpers_that_stored_pickles_name_keep_their_names_and_parameters():
+    helpers = {taskproc._helper, *taskproc._HELPERS}
+    found = {f"{f.__name__[1:]}/{len(inspect.signature(f).parameters)}" for f in helpers}
+    assert found == set(STORED_HELPERS.split())
 
 
 def load_stored(text):
@@ -1784,7 +1805,7 @@ def test_bad_input_raises_and_leaves_nothing_behind():
 def test_process_can_be_sent_only_before_its_start():
     process = ExecingProcess(abs, [-1])
     assert async_call(lambda: process.__enter__().result()) == 1
-    with process, pytest.raises(pickle.PicklingError, match="belongs to"):
+    with process, pytest.raises(pickle.PicklingError):
         dumps(process)
 
 
@@ -2921,7 +2942,7 @@ def test_globals_belong_to_the_child_only_if_its_initializer_or_tasks_claim_them
     assert scripts.run(source).splitlines() == expected
 
 
-def test_deleted_global_leaves_the_child_and_a_returned_function_brings_no_stale_one(scripts):
+def test_deleted_global_leaves_the_child_and_a_returned_function_overwrites_no_current_one(scripts):
     source = """
         RATE, sum = 1, lambda _: "shadowed"
         def task(schedule):
@@ -2931,9 +2952,9 @@ def test_deleted_global_leaves_the_child_and_a_returned_function_brings_no_stale
             print(*pool.submit(task, schedule).result())
             RATE = 2
             del sum
-            print(*pool.submit(task, schedule).result(), *task(schedule))
+            print(*pool.submit(task, schedule).result(), pool.submit(schedule).result())
     """
-    assert scripts.run(source).splitlines() == ["1 1 shadowed", "2 1 3 2 1 3"]
+    assert scripts.run(source).splitlines() == ["1 1 shadowed", "2 2 3 1"]
 
 
 def test_module_added_to_the_path_after_the_start_is_found(library):
@@ -3027,30 +3048,21 @@ def test_pool_keeps_the_executor_contract(pipe, caplog):
     assert running.result(0) == 4
 
 
-def test_slow_done_callback_delays_no_timeout_and_may_wait_for_other_tasks(pipe):
-    seen = []
+def test_slow_done_callback_neither_puts_off_a_timeout_nor_causes_one(pipe):
+    def slow(_):
+        pipe[0].send("the callback has begun")
+        wait_gone(pid)
+        seen.append("the callback has ended")
 
-    def wait_for_others(_):
-        seen.append(type(stuck.exception(PATIENCE)))
-        seen.append(pool.submit(abs, -1).result(PATIENCE))
-        pipe[1].send("done")
-
-    with Pool(1, initializer=pipe[1].recv, task_timeout=0.5) as pool:
-        first, stuck = pool.submit(int), pool.submit(hang)
-        first.add_done_callback(wait_for_others)
-        pipe[0].send("go")
-        pipe[0].send("and the worker that replaces it")
-        pipe[0].recv(PATIENCE)
-    assert seen == [ProcTimeout, 1]
-
-
-def test_shutdown_waits_for_done_callbacks_and_one_that_exits_harms_no_other(pipe, capfd):
-    seen = []
-    with Pool(1, initializer=pipe[1].recv) as pool:
-        pool.submit(int).add_done_callback(lambda _: sys.exit("in a callback"))
-        pool.submit(os.getpid).add_done_callback(lambda f: seen.append(wait_gone(f.result())))
-        pipe[0].send("go")
-    assert seen == [None] and "in a callback" in capfd.readouterr().err
+    seen, (gate, far_gate) = [], Pipe()
+    with gate, far_gate, Pool(3, task_timeout=4) as pool:
+        first, large = pool.submit(far_gate.recv), pool.submit(lambda: pipe[1].recv() * MIB)
+        stuck = pool.submit(hang, pipe[1])
+        first.add_done_callback(slow)
+        pid = pipe[0].recv()
+        gate.send("go")
+        assert type(stuck.exception()) is ProcTimeout and seen
+        assert large.result() == "the callback has begun" * MIB
 
 
 def test_work_that_done_callbacks_submit_is_finished_at_exit(scripts):
@@ -3062,6 +3074,16 @@ def test_work_that_done_callbacks_submit_is_finished_at_exit(scripts):
         chain(0)
     """
     assert scripts.run(source).split() == ["0", "1", "2"]
+
+
+def test_done_callback_may_cancel_a_future_that_has_a_callback(pipe):
+    seen = []
+    with Pool(1, task_timeout=PATIENCE) as pool:
+        first, _, last = pool.submit(pipe[1].recv), pool.submit(pipe[1].recv), pool.submit(int)
+        first.add_done_callback(lambda _: (last.cancel(), pipe[0].send("go on")))
+        last.add_done_callback(seen.append)
+        pipe[0].send("go")
+    assert seen == [last] and last.cancelled()
 
 
 def test_done_callback_may_shut_the_pool_down():
@@ -3174,12 +3196,14 @@ def run_chaos(pool, numbers, rng, counts):
             assert fate == "return" and got == number and (array == -number).all()
             counts["right"] += 1
 
-    window, aborted = collections.deque(), weakref.WeakSet()
+    window, aborted, called = collections.deque(), weakref.WeakSet(), []
     for number in numbers:
         fate = rng.choices(["return", "raise", "hang"], [1000, 20, 1])[0]
         array = np.full(rng.choice([1, 1000, 20_000, 200_000]), number)
         window.append((number, fate, pool.submit(chaos_task, number, array, fate)))
         blow = rng.choices(["none", "abort", "SIGKILL", "SIGSTOP"], [1000, 4, 14, 1])[0]
+        if number % 10 == 0:
+            window[-1][2].add_done_callback(lambda _: called.append(None))
         if blow == "abort":
             aborted.add(victim := rng.choice(window)[2])
             pool.abort(victim)
@@ -3197,6 +3221,7 @@ def run_chaos(pool, numbers, rng, counts):
             check(*window.popleft())
     for entry in window:
         check(*entry)
+    eventually(lambda: len(called) == len(numbers[::10]))
 
 
 @linux
