@@ -3024,7 +3024,7 @@ class _SharedSide(_Side):
     __slots__ = ("_index", "_segment")
     # By the segment's locks, which a fork makes anew: it starts with none held.
     _lines: weakref.WeakKeyDictionary[_FileLocks, dict[int, _Line]] = weakref.WeakKeyDictionary()
-    _held: dict[tuple[_Segment, int, int], None] = {}  # Dropping a held lock must not release it.
+    _held: set[tuple[_Segment, int, int]] = set()  # Dropping a held lock must not release it.
 
     def __init__(self, segment: _Segment, index: int, write: bool) -> None:
         self._segment, self._index, self._write = segment, index, write
@@ -3032,12 +3032,12 @@ class _SharedSide(_Side):
     @property
     def _line(self) -> Any:  # type: ignore[override]
         lines = self._lines.setdefault(self._segment.locks, {})
-        return (
-            lines[self._index] if self._index in lines else lines.setdefault(self._index, _Line())
-        )
+        if self._index not in lines:
+            lines.setdefault(self._index, _Line())  # Another thread may have been quicker.
+        return lines[self._index]
 
     def _await(self, me: int, deadline: float) -> bool:
-        self._held[self._segment, self._index, me] = None
+        self._held.add((self._segment, self._index, me))
         in_turn = super()._await(me, deadline)
         return in_turn and self._segment.locks.acquire(self._index, me, self._write, deadline)
 
@@ -3047,7 +3047,7 @@ class _SharedSide(_Side):
         finally:
             super()._give_up(me, reads_left)
         if not reads_left:
-            self._held.pop((self._segment, self._index, me), None)
+            self._held.discard((self._segment, self._index, me))
 
     def __reduce__(self) -> Any:
         return _SharedSide, (self._segment, self._index, self._write)
@@ -3100,12 +3100,18 @@ class _Slot:
             array = array.astype(self.dtype, copy=False)  # Mixed signs would add as floats.
         if not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
             raise TypeError(f"{self.name!r} has dtype {self.dtype}, and cannot hold {array.dtype}")
-        for dtype in {self.dtype, self.stored.dtype} - {given.dtype}:
-            if dtype.kind in "iu" and given.dtype.kind in "iuf" and given.size and not delta:
-                limits = numpy.iinfo(dtype)  # A fraction beyond them is cut off.
-                if not limits.min - 1 < given.min().item() <= given.max().item() < limits.max + 1:
-                    raise ValueError(f"a value of {self.name!r} is out of the range of {dtype}")
+        if given.dtype.kind in "iuf" and given.size and not delta:
+            self._check_range(given)
         return array
+
+    def _check_range(self, array: _Array) -> None:
+        import numpy
+
+        for dtype in {self.dtype, self.stored.dtype} - {array.dtype}:
+            if dtype.kind in "iu":
+                limits = numpy.iinfo(dtype)  # A fraction beyond them is cut off.
+                if not limits.min - 1 < array.min().item() <= array.max().item() < limits.max + 1:
+                    raise ValueError(f"a value of {self.name!r} is out of the range of {dtype}")
 
     def load(self, copy: bool = True) -> _Array:
         if self._torn[0]:
@@ -3680,7 +3686,7 @@ class _Supervisor(_Service):
     def _turn(self, ready: dict[int, int]) -> bool:
         """Do all that is due, and return whether the crew goes on."""
         now = time.monotonic()
-        self._tend_all(ready)
+        self._tend_all(ready, now)
         if self.queue and self._finished and self.children:
             self._stream(self.children[0])
         while True:
@@ -3709,16 +3715,16 @@ class _Supervisor(_Service):
                 self._turns_to_stream = 8  # The tasks are too long for this; try again later.
             elif not child.process.ended:
                 with self.lock:
-                    self._tend(child, {child.fd: 0})
+                    self._tend(child, {child.fd: 0}, time.monotonic())
 
-    def _tend_all(self, ready: dict[int, int]) -> None:
+    def _tend_all(self, ready: dict[int, int], now: float) -> None:
         with self.lock:
             for child in self.children.copy():
-                self._tend(child, ready)
+                self._tend(child, ready, now)
 
-    def _tend(self, child: _Child, ready: dict[int, int]) -> None:
+    def _tend(self, child: _Child, ready: dict[int, int], now: float) -> None:
         """Move one child's frames along, and act on its end or its deadlines."""
-        exit_fd, now = child.process.exit_fd, time.monotonic()
+        exit_fd = child.process.exit_fd
         ended = (exit_fd is None or exit_fd in ready) and child.process.reap()
         if not child.sent and child.request is not None:
             self._send(child, child.request)
@@ -4585,7 +4591,8 @@ class _FutureCrew(_Crew):
         while not relieved.is_set():
             with self.lock:
                 self._alarm = self._watch_children()
-            self._tend_all(self._watch.wait(self._alarm))
+            ready = self._watch.wait(self._alarm)
+            self._tend_all(ready, time.monotonic())
 
 
 class _WorkerCrew(_FutureCrew):
@@ -4751,7 +4758,8 @@ class Worker(_Handle):
         """
         if wait:
             self._crew.conclude()
-        self._crew.close()
+        else:
+            self._crew.close()
 
     def is_alive(self) -> bool:
         """Tell whether the worker has neither failed nor ended."""
@@ -5092,9 +5100,10 @@ class Pool(_Handle, Executor):
         self._crew.close()
         if cancel_futures and not self._crew.foreign:
             self._crew.drop_queue()
-        self._crew.close()  # Again, now that the queue may be empty.
         if wait:
             self._crew.finish()
+        else:
+            self._crew.close()  # Again, now that the queue may be empty.
 
     def __exit__(self, exc_type: type[BaseException] | None, *_: object, **__: object) -> None:
         self._crew.finish(cancel=exc_type is not None and issubclass(exc_type, KeyboardInterrupt))
