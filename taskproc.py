@@ -2366,6 +2366,13 @@ class _Segment(_Attachable):
             segment.locks.discard(file)
             return segment
 
+    @classmethod
+    def at(cls, address: int) -> _Segment | None:
+        for ref in cls._known.valuerefs():  # A list, which other threads do not change.
+            if (segment := ref()) and 0 <= address - segment.mapping.address < segment.size:
+                return segment
+        return None
+
     def view(self, shape: Any, dtype: Any, offset: int = 0, **layout: Any) -> _Array:
         import numpy
 
@@ -2393,10 +2400,21 @@ def _out_of_descriptors() -> OSError:
     return OSError(errno.EMFILE, f"this process is at its limit of file descriptors: {advice}")
 
 
-def _segment_of(array: object) -> _Segment | None:
-    while array is not None and type(array) is not _Segment:
-        array = array.obj if type(array) is memoryview else getattr(array, "base", None)
-    return array
+def _segment_of(array: _Array) -> _Segment | None:
+    """Return the segment that holds the items of a plain `ndarray`, if one does."""
+    ndarray = type(array)
+    owner: Any = array
+    while type(owner) is memoryview or (type(owner) is ndarray and not owner.flags.owndata):
+        owner = owner.obj if type(owner) is memoryview else owner.base
+    if type(owner) in (ndarray, bytes, bytearray, _Loan):
+        return None
+    # A tensor, a DLPack capsule or a ctypes pointer does not say whose memory it shows.
+    return owner if type(owner) is _Segment else _Segment.at(_address(array))
+
+
+def _address(array: _Array) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
 
 
 def shared_zeros(
@@ -2430,8 +2448,12 @@ def as_shared(array: ArrayLike) -> NDArray[Any]:
 
 def is_shared(array: object) -> bool:
     """Tell whether `array` is from `shared_zeros` or `as_shared`, or is a view of such an array."""
-    is_buffer = isinstance(array, memoryview) or hasattr(array, "__array_interface__")
-    return is_buffer and _segment_of(array) is not None  # A proxy's `base` would never end.
+    array = array.obj if isinstance(array, memoryview) else array
+    if not hasattr(array, "__array_interface__"):
+        return False
+    import numpy
+
+    return _segment_of(numpy.asarray(array)) is not None
 
 
 # ---- Large ordinary arrays
@@ -2659,7 +2681,7 @@ class _MessagePickler(Pickler):
 
     def _reduce_values(self, array: _Array) -> Any:
         if segment := _segment_of(array):
-            offset = array.__array_interface__["data"][0] - segment.mapping.address
+            offset = _address(array) - segment.mapping.address
             place = (offset, array.strides) if array.size else (0, None)
             return _rebuild_view, (segment, *_layout(array)[:2], place, array.flags.writeable)
         self._array_bytes += array.nbytes

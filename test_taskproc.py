@@ -1182,6 +1182,34 @@ def test_any_view_of_a_shared_array_arrives_as_the_same_view(array, writable):
 
 
 @posix
+@cases(
+    "detour",
+    [
+        np.from_dlpack,
+        np.lib.stride_tricks.as_strided,
+        lambda a: np.frombuffer(a.data),
+        lambda a: np.ctypeslib.as_array(np.ctypeslib.as_ctypes(a)),
+        lambda a: np.ctypeslib.as_array(a.ctypes.data_as(ctypes.POINTER(ctypes.c_double)), a.shape),
+    ],
+)
+def test_view_made_through_another_library_is_as_shared_as_its_memory(pipe, detour):
+    arrays = [shared_zeros(512) for _ in range(3)]  # Whole pages, so that they can be neighbours.
+    for part in (part for array in arrays for part in (array[:1], array[-1:])):
+        view = detour(part)
+        pipe[0].send(view)
+        assert np.shares_memory(pipe[1].recv(), part) and taskproc.is_shared(view.data)
+    assert not taskproc.is_shared(detour(np.zeros(512)))
+
+
+@posix
+def test_scratch_copy_of_a_shared_array_is_a_value_though_that_is_its_base(pipe):
+    flags = [["readwrite", "updateifcopy"]]
+    with np.nditer(shared_zeros(4), [], flags, ["f4"], casting="same_kind") as walk:
+        pipe[0].send(walk.operands[0])
+        assert_is_private_copy(pipe[1].recv(), walk.operands[0])
+
+
+@posix
 def test_shared_array_stays_a_reference_under_a_mask_and_in_an_exception():
     def task(masked):
         masked[0] = 7
