@@ -173,12 +173,13 @@ class _RemoteTraceback(Exception):
 class _Failure:
     """An error that waits for its owner, and is printed if the owner never asks."""
 
-    alive: weakref.WeakSet[_Failure] = weakref.WeakSet()
+    # By id. A WeakSet cannot be listed while another thread adds to it.
+    alive: weakref.WeakValueDictionary[int, _Failure] = weakref.WeakValueDictionary()
 
     def __init__(self, name: str, error: BaseException, seen: bool = False) -> None:
         self.name, self.error, self.seen = name, error, seen
         self._pid = os.getpid()
-        self.alive.add(self)
+        self.alive[id(self)] = self
 
     def take(self) -> BaseException:
         self.seen = True
@@ -1570,7 +1571,7 @@ def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
         return _rebuild_import, (module.__name__,)
     variables = vars(module)
     machinery = "__builtins__", "__loader__", "__spec__", "__path__", _LEDGER
-    names = [name for name in variables if name not in machinery]
+    names = [name for name in list(variables) if name not in machinery]
     shell = _rebuild_same, (pickler._stand_in(variables, _namespace_shell),)
     return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
 
@@ -2228,7 +2229,7 @@ def _reduce_constant(obj: object, module: str) -> Any:
 
 @functools.cache
 def _constants(module: str) -> dict[int, str]:
-    return {id(value): name for name, value in reversed(vars(sys.modules[module]).items())}
+    return {id(value): name for name, value in reversed(vars(sys.modules[module]).copy().items())}
 
 
 def _rebuild_constant(module: str, name: str) -> Any:
@@ -2576,7 +2577,8 @@ class _Berths(dict[object, _Berth]):
         identity, size = _inode(file)
         with _forks.lock, contextlib.suppress(OSError):
             berth = self.pop(identity, None)
-            for rank, (key, idle) in enumerate(reversed(list(self.items()))):
+            # A copy. Listing the items could start the collector, whose loans add to them.
+            for rank, (key, idle) in enumerate(reversed(self.copy().items())):
                 if idle.flags[idle.DROPPED] or rank >= 8:
                     self.pop(key, None)
             if berth is not None and berth.private_twin is not None:
@@ -4121,8 +4123,9 @@ def _end_children(interrupted: bool | None = None) -> None:
             crew.cancel()
         for crew in crews:
             crew.join(deadline - time.monotonic())
-        for failure in list(_Failure.alive):
-            failure.report()
+        for ref in _Failure.alive.valuerefs():
+            if failure := ref():
+                failure.report()
 
 
 _end_children_at_exit = functools.cache(lambda: atexit.register(_end_children))

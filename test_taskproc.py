@@ -16,6 +16,7 @@ import gc
 import importlib.util
 import inspect
 import io
+import itertools
 import linecache
 import logging
 import multiprocessing.connection
@@ -1275,6 +1276,36 @@ def test_small_array_does_not_keep_the_large_one_that_came_with_it(pipe):
         pipe[0].send((np.ones(MIB), np.ones(10_000)))
         kept.append(pipe[1].recv()[1])
     assert memory("RssShmem") - before < 3 * 8 * MIB
+
+
+@linux
+def test_collector_may_free_a_received_array_at_any_point_of_the_next_receive(pipe):
+    def receive(count):
+        for _ in range(count):
+            pipe[0].send(np.ones(30_000))
+        return [pipe[1].recv() for _ in range(count)]
+
+    def on_collection(phase, _):
+        if phase == "stop":
+            pairs.extend([(phase, n) for n in range(50)])  # Only a new tuple starts a collection.
+            if next(collections_so_far) == moment:
+                held.clear()
+
+    thresholds, pairs = gc.get_threshold(), []
+    for moment in itertools.count():
+        held, collections_so_far = receive(3)[-1:], itertools.count()
+        pipe[0].send(np.full(30_000, moment))
+        pairs += [(moment, n) for n in range(3000)]  # More than Python keeps for reuse.
+        gc.callbacks.append(on_collection)
+        gc.set_threshold(1, 10**6)
+        try:
+            assert pipe[1].recv()[-1] == moment
+        finally:
+            gc.set_threshold(*thresholds)
+            gc.callbacks.remove(on_collection)
+        if held:  # The receive was over before that collection.
+            break
+    assert moment > 0
 
 
 @linux
