@@ -3551,6 +3551,10 @@ class _Child:
             self.expect_exit(_GRACE)
             return None
 
+    def awaits(self, frame: _Incoming) -> bool:
+        """Tell whether this reply is due. An interrupted `take_reply` leaves an old one behind."""
+        return self.request is not None and self.request.number == frame.number and not self.verdict
+
     def take_reply(self, request: _Request, frame: _Incoming) -> None:
         request.reply, self.request, self.time_limit = frame, None, _NEVER
         self.sent, self.served = True, self.served + 1
@@ -3771,7 +3775,7 @@ class _Supervisor(_Service):
         elif frame.kind == _EXIT:
             child.declared = frame.number
             child.expect_exit(_GRACE)
-        elif request is not None and request.number == frame.number and not child.verdict:
+        elif request is not None and child.awaits(frame):
             self._take_reply(child, request, frame)
             return self._finished.append(request)
         child.conn._take()
@@ -4039,7 +4043,7 @@ class _Crew(_Supervisor):
                 alone = not (self.queue or self._finished or self.closing)
                 frame = child.read() if arrived and alone and child.request is request else None
                 # Descriptors would not survive a second decoding after an interrupt.
-                if frame and frame.kind == _VALUE and not frame.file_count and not child.verdict:
+                if frame and frame.kind == _VALUE and not frame.file_count and child.awaits(frame):
                     mine = True
                     self._settlers.add(me)
                     self._take_reply(child, request, frame)

@@ -2337,6 +2337,29 @@ def test_interrupts_at_random_moments_break_nothing(scripts, call):
     assert scripts.run(source) == "ok"
 
 
+def test_reply_left_by_an_interrupted_call_is_not_taken_for_the_next(monkeypatch):
+    def answered(value):
+        eventually(lambda: not crew._finished)
+        future = worker.submit(lambda _: value)
+        eventually(lambda: crew.child.conn._socket.wait(0))
+        return future
+
+    with Worker(int) as worker, monkeypatch.context() as late:
+        worker.wait_ready()
+        crew = worker._crew
+        with crew.lock:  # From here on, the crew's thread is too late to see any frame.
+            late.setattr(crew, "_tend", lambda *_: None)
+        first = answered("first")
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(crew.child.conn, "_take", lambda: fail(KeyboardInterrupt()))
+            first.result()
+        second = answered("second")
+        with contextlib.suppress(TimeoutError):
+            second.result(0.001)
+        late.undo()
+        assert (first.result(), second.result()) == ("first", "second")
+
+
 @posix
 def test_signal_handler_may_close_a_worker_that_is_being_called(scripts):
     source = """
