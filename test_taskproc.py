@@ -101,6 +101,14 @@ def eventually(condition):
         time.sleep(0.002)
 
 
+@contextlib.contextmanager
+def within(seconds):
+    """Check a promise of the manual's, with a margin for a busy machine."""
+    start = time.monotonic()
+    yield
+    assert time.monotonic() - start < seconds + (10 if WINDOWS else 2.5)
+
+
 def state_of(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0]
@@ -967,6 +975,29 @@ aVn3kln@Xkw<`z~<G&RX7T6V@@J7lS<9x6NauN>J3UPlMN(-It$Z7rQ~1`PN)o)3bKDHC=u+U_GGuX$J
 %)&)n+=ja~=fC#%$?I^{;Ez>56t!2|QF~m?LTj$c!|}M9gU<R>p{XWeIEW4pRS{@#7=9qzyJZ=fCfs${MU~|g&;YJQ*KAY=JfY
 7i;wr2D%s<s|V;=
 """
+# The same in version 0.1.1.
+STORED_HANDLES = """
+c-mEv&q~BF5XSpw%dQ|5ZytPr^&;*gsCeo{#Cyo5aa-CZAxX6!1U;-pm|MqvUZ=Z7F%X7)$v59G^PYTHVX$AY@Z43#YJrg6byAd
+Sb5AGf91eK#fp55knc|H^NQ{1wmMRmxt`QdNwyb@r970T2^gfHWWPn(92D8NV2s0+t^QeW_v{&fJ{iJP$U+uaGAid$D+F0GH{E;
+~RA`^DVjGLB{=FAeAkw}&~D`ahmV?a11eT2xF(8_tPJZ|yfKUqoQ=O{+2E4qavrpe8{wo~^3dn`@}@t8HdV@9f+hCqKI!gEM}Be
+=Evb>DxvJ3CA-n5Gy+Q;nyJSxiwOp@+BV$<pKH53_HG^8
+"""
+STORED_DECORATED_3_11 = """
+c-n<j-D@0G6u&e3nPh7cH!*Fhbt9={5z;obA7I$BX(?67N)t7qH9JgZCb?r~XO_8ltqGgDKDh3NMGKu`#TFKk(2^Jb1RoT95jGN
+V84v{Vp>Kg8N}fD-W_NZsHaa`^?!EVX%suD)&aV)-CxwvnRKipwD_PT!tV&40ik4MO>#kKfBACizPSs?Ah#AHD#G0`%U+MQwmvX
+v9RYP|qV<2i7NQUehO!xSvBo3k9QQH%M@ghRpUK$qn_%9IUTEa~jTi%ZJQC~||_AhgJ^ffnwRFvnw;XdPL5s%8g_xYwq-jl5Jd4
+3i>=2CH=9Z`vp5mjAaLE8Pwhl(V?u65*RvBU$mUo@AA9bCEP{+kNPY19r<*ecWx-7>{2B!{p7VzF4Eu;0^6-FSA@?1tmDm&}|_I
+=qihYKA0gBr)Ew&-6oJ*FgF20{Wx(c=>ka_AcVOF8vxEt<Ke=iANMB_x<*R#xjzq5614iYu&7l)&|c!dKo5oOTl{YVCl#n3*Ab6
+>Q<=ND}$QJ8YXoshuB;RPikUjQ5F*x9_Xx?qG^s|9CU|ZDq0kFjiUDmORA;`1UI$ti3O+R-LAm1#z!#%uhS6w)h0adS~!5iW4H&
+vaQXWVB={O*?+Q$vIFPwb*ll?yRSrGn=|sycit{O(H%OefyM;#hf?x-sdRbL|jGRR6cM)osiVP*&_wr$eLBbk>48v4FKMenPWjl
+F&Cwcvs<owUc`R(M5o#c%IGK1}@e%8yM4lP2mqU6GUtkQS>-1&<W%Eb%kq|;~4o}G{(_kxQF!P*FZ_sYo8cRngnYaMh!z|28_Pe
+G~$aI+#Vvwe!mAj5232~83zt9ru9xt|}v197iLBlxui#~H+(G31=qa2FB;*^rp4T+u4doK6)jR$H(*iI3qEMK_K<w~QjCrn;D;3
+UQr2zwX>xRwc+HcxRV$F)TChQ-nD7ffUnL;OjVnPvJ|APqnH(_1B>k@ZkR`Ak11k-`4VFKbep@8EMeuGQZ)^^Hu(7;Gm&4>hN{K
+=_@4r9`ZEY1~~sFKyk~X8xF|~P=VAFwtIW+g_ufWWJP7s$5cHg#+D3o1=bP<06bwg00s#G)v$9r3>>1XI?#xpt?aN{V`IsFW+ta
+oHKWYA3I}P&WVvw}$qq78MLvXZJVII<&EyCbbb|_u3gaGjgMZP^$BcHcOFMrCQQuH`wX({HCti;Z-Ffx?KrK2}eGVq}M#g|yc9F
+kJ;Odd%rMKAcx4~njtM$mh=hGY059h1$m+1%T+VC6h`%|j+-okbyy%R~-BI$Z>v_#u!DazpL5X(V!8NmyTOHSgsHkw%OKnvHTiJ
+(IhGUqnB&lL5?$aEx!H+Hbu*gZ~T?;>=Wzs5r+`&+lWaIl#ar<pq7+-RElva@&{-(0uwn=q!a^51<>w8sAdQ&LA4
+"""
 # Each function that stored pickles may name, with its number of parameters.
 STORED_HELPERS = """
     helper/1 fill_attributes/2 fill_cell/2 fill_class/2 fill_class_early/3 fill_class_last/2
@@ -1003,6 +1034,21 @@ def test_stored_code_loads_in_its_own_python_version_and_says_so_in_others():
     else:
         with pytest.raises(pickle.UnpicklingError, match=r"needs Python 3\.11"):
             load_stored(STORED_CODE_3_11)
+
+
+def test_stored_unstarted_handles_still_start():
+    process, task, array = load_stored(STORED_HANDLES)
+    with process, task:
+        task.put(3)
+    assert (process.name, process.result(), list(task)) == ("power", 32, [30])
+    assert WINDOWS or array.tolist() == [1, 2, 3]  # Its dtype is stored as C's long.
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="holds code of Python 3.11")
+def test_stored_decorated_functions_still_work():
+    in_main, not_in_fork = load_stored(STORED_DECORATED_3_11)
+    assert in_main() == async_call(in_main) == os.getpid() and not_in_fork() == "ran"
+    assert async_call(not_in_fork, fork=True) is None
 
 
 class Refused(Exception):
@@ -1943,7 +1989,7 @@ def exit_despite_a_thread():
     ],
 )
 def test_child_that_ends_without_a_result_raises_proc_died(task, exitcode, text):
-    with pytest.raises(ProcDied, match=text) as caught:
+    with within(1), pytest.raises(ProcDied, match=text) as caught:
         async_call(task, name="trial")
     assert caught.value.exitcode == exitcode
     assert f"'trial' (pid {caught.value.pid})" in str(caught.value)
@@ -2210,7 +2256,8 @@ sys.stdin.read()
     pids = list(map(int, parent.stdout.readline().split()))
     assert len(pids) == 4
     parent.kill() if ending == "kill" else parent.stdin.close()
-    wait_gone(parent.pid, *pids)
+    with within(2):
+        wait_gone(parent.pid, *pids)
     assert parent.stderr.read() == ""
 
 
