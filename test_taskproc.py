@@ -1,6 +1,8 @@
 """Tests for taskproc, in the order of its sections. They use real children, signals and kills."""
 
+import _thread
 import abc
+import ast
 import asyncio
 import base64
 import collections
@@ -10,6 +12,7 @@ import contextlib
 import ctypes
 import dataclasses
 import enum
+import errno
 import faulthandler
 import functools
 import gc
@@ -23,13 +26,16 @@ import multiprocessing.connection
 import operator
 import os
 import pickle
+import pickletools
 import pydoc
 import queue
 import random
 import re
+import reprlib
 import selectors
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -42,6 +48,7 @@ import weakref
 import xml.dom.minidom
 import zipapp
 import zlib
+from concurrent.futures.process import BrokenProcessPool
 from fractions import Fraction
 from pathlib import Path
 
@@ -81,6 +88,7 @@ MIB = 1 << 20
 
 posix = pytest.mark.skipif(WINDOWS, reason="Windows lacks this")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+pending = pytest.mark.xfail(run=False, reason="not built yet")
 with_fallbacks = pytest.mark.usefixtures("system")
 cases = pytest.mark.parametrize
 seeded = settings(max_examples=120, derandomize=True, database=None, deadline=None)
@@ -88,6 +96,12 @@ seeded = settings(max_examples=120, derandomize=True, database=None, deadline=No
 
 def needs(*version):
     return pytest.mark.skipif(sys.version_info < version, reason="needs a newer Python")
+
+
+def requires(*modules):
+    """Skip where a library is missing. Importing it to find out would change this process."""
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}")
 
 
 # ==== Helpers =====================================================================================
@@ -163,6 +177,40 @@ def memory(field, pid="self"):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
 
 
+def open_files(pid="self"):
+    """Return the link and the status of each of a process's descriptors."""
+    found = []
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            found.append((os.readlink(path), path.stat()))
+    return found
+
+
+def shared_bytes(pid="self"):
+    """Return how much shared memory a process holds, by mapping or by descriptor."""
+    blocks = {stat.st_ino: stat.st_blocks for link, stat in open_files(pid) if "memfd:" in link}
+    return max(memory("RssShmem", pid), 512 * sum(blocks.values()))
+
+
+def held_bytes(pid="self"):
+    return memory("RssAnon", pid) + shared_bytes(pid)
+
+
+def sleeps_per_turn(turn, threads=128, turns=10):
+    """Return how often this process's threads go to sleep for each of their calls of `turn`."""
+    import resource
+
+    barrier = threading.Barrier(threads + 1)
+    takers = [
+        thread(lambda: (barrier.wait(), [turn() for _ in range(turns)])) for _ in range(threads)
+    ]
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
+    barrier.wait()
+    for taker in takers:
+        taker.join()
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw - before) / (threads * turns)
+
+
 def resources():
     found = {"threads": threading.active_count()}
     if sys.platform == "linux":
@@ -188,6 +236,11 @@ def system(request, monkeypatch):
     """Run a test with Linux's features, and again with every fallback; children follow suit."""
     if request.param == "portable":
         monkeypatch.setattr(taskproc, "_linux", set())
+
+
+@pytest.fixture
+def portable(monkeypatch):
+    monkeypatch.setattr(taskproc, "_linux", set())
 
 
 @pytest.fixture
@@ -219,6 +272,11 @@ class Scripts:
         command = [sys.executable, *flags, *(command or ["main.py"])]
         self.started.append(subprocess.Popen(command, **options))
         return self.started[-1]
+
+    def host(self, source):
+        """Return an environment in which every interpreter runs `source` before all else."""
+        folder = self.write("host/sitecustomize.py", source).parent
+        return {**os.environ, "PYTHONPATH": str(folder)}
 
     def run(self, source, *flags, input=None, **options):
         """Return what a program prints, after checking that it ends well and with no warning."""
@@ -305,6 +363,83 @@ def interrupted(when, handler=lambda: fail(Alarm()), raises=Alarm):
     ringer.join()
 
 
+class Signals:
+    """`Signals()[number]` makes a signal pending. A call would run its handler on the spot."""
+
+    __getitem__ = staticmethod(_thread.interrupt_main)
+
+
+def is_finalizer(code):
+    in_weakref = "weakref" in os.path.basename(code.co_filename)
+    return code.co_name == "__del__" or (
+        in_weakref and code.co_name in ("remove", "_remove", "__call__")
+    )
+
+
+def interrupt_everywhere(action, check, kind=Alarm):
+    """Repeat `action()` with a handler's error at each point in turn, and `check()` each time.
+
+    The handler makes its signal pending again as its last step. So Python runs it at every point
+    where a real signal can land, and at no other: a function's entry, the return from a C call
+    and a loop's back edge. It raises at the first point where it has not raised yet.
+    """
+    tried, signals = set(), Signals()
+
+    def handler(number, frame):
+        if not armed:
+            return
+        stack = []
+        while frame is not None and frame.f_code is not attempt.__code__:
+            stack.append((frame.f_code, frame.f_lasti))
+            frame = frame.f_back
+        if stack and not any(is_finalizer(code) for code, _ in stack):
+            point = (*stack, tuple(stack) in passed)  # A loop's later rounds count as one more.
+            passed.add(tuple(stack))
+            if point not in tried:
+                tried.add(point)
+                places.extend(f"{code.co_name}+{offset}" for code, offset in stack)
+                raise error
+        signals[number]
+
+    def attempt():
+        nonlocal armed
+        try:
+            armed = True
+            signals[signal.SIGINT]
+            action()
+        except kind as caught:
+            armed = False
+            if caught is not error:
+                raise
+            return True
+        finally:
+            armed = False
+        return False
+
+    action()  # Whatever is imported or cached on first use is so now.
+    armed, quiet_rounds, ignored = False, 0, []
+    previous = signal.signal(signal.SIGINT, handler), sys.unraisablehook
+    sys.unraisablehook = lambda report: ignored.append(
+        report.exc_value
+    )  # As in a weakref callback.
+    try:
+        while quiet_rounds < 5:  # The path depends on who wins each race.
+            error, passed, places = kind("from a handler"), set(), []
+            try:
+                assert attempt() or not places or error in ignored, "the error was swallowed"
+                ignored.clear()
+                check()
+            except BaseException as failure:
+                failure.add_note(f"The interrupt came in {' < '.join(places)}")
+                raise
+            quiet_rounds = 0 if places else quiet_rounds + 1
+    finally:
+        signal.signal(signal.SIGINT, previous[0])
+        gc.collect()  # The finalizer of a half-built object may complain.
+        sys.unraisablehook = previous[1]
+    assert len(tried) > 1
+
+
 def main_thread_is_in(function):
     frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident])
     return any(frame.f_code.co_name == function for frame, _ in frames)
@@ -313,6 +448,21 @@ def main_thread_is_in(function):
 class Unloadable:
     def __reduce__(self):
         return fail, (LookupError("cannot load"),)
+
+
+class Counted:
+    """Counts how often it is pickled, and arrives as 0."""
+
+    times = 0
+
+    def __reduce__(self):
+        self.times += 1
+        return int, ()
+
+
+def one_child(kind, timeout=None):
+    """Return a Worker or a Pool. Both can `submit` a function that ignores its arguments."""
+    return Worker(int, timeout=timeout) if kind is Worker else Pool(1, task_timeout=timeout)
 
 
 # ==== The file ====================================================================================
@@ -347,9 +497,45 @@ def test_readme_example_runs(scripts, example):
         pytest.skip("Windows has no shared memory")
     if "dask" in example:
         pytest.importorskip("distributed")
+    for node in ast.walk(ast.parse(example)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for name in [node.module] if hasattr(node, "module") else [n.name for n in node.names]:
+                if importlib.util.find_spec(name.partition(".")[0]) is None:
+                    pytest.skip(f"needs {name}")
     process = scripts.start(example)
     errors = process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 0, errors
+
+
+@pending
+@requires("mypy")
+def test_type_checker_knows_results_and_rejects_wrong_arguments(scripts):
+    source = """
+        from typing import assert_type
+        class Sim:
+            def step(self, action: int) -> float: return 0.0
+        def half(n: int) -> float: return n / 2
+        worker = taskproc.Worker(Sim)
+        assert_type(worker, taskproc.Worker[Sim])
+        assert_type(worker.call(Sim.step, 1), float)
+        assert_type(worker.submit(Sim.step, 1).result(), float)
+        worker.call("step", 1)
+        assert_type(taskproc.async_call(half, 1, timeout=5), float)
+        assert_type(next(taskproc.Pool().imap(half, [1])), float)
+        assert_type(next(taskproc.stream(lambda: iter([b""]))), bytes)
+        taskproc.async_call(half, "wrong")  # type: ignore
+        taskproc.Pool().submit(half, "wrong")  # type: ignore
+    """
+    mypy = ["-m", "mypy", "--warn-unused-ignores", "--follow-imports=silent", "--no-site-packages"]
+    checker = scripts.start(source, command=[*mypy, "main.py"])
+    report = checker.communicate(timeout=2 * PATIENCE)
+    assert checker.returncode == 0, report
+
+
+@pending
+def test_handles_can_be_subscripted_in_annotations():
+    for cls in Worker, ExecingProcess, AsyncTask:
+        assert typing.get_origin(cls[int]) is cls
 
 
 @cases("error", [ProcDied("text", 7, "stack", -9), ProcTimeout("text", 7, "stack")])
@@ -548,6 +734,112 @@ def test_relative_imports_work_from_main_and_from_a_package_loaded_by_path(scrip
     assert scripts.run("", command=["-m", "app.run"]) == "4 5"
 
 
+def test_failing_assert_that_pytest_rewrote_raises_assertion_error():
+    def check(sizes):
+        assert max(sizes) < 3, "too large"
+
+    with pytest.raises(AssertionError, match="too large"):
+        async_call(check, [1, 5])
+
+
+def run_pytest(scripts, source):
+    scripts.write("test_inner.py", source)
+    env = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    process = scripts.start("", command=["-m", "pytest", "-q", "test_inner.py"], env=env)
+    return process.communicate(timeout=PATIENCE)[0]
+
+
+@pending
+def test_failing_assert_in_an_importable_test_module_raises_assertion_error(scripts):
+    source = """
+        import pytest, taskproc
+        def test_sizes():
+            class Checker:
+                def run(self, sizes):
+                    assert [size for size in sizes if size > 3] == [], "too large"
+            with pytest.raises(AssertionError, match="too large"):
+                taskproc.async_call(Checker().run, [1, 5])
+    """
+    assert "1 passed" in run_pytest(scripts, source)
+
+
+@pending
+def test_module_from_our_own_import_hook_travels(scripts):
+    source = """
+        import importlib.machinery
+        class Hook:
+            def find_spec(self, name, *_):
+                return importlib.machinery.ModuleSpec(name, self) if name == "made_up" else None
+            def create_module(self, spec): ...
+            def exec_module(self, module):
+                exec("BASE = 4\\nclass Unit: ...\\ndef plus(n): return BASE + n", module.__dict__)
+        sys.meta_path.insert(0, Hook())
+        import made_up
+        total, unit = taskproc.async_call(lambda: (made_up.plus(1), made_up.Unit()))
+        print(taskproc.async_call(made_up.plus, 2), total, type(unit) is made_up.Unit)
+    """
+    assert scripts.run(source) == "6 5 True"
+
+
+@pending
+@cases("entry", ["'parts'", "''"])
+def test_module_from_a_relative_path_entry_is_found_after_chdir(scripts, entry):
+    scripts.write("start/parts/gear.py", "def teeth(): return 12")
+    scripts.write("start/gear.py", "def teeth(): return 12")
+    source = f"""
+        os.chdir("start")
+        sys.path.insert(0, {entry})
+        import gear
+        os.chdir("..")
+        print(taskproc.async_call(gear.teeth), taskproc.async_call(lambda: gear.teeth()))
+    """
+    assert scripts.run(source) == "12 12"
+
+
+SETTINGS = """
+    import types
+    RATE, MODE, SIZES, OPTIONS = 1, "slow", {{"batch": [1]}}, types.SimpleNamespace(depth=1)
+    _calls = 0
+    def reader():
+        return lambda: {}
+"""
+
+
+@pending
+@cases(
+    ("name", "value"),
+    [
+        ("RATE", 0.5),
+        ("MODE", "fast"),
+        ("SIZES", {"batch": [2]}),
+        ("OPTIONS", types.SimpleNamespace(depth=2)),
+    ],
+)
+def test_setting_that_differs_in_an_importable_module_draws_one_warning(
+    library, capfd, name, value
+):
+    module = library(SETTINGS.format(name))
+    default = getattr(module, name)
+    setattr(module, name, value)
+    with Pool(1) as pool:
+        assert [pool.submit(module.reader()).result() for _ in range(3)] == [default] * 3
+    (warning,) = re.findall("Warning: .*", capfd.readouterr().err)
+    assert name in warning
+
+
+def test_equal_private_and_unread_settings_and_libraries_closures_draw_no_warning(library, capfd):
+    module = library(SETTINGS.format("(RATE, SIZES, _calls)"))
+    module.MODE, module._calls = "fast", 7
+    wrappers = (
+        functools.singledispatch(abs),
+        np.errstate(all="ignore")(abs),
+        reprlib.recursive_repr()(abs),
+    )
+    assert async_call(module.reader()) == (1, {"batch": [1]}, 0)
+    assert async_call(lambda: [wrapper(-1) for wrapper in wrappers]) == [1, 1, 1]
+    assert capfd.readouterr().err == ""
+
+
 @needs(3, 12)
 def test_type_parameters_and_aliases_travel(scripts):
     source = """
@@ -734,6 +1026,85 @@ def test_class_hooks_do_not_run_again(library):
     assert Tile.known == [Small]
 
 
+@pending
+def test_subclass_enters_its_importable_bases_registry_once_and_complete(library):
+    module = library("""
+        entries = []
+        class Codec:
+            def __init_subclass__(cls):
+                entries.append((cls.suffix, cls().decode(), cls))
+    """)
+
+    class Text(module.Codec):
+        suffix = "txt"
+
+        def decode(self):
+            return LIMIT
+
+    class Table(Text):
+        suffix = "csv"
+
+    expected = [("txt", 8, Text), ("csv", 8, Table)]
+    with Pool(1) as pool:
+        for _ in range(2):
+            assert pool.submit(lambda _: module.entries, Table).result() == expected
+    assert module.entries == expected
+
+
+@pending
+@requires("pydantic")
+def test_local_pydantic_model_travels_without_its_functions_other_locals(scripts):
+    source = """
+        import threading, pydantic
+        def main():
+            guard, worker = threading.Lock(), taskproc.Worker(int)
+            class Part(pydantic.BaseModel):
+                grams: int
+            class Order(pydantic.BaseModel):
+                parts: list["Part"]
+            with worker:
+                order = worker.call(lambda _: Order(parts=[{"grams": "7"}]))
+            print(type(order) is Order, order.parts == [Part(grams=7)])
+        main()
+    """
+    assert scripts.run(source) == "True True"
+
+
+STRUCT = """
+import msgspec
+class Reading(msgspec.Struct, frozen=True):
+    level: int
+"""
+MAPPED = """
+from sqlalchemy import orm
+class Base(orm.DeclarativeBase): ...
+class Reading(Base):
+    __tablename__ = "readings"
+    level: orm.Mapped[int] = orm.mapped_column(primary_key=True)
+"""
+
+
+@pending
+@cases(
+    "definition",
+    [
+        pytest.param(STRUCT, marks=requires("msgspec"), id="msgspec"),
+        pytest.param(MAPPED, marks=requires("sqlalchemy"), id="sqlalchemy"),
+    ],
+)
+def test_class_that_cannot_be_rebuilt_is_refused_with_a_remedy_that_works(scripts, definition):
+    scripts.write("models.py", definition)
+    source = """
+import models, pickle
+try:
+    taskproc.async_call(getattr, Reading(level=3), "level")
+except pickle.PicklingError as error:
+    print(error)
+print(taskproc.async_call(getattr, models.Reading(level=3), "level"))
+"""
+    assert re.fullmatch(r"(?s).*(Reading|Base).*module.*\n3", scripts.run(definition + source))
+
+
 def test_abstract_classes_stay_abstract_and_keep_registered_subclasses():
     class Shape(abc.ABC):
         @abc.abstractmethod
@@ -870,6 +1241,55 @@ def test_a_librarys_own_objects_go_by_reference(library):
     assert async_call(probe, random.random, random.randint, np.random.rand, os.environ, module.Boom)
 
 
+@pending
+def test_global_generator_inside_an_object_is_the_childs_own_and_a_private_one_is_copied():
+    dice = types.SimpleNamespace(common=np.random.rand.__self__, own=np.random.RandomState(0))
+    with Pool(1) as pool:
+        draws = list(pool.map(lambda _: (dice.common.rand(), dice.own.rand()), range(3)))
+    assert [len(set(column)) for column in zip(*draws, strict=True)] == [3, 1]
+
+
+@pending
+@requires("scipy")
+def test_scipy_distributions_draw_anew_in_each_task(scripts):
+    source = """
+        from scipy.stats import expon, uniform
+        frozen = expon(scale=2)
+        with taskproc.Pool(1) as pool:
+            futures = [pool.submit(lambda: (uniform.rvs(), frozen.rvs())) for _ in range(3)]
+        print(len({draw for future in futures for draw in future.result()}))
+    """
+    assert scripts.run(source) == "6"
+
+
+@pending
+def test_weak_proxy_arrives_as_a_live_copy():
+    parent = Counter(5)
+    node = types.SimpleNamespace(parent=weakref.proxy(parent))
+    assert async_call(lambda: (gc.collect(), node.parent.add(1))[1]) == 6
+    assert parent.value == 5
+
+
+@pending
+@cases("origin", ["from valves import Valve", "exec(pathlib.Path('valves.py').read_text())"])
+def test_reducer_that_the_script_registered_serves_both_directions(scripts, origin):
+    valves = """
+        import threading
+        class Valve:
+            def __init__(self, turns):
+                self.turns, self.guard = turns, threading.RLock()
+    """
+    scripts.write("valves.py", valves)
+    source = f"""
+        import copyreg, pathlib
+        {origin}
+        copyreg.pickle(Valve, lambda valve: (Valve, (valve.turns,)))
+        with taskproc.Pool(1) as pool:
+            print(pool.submit(lambda v: [v, Valve(v.turns * 2)], Valve(2)).result()[1].turns)
+    """
+    assert scripts.run(source) == "4"
+
+
 UNSET = object()
 
 
@@ -941,6 +1361,34 @@ def test_pickler_respects_a_dispatch_table():
     pickler.dispatch_table = {ValueError: lambda error: (str, ("replaced",))}
     pickler.dump(ValueError())
     assert loads(stream.getvalue()) == "replaced"
+
+
+@pending
+def test_dumps_and_loads_take_pickles_keywords():
+    buffers, payload = [], bytearray(b"out of band")
+    data = dumps([pickle.PickleBuffer(payload), lambda: 1], 5, buffer_callback=buffers.append)
+    view, func = loads(data, buffers=buffers)
+    assert payload not in data and (bytes(view), func()) == (payload, 1)
+    assert b"__builtin__" in dumps(len, 2) and b"__builtin__" not in dumps(
+        len, 2, fix_imports=False
+    )
+    assert loads(b"U\x01\xe9.", encoding="latin-1") == "é"
+    with pytest.raises(TypeError, match="colour"):
+        dumps(1, colour="red")
+
+
+@pending
+@cases("size", [1, MIB])
+@cases(
+    "error",
+    [OSError(errno.ENOSPC, "disk full"), ValueError("closed"), TypeError("not text")],
+    ids=repr,
+)
+def test_error_of_the_picklers_file_is_not_blamed_on_the_object(error, size):
+    file = types.SimpleNamespace(write=lambda _: fail(type(error)(*error.args)))
+    with pytest.raises(type(error)) as caught:
+        taskproc.Pickler(file).dump([lambda: LIMIT, bytes(size)])
+    assert caught.value.args == error.args
 
 
 # Output of `dumps` in version 0.1.0, compressed. Add to these, and never change them.
@@ -1119,6 +1567,36 @@ def test_exception_keeps_notes_and_groups_and_describes_what_cannot_travel():
     assert picky.args == ("by its own rule",)
 
 
+@pending
+def test_explicit_causes_stay_in_the_chain_behind_the_childs_traceback():
+    def task():
+        middle = Refused(503, host="alpha")
+        middle.__cause__ = Missing("a.txt")
+        raise ValueError("outer") from middle
+
+    with pytest.raises(ValueError, match="outer") as caught:
+        async_call(task)
+    remote = caught.value.__cause__
+    assert "in task" in str(remote) and remote.__cause__.code == 503
+    assert remote.__cause__.__cause__.filename == "a.txt"
+
+
+@cases(
+    "make_cause",
+    [
+        lambda error: error,
+        lambda _: type("Odd", (Exception,), {"__reduce__": Unloadable.__reduce__})(),
+    ],
+)
+def test_cause_that_is_circular_or_cannot_be_rebuilt_does_not_hide_the_exception(make_cause):
+    def task():
+        error = KeyError("outer")
+        raise error from make_cause(error)
+
+    with pytest.raises(KeyError, match="outer"):
+        async_call(task)
+
+
 def test_exception_keeps_its_own_state_hooks():
     class Packed(Exception):
         def __getstate__(self):
@@ -1196,6 +1674,100 @@ def test_array_subclasses_and_object_arrays_travel(size, tmp_path):
     assert (type(back[0]), back[0].hertz, back[0][2]) == (Signal, 50, 4)
     assert back[1].count() == size - 1 and back[2].id.shape == back[3].shape == (size,)
     assert back[4][0]() == 1
+
+
+@pending
+@cases("code", "lL")
+def test_stored_integers_name_their_width_and_not_a_c_type(code):
+    data = dumps(array := np.arange(4, dtype=code))
+    words = [word for _, word, _ in pickletools.genops(data) if isinstance(word, str)]
+    assert code not in words and any(word.endswith(array.dtype.str[1:]) for word in words)
+    assert_is_private_copy(loads(data), array)
+
+
+@pending
+@posix
+@cases("cut", [lambda a: a, lambda a: a[3], lambda a: a[::-2, 1:].T, lambda a: a[5:, 2]])
+def test_writes_to_a_memmap_or_its_view_reach_the_file(tmp_path, cut):
+    table = np.memmap(tmp_path / "table", "i4", "w+", offset=4100, shape=(8, 4))
+    expected = np.zeros((8, 4), "i4")
+    cut(expected).fill(7)
+    async_call(async_call, lambda part: part.fill(7), cut(table))
+    async_call(lambda part: part.fill(9), cut(table).copy())
+    assert np.fromfile(tmp_path / "table", "i4", offset=4100).tolist() == expected.ravel().tolist()
+
+
+@pending
+@linux
+def test_read_only_memmap_is_not_copied_and_its_file_is_never_written(tmp_path):
+    def task(table):
+        with contextlib.suppress(ValueError):
+            table[0] = 1
+        return int(table[-1]), str(path) in Path("/proc/self/maps").read_text()
+
+    (path := tmp_path / "table").write_bytes(bytes(MIB) + b"\5")
+    assert async_call(task, np.memmap(path, mode="r")) == (5, True)
+    assert path.read_bytes()[0] == 0
+
+
+@posix
+@cases("mode", ["r", "r+"])
+def test_memmap_keeps_its_values_though_its_file_is_deleted_or_replaced(tmp_path, pipe, mode):
+    (path := tmp_path / "table").write_bytes(b"\1\2\3")
+    table = np.memmap(path, mode=mode)
+    with Pool(1, initializer=pipe[1].recv) as pool:
+        futures = [pool.submit(list, table)]
+        path.unlink()
+        futures.append(pool.submit(list, table))
+        path.write_bytes(b"\7\7\7")
+        futures.append(pool.submit(list, table))
+        pipe[0].send("go")
+    assert [future.result() for future in futures] == [[1, 2, 3]] * 3
+
+
+@pending
+@posix
+@requires("torch")
+def test_shared_tensors_stay_shared_and_others_arrive_as_whole_values(scripts):
+    source = """
+        import torch
+        class Tagged(torch.Tensor): ...
+        def train(_, model):
+            model(torch.ones(2)).sum().backward()
+            torch.optim.SGD(model.parameters(), lr=1).step()
+        with taskproc.Worker(int) as worker:
+            echo = lambda value: worker.call(lambda _, value: value, value)
+            model = torch.nn.Linear(2, 1).share_memory()
+            before = model.weight.detach().clone()
+            worker.call(train, model)
+            assert torch.allclose(model.weight, before - 1)
+
+            array, plain = taskproc.shared_zeros(4), torch.zeros(300_000)
+            tensors = torch.from_numpy(array)[::2], plain
+            worker.call(lambda _: [tensor.fill_(1) for tensor in tensors])
+            assert array.tolist() == [1, 0, 1, 0] and not plain.any() and not plain.is_shared()
+
+            for size in 0, 6, 600_000:
+                for dtype in torch.bfloat16, torch.bool, torch.int64, torch.complex64:
+                    sent = torch.arange(size).to(dtype).reshape(2, size // 2).T
+                    assert (back := echo(sent)).dtype == dtype and torch.equal(back, sent)
+            for size in 6, 600_000:
+                base = torch.zeros(size)
+                whole, part = echo((base, base[2::2]))
+                part.fill_(1)
+                assert whole[:4].tolist() == [0, 0, 1, 0] and not base.any()
+            tagged = torch.ones(2).as_subclass(Tagged)
+            tagged.unit = "m"
+            leaf = torch.ones(2, requires_grad=True)
+            weight, leaf, back = echo((torch.nn.Parameter(plain), leaf, tagged))
+            assert type(weight) is torch.nn.Parameter
+            assert weight.requires_grad and leaf.requires_grad
+            assert (type(back), back.unit) == (Tagged, "m")
+            assert echo(torch.tensor([1j]).conj()).tolist() == [-1j]
+            assert echo(torch.eye(2).to_sparse()).to_dense().tolist() == [[1, 0], [0, 1]]
+        print("ok")
+    """
+    assert scripts.run(source, env={**os.environ, "PYTHONWARNINGS": "ignore"}) == "ok"
 
 
 # ==== Shared memory ===============================================================================
@@ -1395,6 +1967,88 @@ def test_received_array_stays_private_across_a_fork(pipe):
         assert process.result() == [5, 1, 3]
 
 
+@pending
+@linux
+def test_received_array_keeps_its_values_across_a_fork_under_mlockall(scripts):
+    capabilities = re.search(r"CapEff:\s+(\w+)", Path("/proc/self/status").read_text())[1]
+    if not int(capabilities, 16) >> 14 & 1:
+        pytest.skip("needs CAP_IPC_LOCK")
+    source = """
+        import ctypes, numpy
+        assert ctypes.CDLL(None).mlockall(2) == 0  # MCL_FUTURE
+        ours, theirs = taskproc.Pipe()
+        for n in range(4):
+            array = None
+            ours.send(numpy.full(200_000, n))
+            array = theirs.recv()
+        array[0] = 9
+        look = lambda: array[[0, 1, -1]].tolist()
+        print(taskproc.async_call(look, fork=True), look())
+    """
+    assert scripts.run(source) == "[9, 3, 3] [9, 3, 3]"
+
+
+@pending
+@linux
+@cases("kind", [Worker, Pool])
+def test_spare_memory_goes_back_within_three_seconds_in_the_child_too(kind):
+    with one_child(kind) as handle:
+        pid, before = handle.submit(lambda *_: os.getpid()).result(), shared_bytes()
+        futures = [handle.submit(lambda *args: -args[-1], np.ones(MIB)) for _ in range(4)]
+        assert [future.result()[-1] for future in futures] == [-1] * 4
+        del futures
+        with within(3):
+            eventually(lambda: shared_bytes() - before + shared_bytes(pid) < 2 * MIB)
+        assert handle.submit(lambda *args: -args[-1], np.ones(MIB)).result().sum() == -MIB
+
+
+@pending
+@linux
+def test_spare_memory_of_an_idle_pipe_goes_back_within_three_seconds(pipe):
+    before = shared_bytes()
+    for size in 50_000, MIB:
+        pipe[0].send(np.ones(size))
+    kept = pipe[1].recv()
+    pipe[1].recv()
+    with within(3):
+        eventually(lambda: shared_bytes() - before < 3 * MIB)
+    assert kept.sum() == 50_000
+
+
+@pending
+@linux
+@cases(
+    "send",
+    [
+        "taskproc.async_call(len, numpy.broadcast_to(numpy.uint8(1), 4 * total))",
+        "pool.submit(len, [sliding_window_view(numpy.ones(1 << 22), 1 << 21)]).result()",
+        "pool.submit(lambda: numpy.broadcast_to(1.0, total)).result()",
+    ],
+)
+def test_view_larger_than_the_machines_memory_is_refused_before_it_is_copied(scripts, send):
+    source = f"""
+        import numpy
+        from numpy.lib.stride_tricks import sliding_window_view
+        total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        pool = taskproc.Pool(1)
+        print(pool.submit(os.getpid).result(), flush=True)
+        try:
+            {send}
+        except MemoryError:
+            print("refused", pool.submit(abs, -1).result(), flush=True)
+        sys.stdin.read()
+    """
+    process = scripts.start(source)
+    pids = process.pid, int(process.stdout.readline())
+    reader = thread(process.stdout.readline)
+    while reader.is_alive():
+        if sum(map(held_bytes, pids)) > 400 * MIB:
+            process.kill()
+            pytest.fail("the view is being copied")
+        reader.join(0.005)
+    assert reader.join() == "refused 1\n"
+
+
 AT_THE_LIMIT = """
 import numpy, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
@@ -1589,6 +2243,202 @@ def test_connection_cannot_be_stored(pipe):
         async_call(echo, pipe[1])
 
 
+@pending
+def test_one_way_pipe_has_a_reading_and_a_writing_end(pipe):
+    reader, writer = Pipe(duplex=False)
+    with reader, writer:
+        ways = operator.attrgetter("readable", "writable")
+        assert [*map(ways, [reader, writer, pipe[0]])] == [
+            (True, False),
+            (False, True),
+            (True, True),
+        ]
+        assert async_call(lambda: (writer.send("sent"), ways(writer))[1]) == (False, True)
+        assert reader.recv() == "sent"
+        for use in (
+            writer.recv,
+            writer.recv_bytes,
+            writer.poll,
+            lambda: reader.send(1),
+            lambda: reader.send_bytes(b""),
+        ):
+            with pytest.raises(OSError, match="only"):
+                use()
+
+
+@pending
+def test_send_bytes_takes_an_offset_and_a_size_in_bytes(pipe):
+    words = np.frombuffer(b"abcdefgh", "u2")
+    for span, expected in ((3,), b"defgh"), ((1, 4), b"bcde"), ((8,), b""), ((2, 0), b""):
+        pipe[0].send_bytes(words, *span)
+        assert pipe[1].recv_bytes() == expected
+    for span in (-1,), (9,), (0, -1), (5, 4):
+        with pytest.raises(ValueError):
+            pipe[0].send_bytes(words, *span)
+    assert not pipe[1].poll()
+
+
+@pending
+def test_recv_bytes_into_fills_a_buffer_or_raises_with_the_whole_message(pipe):
+    for data in b"abc", b"too long for it", b"next":
+        pipe[0].send_bytes(data)
+    words = np.zeros(3, "u2")
+    for offset in -1, 7:
+        with pytest.raises(ValueError):
+            pipe[1].recv_bytes_into(words, offset)
+    assert pipe[1].recv_bytes_into(words, 2) == 3 and words.tobytes() == b"\0\0abc\0"
+    with pytest.raises(multiprocessing.BufferTooShort) as caught:
+        pipe[1].recv_bytes_into(words)
+    assert (caught.value.args, pipe[1].recv_bytes()) == ((b"too long for it",), b"next")
+
+
+@pending
+@posix
+@with_fallbacks
+def test_multiprocessing_pipe_ends_travel_both_ways_and_keep_their_direction():
+    def task(conn):
+        reader, writer = multiprocessing.Pipe(duplex=False)
+        conn.send(conn.readable)
+        writer.send("from the child's pipe")
+        return reader
+
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    with ours, theirs, async_call(task, theirs) as returned:
+        assert ours.poll(PATIENCE) and ours.recv() is False
+        assert (returned.recv(), returned.writable) == ("from the child's pipe", False)
+        with pytest.raises(pickle.PicklingError):
+            dumps(theirs)
+
+
+@pending
+@posix
+@cases("timeout", [None, 30.0])
+def test_socket_travels_with_its_kind_and_timeout(timeout):
+    def task(sock):
+        return sock.send(b"hello"), sock.family, sock.type, sock.gettimeout()
+
+    ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)
+    with ours, theirs:
+        theirs.settimeout(timeout)
+        assert async_call(task, theirs) == (5, socket.AF_UNIX, socket.SOCK_DGRAM, timeout)
+        assert ours.recv(9) == b"hello" and os.get_blocking(theirs.fileno()) == (timeout is None)
+
+
+@pending
+def test_multiprocessing_shared_memory_outlives_the_children_that_use_it(scripts):
+    source = """
+        from multiprocessing import shared_memory
+        def mark(n):
+            block.buf[n] = row[n] = n + 1
+        early = taskproc.Worker(int)
+        block = shared_memory.SharedMemory(create=True, size=2)
+        row = shared_memory.ShareableList([0, 0])
+        with early:
+            early.call(lambda _: mark(0))
+        taskproc.async_call(taskproc.async_call, mark, 1)
+        again = shared_memory.SharedMemory(block.name)
+        print(*again.buf[:2], *row)
+        again.close()
+        for memory in block, row.shm:
+            memory.close()
+            memory.unlink()
+    """
+    assert scripts.run(source) == "1 2 1 2"
+
+
+@pending
+def test_manager_proxies_work_though_the_manager_is_younger_than_the_pool(scripts):
+    source = """
+        import multiprocessing
+        def report(table, lock):
+            with lock:
+                table["done"] = taskproc.async_call(len, table)
+            return table
+        if __name__ == "__main__":
+            with taskproc.Pool(1) as pool:
+                pool.submit(int).result()
+                with multiprocessing.get_context("spawn").Manager() as manager:
+                    table = manager.dict(started=True)
+                    pool.submit(report, table, manager.Lock()).result()["back"] = 2
+                    print(table.copy())
+                    pool.shutdown()
+    """
+    assert scripts.run(source) == "{'started': True, 'done': 1, 'back': 2}"
+
+
+@pending
+def test_multiprocessings_inherited_objects_are_refused_with_what_to_use(scripts):
+    source = """
+        import multiprocessing, pickle
+        context = multiprocessing.get_context("spawn")
+        for make in "Queue()", "SimpleQueue()", "Event()", "Lock()", "Value('i')", "Array('i', 2)":
+            try:
+                taskproc.async_call(id, eval("context." + make))
+            except pickle.PicklingError as error:
+                print(repr(error))
+    """
+    remedies = "Manager|Pipe|SharedReadWriteLock|shared_zeros"
+    assert [bool(re.search(remedies, line)) for line in scripts.run(source).splitlines()] == [
+        True
+    ] * 6
+
+
+@pending
+@posix
+def test_emsgsize_for_descriptors_on_a_full_socket_is_waited_out(portable, pipe, monkeypatch):
+    def sendmsg(sock, buffers, rights=(), *rest):
+        if rights and next(tries) % 3 < 2:
+            raise OSError(errno.EMSGSIZE, "as on macOS")
+        return socket.socket.sendmsg(sock, buffers, rights, *rest)
+
+    tries, array = itertools.count(), shared_zeros(1)
+    monkeypatch.setattr(taskproc._Socket, "sendmsg", sendmsg)
+    pipe[0].send(array)
+    assert np.shares_memory(pipe[1].recv(), array)
+    with Worker(int) as worker:
+        worker.call(lambda _: array.fill(1))
+    assert array[0] == 1 and next(tries) >= 6
+
+
+@pending
+@linux
+def test_emsgsize_at_the_receivers_limit_costs_one_message(portable, pipe, monkeypatch):
+    def recvmsg(sock, size, space=0, flags=0):
+        """As macOS does, fail once, and then give the data without its descriptors."""
+        has_rights = socket.socket.recvmsg(sock, size, 0, socket.MSG_PEEK)[2] & socket.MSG_CTRUNC
+        if has_rights and next(tries) == 0:
+            raise OSError(errno.EMSGSIZE, "as on macOS")
+        return socket.socket.recvmsg(sock, size, 0, flags)[0], [], 0, None
+
+    tries = itertools.count()
+    pipe[0].send(shared_zeros(1))
+    pipe[0].send("next")
+    monkeypatch.setattr(taskproc._Socket, "recvmsg", recvmsg)
+    with pytest.raises(OSError, match="ulimit -n"):
+        pipe[1].recv(PATIENCE)
+    assert pipe[1].recv(PATIENCE) == "next"
+
+
+@pending
+@linux
+def test_no_single_write_is_over_2_gib(portable, pipe, monkeypatch):
+    def spy(name):
+        def write(sock, data, *rest):
+            parts = data if name == "sendmsg" else [data]
+            sizes.append(sum(memoryview(part).nbytes for part in parts))
+            return getattr(socket.socket, name)(sock, data, *rest)
+
+        monkeypatch.setattr(taskproc._Socket, name, write)
+
+    sizes = []
+    spy("send"), spy("sendmsg")
+    closer = thread(lambda: (eventually(lambda: max(sizes, default=0) > 4096), pipe[1].close()))
+    with pytest.raises(ProcConnectionDied):
+        pipe[0].send_bytes(bytes((2 << 30) + 5))
+    closer.join()
+    assert max(sizes) < 2 << 30
+
+
 # ==== Locks =======================================================================================
 
 
@@ -1750,6 +2600,127 @@ def test_lock_stays_held_when_its_holder_drops_it():
         assert can_take(lock.readlock)
 
 
+@cases("side", ["readlock", "writelock"])
+def test_lock_works_in_an_exit_stack_and_is_released_on_an_exception(lock, side):
+    with pytest.raises(KeyError), contextlib.ExitStack() as stack:
+        for _ in range(2):
+            stack.enter_context(getattr(lock, side))
+        assert others_can_take(lock) == (side == "readlock", False)
+        raise KeyError
+    assert others_can_take(lock) == (True, True)
+
+
+@pending
+@cases("sides", ["readlock", "writelock", "writelock readlock", "readlock readlock"])
+def test_interrupt_at_any_point_of_a_with_leaves_the_lock_free(lock, sides):
+    outer, *inner = (getattr(lock, side) for side in sides.split())
+
+    def action():
+        with outer:
+            for side in inner:
+                take_once(side)
+
+    def check():
+        assert thread(can_take, lock.writelock).join(PATIENCE)
+        assert other.call(lambda _: can_take(lock.writelock)) and can_take(lock.writelock)
+
+    with Worker(int, in_process=type(lock) is taskproc.ReadWriteLock) as other:
+        interrupt_everywhere(action, check)
+
+
+@pending
+def test_interrupt_at_any_point_of_a_timed_wait_leaves_no_place_in_the_line(lock):
+    def hold():
+        with lock.readlock:
+            held.set()
+            done.wait()
+
+    def check():
+        assert thread(can_take, lock.readlock).join(PATIENCE)
+
+    held, done = threading.Event(), threading.Event()
+    holder = thread(hold)
+    try:
+        held.wait()
+        interrupt_everywhere(lambda: lock.writelock.acquire(timeout=0.003), check)
+    finally:
+        done.set()
+    holder.join()
+    assert others_can_take(lock) == (True, True)
+
+
+@pending
+@posix
+@with_fallbacks
+@cases(
+    ("busy", "late"),
+    [("writelock", "writelock"), ("writelock", "readlock"), ("readlock", "writelock")],
+)
+def test_timed_acquire_gets_its_turn_among_other_processes(busy, late):
+    lock, turns, done = taskproc.SharedReadWriteLock(), shared_zeros(3, int), shared_zeros(1)
+
+    def keep_taking(index):
+        while not done[0]:
+            with getattr(lock, busy):
+                turns[index] += 1
+                time.sleep(0.02)
+
+    overtaken = []
+    with Pool(3) as pool:
+        try:
+            results = pool.map(keep_taking, range(3))
+            for _ in range(5):
+                before = turns.copy()
+                eventually(lambda before=before: (turns > before).all())
+                start = turns.sum()
+                assert getattr(lock, late).acquire(timeout=5)
+                overtaken.append(turns.sum() - start)
+                getattr(lock, late).release()
+        finally:
+            done[0] = 1
+    assert list(results) == [None] * 3
+    assert sorted(overtaken)[-2] <= 6  # Once, we may have lost the CPU before we got in line.
+
+
+@pending
+@linux
+def test_release_does_not_wake_every_waiting_thread(lock):
+    def turn():
+        with lock.writelock:
+            time.sleep(0.0001)
+
+    assert sleeps_per_turn(turn, turns=4) < 32
+
+
+NO_OFD_NAMES = """
+    import fcntl
+    for name in [name for name in vars(fcntl) if name.startswith("F_OFD_")]:
+        delattr(fcntl, name)
+"""
+NO_OFD_LOCKS = """
+    import errno, fcntl
+    def old_kernel(fd, command, *args, real=fcntl.fcntl):
+        if command in (36, 37, 38):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real(fd, command, *args)
+    fcntl.fcntl = old_kernel
+"""
+
+
+@pending
+@linux
+@cases("host", [NO_OFD_NAMES, NO_OFD_LOCKS], ids=["in Python", "in the kernel"])
+def test_shared_locks_exclude_where_open_file_locks_are_missing(scripts, host):
+    source = """
+        lock, store = taskproc.SharedReadWriteLock(), taskproc.SharedArrays({"n": 1})
+        can_read = lambda: taskproc.async_call(lock.readlock.acquire, False)
+        with lock.writelock:
+            print(can_read())
+        print(can_read(), taskproc.async_call(store.add, {"n": 1})["n"], store.read()["n"])
+    """
+    assert scripts.run(source, env=scripts.host(host)).split() == ["False", "True", "2", "2"]
+
+
 # ==== Shared store ================================================================================
 
 
@@ -1835,6 +2806,23 @@ def test_array_whose_writer_died_raises_until_it_is_written_again():
     assert store.read(["b"]) == {"b": 0}
     store.write({"a": np.ones(MIB, "u1")})
     assert store.read()["a"].all()
+
+
+@pending
+@posix
+@with_fallbacks
+@cases("use", ["add", "write", "update", "read"])
+def test_interrupt_at_any_point_of_a_store_call_leaves_each_array_whole_and_free(use):
+    ones = {"a": np.ones(100), "b": np.ones(3, "i4")}
+    store = SharedArrays(ones)
+    args = {"update": (ones, np.add), "read": ()}.get(use, (ones,))
+
+    def check():
+        for values in other.call("add", ones), thread(store.add, ones).join(PATIENCE), store.read():
+            assert [np.ptp(array) for array in values.values()] == [0, 0]
+
+    with Worker(echo, store, timeout=PATIENCE / 4) as other:
+        interrupt_everywhere(lambda: getattr(store, use)(*args), check)
 
 
 @posix
@@ -1936,6 +2924,33 @@ def test_child_has_no_terminal_and_none_of_our_descriptors(tmp_path):
         os.set_inheritable(file.fileno(), True)
         own_session, links, command = async_call(probe)
     assert own_session and file.name not in links and "taskproc.py\0--forkExecProc\0" in command
+
+
+@pending
+@linux
+@cases("name", ["loader", "a name of more than fifteen bytes", "é" * 9])
+def test_ps_shows_the_childs_name(name):
+    with Worker(int, name=name) as worker:
+        worker.wait_ready()
+        comm, command = (
+            Path(f"/proc/{worker.pid}/{part}").read_bytes() for part in ("comm", "cmdline")
+        )
+    assert comm.rstrip(b"\n") in (
+        name.encode()[:15],
+        name.encode()[:15].decode(errors="ignore").encode(),
+    )
+    assert name.encode() in command.split(b"\0")
+
+
+@pending
+def test_child_gets_our_recursion_limit(scripts):
+    source = """
+        sys.setrecursionlimit(4321)
+        def count(n): return count(n - 1) + 1 if n else 0
+        call = taskproc.async_call
+        print(call(count, 4000), call(call, sys.getrecursionlimit))
+    """
+    assert scripts.run(source) == "4000 4321"
 
 
 def test_child_without_arrays_imports_little(scripts):
@@ -2079,6 +3094,39 @@ def test_stack_shows_a_live_child_and_kill_ends_what_it_started(pipe):
         process.kill()
     wait_gone(*pids)
     assert process.stack() == ""
+
+
+@pending
+def test_stack_never_harms_a_child_with_busy_threads(pipe):
+    def climb(height):
+        return sum(climb(height - 1) for _ in "x") if height else 0
+
+    def churn():
+        while True:
+            thread(climb, 100).join()
+            climb(200)
+
+    with ExecingProcess(lambda: (thread(churn), hang(pipe[1]))) as process:
+        pipe[0].recv()
+        stacks = [process.stack() for _ in range(60)]
+        alive = process.is_alive()
+        process.kill()
+    assert alive and any("in hang" in stack for stack in stacks)
+
+
+@posix
+def test_stack_shows_a_child_that_holds_the_gil_and_lets_it_live(pipe):
+    def grip():
+        libc = ctypes.PyDLL(None)
+        pipe[1].send("gripping")
+        while not pipe[1].poll():
+            libc.sleep(600)
+
+    with ExecingProcess(grip) as process:
+        pipe[0].recv()
+        stack, alive = process.stack(), process.is_alive()
+        process.kill()
+    assert alive and "in grip" in stack
 
 
 def test_terminate_ends_the_child():
@@ -2295,6 +3343,43 @@ def test_pools_finish_their_futures_at_exit_and_workers_are_closed(scripts):
     assert scripts.run(source).split() == ["0", "1", "2", "closed"]
 
 
+@pending
+@cases("registered", ["before", "after"])
+def test_pools_finish_before_atexit_handlers_run(scripts, registered):
+    source = f"""
+        import atexit
+        register = lambda when: when == {registered!r} and atexit.register(print, "handler")
+        register("before")
+        pool = taskproc.Pool(1)
+        pool.submit(time.sleep, 0.2)
+        pool.submit(print, "task").add_done_callback(lambda _: print("callback", flush=True))
+        register("after")
+    """
+    assert scripts.run(source).split() == ["task", "callback", "handler"]
+
+
+@pending
+@posix
+@cases("earlier", ["None", "taskproc.Worker(int)"])
+def test_pools_finish_and_workers_close_when_a_multiprocessing_fork_ends(scripts, earlier):
+    source = f"""
+        import multiprocessing
+        class Device:
+            def close(self): print("closed")
+        def body():
+            kept.extend([taskproc.Pool(1), taskproc.Worker(Device)])
+            kept[-1].wait_ready()
+            kept[-2].submit(time.sleep, 0.2)
+            kept[-2].submit(print, "task")
+        kept = [{earlier}]
+        process = multiprocessing.get_context("fork").Process(target=body)
+        process.start()
+        process.join()
+        print(process.exitcode)
+    """
+    assert scripts.run(source, "-Wignore").split() == ["task", "closed", "0"]
+
+
 @posix
 def test_objects_that_outlive_our_module_at_exit_print_nothing(scripts):
     source = """
@@ -2379,6 +3464,141 @@ def test_interrupts_at_random_moments_break_nothing(scripts, call):
                 except KeyboardInterrupt:
                     pass
                 swallowed.clear()
+        print("ok")
+    """
+    assert scripts.run(source) == "ok"
+
+
+PAYLOADS = {
+    "number": lambda n: n,
+    "array": lambda n: np.full(140_000, n),
+    "bytes": lambda n: n.to_bytes(4) * 100_000,
+}
+
+
+@pending
+@cases("kind", [Alarm, TimeoutError])
+@cases("payload", PAYLOADS)
+def test_interrupt_at_any_point_of_a_call_reaches_the_caller_and_spares_the_worker(payload, kind):
+    def check():
+        number = next(numbers)
+        assert thread(worker.call, "get", None, number).join(PATIENCE) == number
+        assert np.array_equal(worker.call("get", None, data := PAYLOADS[payload](number)), data)
+
+    numbers, first = itertools.count(1), PAYLOADS[payload](0)
+    with Worker(dict) as worker:
+        interrupt_everywhere(lambda: worker.call("get", None, first), check, kind)
+
+
+@pending
+@cases("kind", [Alarm, TimeoutError])
+@cases("payload", ["number", "array"])
+@cases("handle", [Worker, Pool])
+def test_interrupt_at_any_point_of_a_submit_and_its_result_strands_nobody(handle, payload, kind):
+    def action():
+        futures.append(future := executor.submit(*call, data))
+        future.result()
+
+    def check():
+        while futures:
+            future, called = futures.pop(), queue.SimpleQueue()
+            future.add_done_callback(called.put)
+            assert called.get(timeout=PATIENCE) is future
+            assert thread(cf.wait, [future]).join(PATIENCE).done
+            # An ordinary exception inside pickle cannot be told from a failure to pickle.
+            assert isinstance(future.exception(), TimeoutError) or np.array_equal(
+                future.result(), data
+            )
+        number = next(numbers)
+        assert thread(lambda: executor.submit(*call, number).result()).join(PATIENCE) == number
+        assert executor.submit(*call, -number).result(PATIENCE) == -number
+
+    futures, numbers, data = [], itertools.count(1), PAYLOADS[payload](0)
+    call = ("get", None) if handle is Worker else (operator.pos,)
+    with Worker(dict) if handle is Worker else Pool(1) as executor:
+        interrupt_everywhere(action, check, kind)
+
+
+def test_interrupt_at_any_point_of_sending_a_function_leaves_its_globals_right(library):
+    def check():
+        module.RATE += 1
+        assert pool.submit(module.task).result(PATIENCE) == ("loaded", module.RATE)
+
+    source = """
+        MODEL, RATE = None, 0
+        def load():
+            global MODEL
+            MODEL = "loaded"
+        def task(): return MODEL, RATE
+    """
+    module = library(source, importable=False)
+    with Pool(1, initializer=module.load) as pool:
+        interrupt_everywhere(lambda: pool.submit(module.task).result(), check)
+
+
+@pending
+@linux
+@cases(
+    "start",
+    [lambda: async_call(int), lambda: Worker(int), lambda: Pool(1).submit(int)],
+    ids=["async_call", "Worker", "Pool"],
+)
+def test_interrupt_at_any_point_of_a_start_leaves_no_child_and_no_zombie(start):
+    def all_gone():
+        gc.collect()  # A cycle may hold a dropped handle.
+        return set(children()) <= before
+
+    before = set(children())
+    gc.freeze()  # So that each collection is quick.
+    try:
+        interrupt_everywhere(start, lambda: eventually(all_gone))
+    finally:
+        gc.unfreeze()
+    assert thread(async_call, abs, -1).join(PATIENCE) == 1
+
+
+@pending
+@linux
+@cases("kind", ["KeyboardInterrupt", "TimeoutError", "BrokenPipeError", "BlockingIOError"])
+def test_storm_of_signals_reaches_the_caller_and_spares_a_second_thread(scripts, kind):
+    source = f"""
+        import random, threading, numpy
+        rng, rung, ignored, done = random.Random(0), [], [], threading.Event()
+        arrays = [numpy.full(size, size) for size in (1, 500, 40_000, 140_000)]
+        sys.unraisablehook = lambda report: ignored.append(report.exc_value)
+        def ring(*_):
+            rung.append({kind}("from a handler"))
+            raise rung[0]
+        def use(rng):
+            array = rng.choice(arrays)
+            match rng.randrange(3):
+                case 0: back = worker.call("get", None, array)
+                case 1: back = worker.submit("get", None, array).result()
+                case 2: back = pool.submit(abs, array).result()
+            assert len(back) == back[0] == back[-1] == len(array)
+        def use_until_rung():  # In 3.13, an interrupt can escape a loop's own `try`.
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-6, 0.001))
+            while not rung:
+                use(rng)
+        def bystander(rng=random.Random(1)):
+            while not done.wait(rng.choice([0, 0.002])):
+                use(rng)
+        signal.signal(signal.SIGALRM, ring)
+        with taskproc.Worker(dict) as worker, taskproc.Pool(2) as pool:
+            for _ in range(30):
+                use(rng)
+            second = taskproc.PropagatingThread(target=bystander, daemon=True)
+            second.start()
+            for _ in range(1000):
+                try:
+                    use_until_rung()
+                except {kind} as error:
+                    assert [error] == rung
+                else:
+                    assert rung[0] in ignored, "the error was swallowed"
+                rung.clear(), ignored.clear()
+            done.set()
+            second.join()
         print("ok")
     """
     assert scripts.run(source) == "ok"
@@ -2478,6 +3698,53 @@ def exercise(scripts, prelude, *flags, **options):
 @cases("host", HOSTS)
 def test_works_in_an_unusual_host(scripts, host):
     assert exercise(scripts, HOSTS[host])
+
+
+@pending
+@linux
+def test_works_without_epoll(scripts):
+    assert exercise(scripts, "", env=scripts.host("import select; del select.epoll"))
+
+
+@pending
+@linux
+def test_fork_works_where_only_an_existing_group_can_own_a_descriptor(scripts):
+    gvisor = """
+        import fcntl, os, time
+        def strict(fd, command, argument=0, real=fcntl.fcntl):
+            if command == fcntl.F_SETOWN:
+                os.kill(argument, 0)
+            return real(fd, command, argument)
+        fcntl.fcntl = strict
+        os.register_at_fork(after_in_child=lambda: time.sleep(0.1))  # The parent wins the race.
+    """
+    source = """
+        import ctypes
+        print(taskproc.async_call(abs, -1, fork=True), flush=True)
+        grip = lambda: (print(os.getpid(), flush=True), ctypes.PyDLL(None).sleep(600))
+        taskproc.async_call(grip, fork=True)
+    """
+    parent = scripts.start(source, env=scripts.host(gvisor))
+    assert parent.stdout.readline() == "1\n", parent.stderr.read()
+    child = int(parent.stdout.readline())
+    parent.kill()
+    wait_gone(child)
+
+
+@pending
+@requires("gevent")
+@cases("order", ["patch(); import taskproc", "import taskproc; patch()"])
+def test_gevent_is_refused_at_once_by_name(scripts, order):
+    source = f"""
+        from gevent.monkey import patch_all as patch
+        {order}
+        for use in "async_call(int)", "Worker(int)", "Pool(1).submit(int).result()":
+            try:
+                eval("taskproc." + use)
+            except RuntimeError as error:
+                print("gevent" in str(error))
+    """
+    assert scripts.run("", command=["-c", textwrap.dedent(source)]).split() == ["True"] * 3
 
 
 @cases("flags", ["-OO", "-I", "-X dev -W error"])
@@ -2626,6 +3893,70 @@ def test_get_from_a_task_that_ended_well_raises_connection_died():
     assert task.result() == 5
 
 
+@pending
+def test_unread_messages_survive_a_task_that_ends_with_input_unread(pipe):
+    with AsyncTask(lambda task: (pipe[1].recv(), [task.put(n) for n in range(50)])) as task:
+        task.put("never read")
+        pipe[0].send("go")
+    assert [task.get() for _ in range(50)] == list(range(50))
+
+
+@pending
+@linux
+def test_some_process_holds_a_tasks_socket_while_its_child_starts(portable, scripts):
+    """macOS flushes a socket whose only reference is in a message."""
+    path = scripts.host("import os, signal; os.kill(os.getpid(), signal.SIGSTOP)")["PYTHONPATH"]
+    with AsyncTask(
+        lambda task: os.fstat(task.conn.fileno()).st_ino, env_update={"PYTHONPATH": path}
+    ) as task:
+        eventually(lambda: state_of(task.pid) == "T")
+        held = {stat.st_ino for _, stat in open_files() + open_files(task.pid)}
+        os.kill(task.pid, signal.SIGCONT)
+    assert task.result() in held
+
+
+@pending
+def test_coroutine_targets_run_to_their_end():
+    async def double(*args):
+        await asyncio.sleep(0)
+        return 2 * args[-1] if args[-1] else fail(KeyError("awaited"))
+
+    assert async_call(double, 1) == 2 and async_call(lambda: double(2)) == 4
+    with (
+        AsyncTask(lambda task: double(task.get())) as task,
+        BackgroundTask(int, (), double) as steps,
+    ):
+        task.put(3), steps.put(4)
+    assert (task.result(), list(steps)) == (6, [8])
+    with Pool(1) as pool:
+        for results in (
+            pool.map(double, [1, 2]),
+            pool.map(double, [1, 2], chunksize=2),
+            pool.imap(double, [1, 2]),
+        ):
+            assert list(results) == [2, 4]
+        with pytest.raises(KeyError, match="awaited"):
+            pool.submit(double, 0).result()
+
+
+@pending
+def test_cancel_and_timeout_end_a_waiting_coroutine(pipe):
+    async def wait(*_):
+        try:
+            pipe[1].send("waiting")
+            while True:
+                await asyncio.sleep(0.05)
+        finally:
+            pipe[1].send("cleaned up")
+
+    with ExecingProcess(wait) as process:
+        assert pipe[0].recv(PATIENCE / 4) == "waiting"
+        process.cancel(PATIENCE)
+    assert pipe[0].recv(0) == "cleaned up"
+    with pytest.raises(ProcTimeout):
+        async_call(wait, timeout=0.5)
+
+
 def where():
     return os.getpid(), threading.get_ident(), taskproc.is_main_proc()
 
@@ -2661,6 +3992,19 @@ def test_plain_fork_of_a_child_says_that_it_cannot_call_the_top():
     assert async_call(task, env_update={"PYTHONWARNINGS": "ignore"}) == 7
 
 
+@pending
+def test_many_calls_to_main_open_few_sockets():
+    """On Windows each would take two TCP ports, which stay taken for minutes."""
+
+    def task():
+        opened = []
+        sys.addaudithook(lambda event, _: event == "socket.__new__" and opened.append(event))
+        return [exec_in_main_proc(abs, -n) for n in range(200)], len(opened)
+
+    results, sockets = async_call(task)
+    assert results == list(range(200)) and sockets < 20
+
+
 def test_function_that_runs_in_main_can_be_stored():
     assert loads(dumps(taskproc.runs_in_main_proc(lambda: 5)))() == 5
 
@@ -2685,6 +4029,94 @@ def test_function_from_main_uses_the_real_globals_there(scripts):
         print(seen, total)
     """
     assert scripts.run(source) == "[1, 4, 1, 4] 10"
+
+
+LOGGING = """
+import logging, threading
+records, log = [], logging.getLogger("app.part")
+class Keep(logging.Handler):
+    def emit(self, record):
+        time.sleep(0.02)  # A result that did not wait for its records would overtake them.
+        records.append((record.name, record.levelname, record.process, self.format(record)))
+logging.getLogger().addHandler(Keep())
+"""
+
+
+@pending
+@cases(
+    "run",
+    [
+        "taskproc.async_call(task)",
+        "taskproc.async_call(taskproc.async_call, task)",
+        "taskproc.Pool(1).submit(task).result()",
+        "taskproc.Worker(int).call(task)",
+        pytest.param("taskproc.async_call(task, fork=True)", marks=posix),
+    ],
+)
+def test_forwarded_records_arrive_once_at_our_levels_and_before_the_result(scripts, run):
+    source = f"""
+logging.getLogger("app").setLevel(logging.DEBUG)
+logging.getLogger("app.noisy").setLevel(logging.ERROR)
+taskproc.forward_logs()
+taskproc.forward_logs()
+def task(*_):
+    log.debug("%d%% done", 50)
+    logging.getLogger("app.noisy").warning("dropped")
+    logging.info("dropped")
+    logging.warning("100% of the root")
+    return os.getpid()
+pid = {run}
+expected = [("app.part", "DEBUG", pid, "50% done"), ("root", "WARNING", pid, "100% of the root")]
+assert records == expected, records
+print(len(records))
+"""
+    assert scripts.run(LOGGING + source) == "2"
+
+
+@pending
+def test_forwarded_record_keeps_its_traceback_and_arguments_that_cannot_travel(scripts):
+    source = """
+taskproc.forward_logs()
+def task():
+    try:
+        {}["port"]
+    except KeyError:
+        log.exception("holding %s", threading.Lock(), extra={"guard": threading.Lock()})
+    helper = threading.Thread(target=log.error, args=["last words"])
+    helper.start()
+    helper.join()
+    os._exit(1)
+with taskproc.Pool(1) as pool:
+    pool.submit(task).exception()
+    print(*(record[-1] for record in records), sep="\\n")
+"""
+    expected = r"(?s)holding <unlocked.*\nTraceback.*in task.*\nKeyError: 'port'\nlast words"
+    assert re.fullmatch(expected, scripts.run(LOGGING + source))
+
+
+@pending
+def test_forwarded_records_reach_caplog(scripts):
+    source = """
+        import logging, taskproc
+        def test_logs(caplog):
+            taskproc.forward_logs()
+            with caplog.at_level(logging.INFO, "app"):
+                taskproc.async_call(logging.getLogger("app").info, "step %d", 1)
+            assert caplog.record_tuples == [("app", logging.INFO, "step 1")]
+    """
+    assert "1 passed" in run_pytest(scripts, source)
+
+
+@pending
+def test_children_started_before_forward_logs_neither_forward_nor_import_logging(scripts):
+    source = """
+with taskproc.Worker(int) as worker:
+    print(worker.call(lambda _: "logging" in sys.modules))
+    taskproc.forward_logs()
+    worker.call(lambda _: (log.addHandler(logging.NullHandler()), log.error("kept there")))
+print(records)
+"""
+    assert scripts.run(LOGGING + source).split() == ["False", "[]"]
 
 
 # ==== Workers: Worker =============================================================================
@@ -2781,6 +4213,212 @@ def test_ctrl_c_in_a_waiting_caller_leaves_the_worker_usable(pipe):
 def test_timeout_counts_from_when_the_call_starts_to_run():
     with Worker(lambda: time.sleep(1.2), timeout=1) as worker:
         assert worker.call(echo) is None
+
+
+@pending
+@posix
+@cases("kind", [Worker, Pool])
+def test_busy_parent_causes_no_timeout(pipe, kind):
+    def task(*_):
+        pipe[1].send("running")
+        time.sleep(0.1)
+        return bytes(8 * MIB)
+
+    with one_child(kind, timeout=1) as handle:
+        future = handle.submit(task)
+        pipe[0].recv()
+        ctypes.PyDLL(None).usleep(1_300_000)  # No thread of ours runs until the time is up.
+        assert len(future.result()) == 8 * MIB and handle.submit(lambda *_: 1).result() == 1
+
+
+@pending
+@linux
+@cases(
+    "call",
+    [
+        "taskproc.async_call(task, timeout=1.5)",
+        "taskproc.Worker(int, timeout=1.5).call(task)",
+        "taskproc.Pool(1, task_timeout=1.5).submit(task).result()",
+    ],
+)
+def test_stopped_parent_causes_no_timeout(scripts, call):
+    source = f"""
+        def task(*_):
+            os.kill(os.getppid(), signal.SIGSTOP)
+            return bytes(4_000_000)
+        print(len({call}))
+    """
+    parent = scripts.start(source)
+    eventually(lambda: state_of(parent.pid) == "T")
+    time.sleep(1.6)
+    parent.send_signal(signal.SIGCONT)
+    assert parent.communicate(timeout=PATIENCE) == ("4000000\n", "")
+
+
+@pending
+@cases("kind", [Worker, Pool])
+def test_timeout_covers_neither_loading_the_task_nor_pickling_its_result(library, kind):
+    module = library("""
+        import taskproc, time
+        time.sleep(0 if taskproc.is_main_proc() else 0.7)
+        class Bulky:
+            def __reduce__(self):
+                time.sleep(0.7)
+                return str, ("arrived",)
+        def make(*_): return Bulky()
+    """)
+    with one_child(kind, timeout=0.5) as handle:
+        assert handle.submit(module.make).result() == "arrived"
+        with pytest.raises(ProcTimeout):
+            handle.submit(lambda *_: hang()).result()
+
+
+@pending
+@cases("first", [Worker.call, lambda worker, func: worker.submit(func).result()])
+def test_calls_after_a_workers_timeout_say_that_it_timed_out(first):
+    with Worker(int, timeout=0.2) as worker:
+        with pytest.raises(ProcTimeout):
+            first(worker, lambda _: hang())
+        for later in worker.call, lambda func: worker.submit(func).result():
+            with pytest.raises(ProcDied, match="timeout") as caught:
+                later(echo)
+            assert "SIGKILL" not in str(caught.value)
+
+
+@cases("kind", [Worker, Pool])
+def test_future_ends_though_nobody_waits_for_it(kind):
+    with one_child(kind, timeout=0.5) as handle:
+        handle.submit(lambda *_: None).result()
+        eventually((quick := handle.submit(lambda *_: 1)).done)
+        eventually((stuck := handle.submit(lambda *_: hang())).done)
+        assert (quick.result(0), type(stuck.exception(0))) == (1, ProcTimeout)
+
+
+@pending
+@linux
+@cases("handle", ["Worker(int)", "Pool(1)"])
+@cases("make", ["bytes", "numpy.zeros"])
+def test_reply_too_large_for_our_memory_costs_one_future(scripts, handle, make):
+    source = f"""
+        import numpy, pathlib, resource
+        size = (300 << 20) // memoryview({make}(1)).nbytes
+        with taskproc.{handle} as handle:
+            handle.submit(lambda *_: numpy.ones(200_000)).result()
+            pages = int(pathlib.Path("/proc/self/statm").read_text().split()[0])
+            used = pages * resource.getpagesize()
+            resource.setrlimit(resource.RLIMIT_AS, (used + (200 << 20), resource.RLIM_INFINITY))
+            large = handle.submit(lambda *_: {make}(size))
+            small = handle.submit(lambda *_: "fine")
+            print(isinstance(large.exception(), MemoryError | OSError), small.result())
+    """
+    assert scripts.run(source) == "True fine"
+
+
+@cases("where", ["callback", "unpickling", "env_update"])
+def test_users_code_that_is_stuck_in_one_handle_delays_no_other(pipe, where):
+    def stick(*_):
+        pipe[1].send("stuck")
+        pipe[1].recv()
+
+    class Sticky:
+        def __reduce__(self):
+            return stick, ()
+
+    with Pool(1, env_update=stick if where == "env_update" else None) as pool:
+        submitter = thread(pool.submit, Sticky if where == "unpickling" else int)
+        adder = thread(
+            lambda: where == "callback" and pool.submit(time.sleep, 0.1).add_done_callback(stick)
+        )
+        pipe[0].recv()
+        try:
+            with Worker(Counter, timeout=0.5) as worker:
+                assert worker.submit(echo).result(PATIENCE).value == 0
+                assert type(worker.submit(lambda _: hang()).exception(PATIENCE)) is ProcTimeout
+        finally:
+            pipe[0].send("go on")
+        submitter.join().result(), adder.join()
+
+
+@pending
+@posix
+@cases("kind", [Worker, Pool])
+def test_cancelled_future_lets_go_of_its_arguments_at_once(pipe, kind):
+    ours, theirs = Pipe()
+    with ours, one_child(kind) as handle:
+        handle.submit(lambda *_: pipe[1].recv())
+        try:
+            with theirs:
+                future = handle.submit(print, theirs)
+            assert future.cancel()
+            with pytest.raises(ProcConnectionDied):
+                ours.recv(PATIENCE / 4)
+        finally:
+            pipe[0].send("go")
+
+
+@pending
+@linux
+@cases("kind", [Worker, Pool])
+def test_cancelled_futures_hold_no_memory(pipe, kind):
+    with one_child(kind) as handle:
+        handle.submit(lambda *_: pipe[1].recv())
+        before = held_bytes()
+        futures = [handle.submit(print, np.full(5 * MIB, n, "u1")) for n in range(30)]
+        try:
+            assert all(future.cancel() for future in futures)
+            with within(0):
+                eventually(lambda: held_bytes() - before < 50 * MIB)
+        finally:
+            pipe[0].send("go")
+
+
+@pending
+@linux
+def test_idle_workers_share_two_threads_hold_five_descriptors_each_and_use_no_cpu():
+    def threads():
+        return set(Path("/proc/self/task").iterdir())
+
+    def switches():
+        with contextlib.suppress(OSError):  # A thread may end meanwhile.
+            texts = [(path / "status").read_text() for path in sorted(threads() - others)]
+            return re.findall("ctxt_switches.*", "".join(texts))
+
+    others, descriptors = threads(), len(open_files())
+    with contextlib.ExitStack() as stack:
+        workers = [stack.enter_context(Worker(list)) for _ in range(24)]
+        assert [future.result() for future in [w.submit(len) for w in workers]] == [0] * 24
+        with within(3):
+            eventually(lambda: len(threads() - others) <= 2)
+        assert len(open_files()) - descriptors <= 5 * 24 + 5
+        eventually(lambda: switches() == (time.sleep(0.3), switches())[1])
+        for worker in workers:
+            worker.close(wait=False)
+
+
+@pending
+@linux
+def test_reply_does_not_wake_every_calling_thread():
+    with Worker(list) as worker:
+        worker.wait_ready()
+        assert sleeps_per_turn(lambda: worker.call("copy")) < 32
+
+
+@pending
+@cases("in_process", [False, True])
+def test_async_methods_share_one_event_loop(in_process):
+    class Client:
+        async def connect(self):
+            self.loop, self.reply = (
+                asyncio.get_running_loop(),
+                asyncio.create_task(asyncio.sleep(0.01, "pong")),
+            )
+
+        async def fetch(self):
+            return await self.reply, self.loop is asyncio.get_running_loop()
+
+    with Worker(Client, in_process=in_process) as worker:
+        assert worker.proxy.connect() is None
+        assert worker.submit(Client.fetch).result() == ("pong", True)
 
 
 def test_cancelled_worker_closes_its_object(pipe):
@@ -3027,6 +4665,43 @@ def test_failing_initializer_breaks_the_pool_and_is_not_retried(pipe, initialize
     assert pipe[0].recv() == "tried" and not pipe[0].poll()
 
 
+@pending
+def test_broken_pools_error_is_the_standard_librarys():
+    with Pool(1, initializer=fail, initargs=[KeyError()]) as pool:
+        for use in pool.submit(int).result, lambda: pool.submit(int):
+            with pytest.raises(BrokenProcessPool):
+                use()
+
+
+@pending
+def test_submit_does_not_wait_while_a_worker_starts(monkeypatch):
+    def slow_start(*args, real=subprocess.Popen.__init__, **options):
+        starting.set()
+        in_time.append(submitted.wait(PATIENCE / 4))
+        real(*args, **options)
+
+    starting, submitted, in_time = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(subprocess.Popen, "__init__", slow_start)
+    with Pool(2) as pool:
+        futures = [pool.submit(abs, 0)]
+        assert starting.wait(PATIENCE)
+        futures += [pool.submit(abs, -n) for n in range(1, 5)]
+        submitted.set()
+    assert [future.result() for future in futures] == list(range(5)) and all(in_time)
+
+
+@pending
+@linux
+def test_pool_of_a_billion_workers_costs_nothing(scripts):
+    source = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_DATA, (500 << 20, 500 << 20))
+        with taskproc.Pool(10**9) as pool:
+            print(pool.submit(abs, -1).result(), *pool.map(abs, [-2, -3]))
+    """
+    assert scripts.run(source) == "1 2 3"
+
+
 def test_worker_that_cannot_be_started_costs_one_future(monkeypatch):
     with Pool(1) as pool:
         with monkeypatch.context() as patch:
@@ -3086,6 +4761,137 @@ def test_deleted_global_leaves_the_child_and_a_returned_function_overwrites_no_c
     assert scripts.run(source).splitlines() == ["1 1 shadowed", "2 2 3 1"]
 
 
+@pending
+@cases("kind", [Worker, Pool])
+def test_global_that_the_initializer_or_factory_owns_is_not_sent_again(library, kind):
+    module = library("def load(): return TABLE\ndef task(*_): return TABLE", importable=False)
+    module.TABLE = Counted()
+    with Worker(module.load) if kind is Worker else Pool(1, initializer=module.load) as handle:
+        handle.submit(lambda *_: None).result()
+        times = module.TABLE.times
+        assert [handle.submit(module.task).result() for _ in range(3)] == [0] * 3
+    assert module.TABLE.times == times
+
+
+def test_new_worker_has_the_global_that_is_no_longer_sent(library):
+    module = library(
+        "TABLE = [1]\ndef load(): TABLE.append(2)\ndef task(_): return TABLE", importable=False
+    )
+    with Pool(1, initializer=module.load, max_tasks_per_child=1) as pool:
+        assert list(pool.map(module.task, range(3))) == [[1, 2]] * 3
+
+
+@pending
+@cases("handle", ["Worker(warm_up)", "Pool(1, initializer=warm_up)"])
+def test_redefined_function_or_class_replaces_the_one_that_the_initializer_used(scripts, handle):
+    source = f"""
+        STATE = []
+        def scale(): return "old"
+        class Model: version = "old"
+        def warm_up(): STATE.append(scale() + Model.version)
+        def task(*_): return scale(), Model.version, *STATE
+        with taskproc.{handle} as handle:
+            print(*handle.submit(task).result())
+            def scale(): return "new"
+            print(*handle.submit(task).result())
+            class Model: version = "new"
+            print(*handle.submit(task).result())
+    """
+    assert scripts.run(source).splitlines() == [
+        "old old oldold",
+        "new old oldold",
+        "new new oldold",
+    ]
+
+
+@pending
+def test_class_that_comes_home_leaves_its_methods_globals_in_the_child(library):
+    source = """
+        DEVICE = None
+        class Heavy:
+            def __reduce__(self): raise SystemExit("the global was pickled")
+        class Report:
+            def device(self): return DEVICE
+        def task():
+            global DEVICE
+            DEVICE = Heavy()
+            return Report()
+    """
+    module = library(source, importable=False)
+    with Pool(1) as pool:
+        report = pool.submit(module.task).result()
+    assert type(report) is module.Report and report.device() is None
+
+
+def plugin(label):
+    """Return a function from a new namespace, which keeps what it made on its first call."""
+    source = f"""
+        import sys, weakref
+        STATE = None
+        def run(*_):
+            global STATE
+            if STATE is None:
+                STATE = {{{label!r}}}
+                vars(sys).setdefault("states", []).append(weakref.ref(STATE))
+            return set(STATE)
+    """
+    exec(textwrap.dedent(source), names := {"__name__": "plugin"})
+    return names["run"]
+
+
+@pending
+@cases("kind", [Worker, Pool])
+def test_namespaces_of_one_name_are_never_mixed_up(kind):
+    with one_child(kind) as handle:
+        for label in range(100):
+            assert handle.submit(plugin(label)).result() == {label}
+            gc.collect(1)  # The next one may get its address.
+
+
+@pending
+@cases("kind", [Worker, Pool])
+def test_child_lets_go_of_the_namespaces_that_we_have_dropped(kind):
+    def alive(*_):
+        gc.collect()
+        return [state() for state in sys.states if state()]
+
+    with one_child(kind) as handle:
+        kept = plugin("kept")
+        assert handle.submit(kept).result() == {"kept"}
+        assert all(handle.submit(plugin(label)).result() for label in range(5))
+        gc.collect()
+        eventually(lambda: handle.submit(alive).result() == [{"kept"}])
+
+
+@pending
+def test_running_worker_imports_from_a_path_folder_that_was_made_later(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(folder := tmp_path / "later")
+    with Worker(importlib.util.find_spec, "no_such_module") as worker:
+        worker.wait_ready()
+        folder.mkdir()
+        (folder / "latecomer.py").write_text("def answer(_): return 42")
+        importlib.invalidate_caches()
+        try:
+            assert worker.call(importlib.import_module("latecomer").answer) == 42
+        finally:
+            del sys.modules["latecomer"]
+
+
+@pending
+def test_every_worker_gets_the_folder_and_environment_of_the_first(tmp_path, monkeypatch):
+    def look():
+        return os.getcwd(), os.getenv("PHASE"), os.getenv("ADDED"), list(sys.argv)
+
+    with Pool(1, max_tasks_per_child=1) as pool:
+        monkeypatch.setenv("PHASE", "first")
+        assert pool.submit(look).result() == (first := look())
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("PHASE", "second")
+        monkeypatch.setenv("ADDED", "1")
+        monkeypatch.setattr(sys, "argv", ["other"])
+        assert [pool.submit(look).result() for _ in range(2)] == [first] * 2
+
+
 def test_module_added_to_the_path_after_the_start_is_found(library):
     with Pool(1) as pool:
         pool.submit(int).result()
@@ -3102,6 +4908,55 @@ def test_thread_caps_never_raise_the_users_own_limit(monkeypatch):
     monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     with Pool(1, env_update={"OMP_NUM_THREADS": "1"}) as pool:
         assert pool.submit(os.getenv, "OPENBLAS_NUM_THREADS").result() == "1"
+
+
+@pending
+@cases("name", ["NUMBA_NUM_THREADS", "POLARS_MAX_THREADS"])
+def test_numbas_and_polars_threads_are_capped_unless_they_are_set(monkeypatch, name):
+    monkeypatch.delenv(name, raising=False)
+    for env, expected in ({}, "1"), ({name: "7"}, "7"):
+        with Pool(1000, env_update=env) as pool:
+            assert pool.submit(os.getenv, name).result() == expected
+
+
+def v1_quota(folder, quota):
+    return {f"{folder}/cpu.cfs_quota_us": f"{quota}\n", f"{folder}/cpu.cfs_period_us": "100000\n"}
+
+
+V1, V2 = "5:memory:/other\n4:cpu,cpuacct:/jobs/one\n", "0::/jobs/one\n"
+QUOTAS = {
+    "v1 in a container": (V1, v1_quota("cpu", 300000), 3),
+    "v1 nested": (V1, v1_quota("cpu", -1) | v1_quota("cpu/jobs/one", 250000), 3),
+    "v1 unlimited": (V1, v1_quota("cpu", -1), 64),
+    "v2 in a container": ("0::/\n", {"cpu.max": "50000 100000\n"}, 1),
+    "v2 nested": (V2, {"jobs/cpu.max": "max 100000\n", "jobs/one/cpu.max": "400000 100000\n"}, 4),
+    "v2 tighter above": (
+        V2,
+        {"jobs/cpu.max": "100000 50000\n", "jobs/one/cpu.max": "800000 100000\n"},
+        2,
+    ),
+    "garbled": ("nonsense\n", {"cpu.max": "\n"}, 64),
+}
+
+
+@pending
+@linux
+@cases("layout", QUOTAS)
+def test_default_pool_size_follows_the_cgroup_quota(scripts, layout):
+    groups, quotas, expected = QUOTAS[layout]
+    for name, text in {"self": groups, **quotas}.items():
+        scripts.write(f"cgroup/{name}", text)
+    source = """
+        import builtins
+        def redirected(path, *args, real=open, **options):
+            path = str(path).replace("/proc/self/cgroup", "cgroup/self")
+            path = path.replace("cpu,cpuacct", "cpu")
+            return real(path.replace("/sys/fs/cgroup", "cgroup"), *args, **options)
+        builtins.open, os.cpu_count = redirected, lambda: 64
+        os.sched_getaffinity = lambda _: set(range(64))
+        print(taskproc.Pool()._max_workers)  # Dask reads this attribute.
+    """
+    assert scripts.run(source) == str(expected)
 
 
 def test_workers_start_on_demand_with_their_index_and_share_of_threads(pipe, monkeypatch):
@@ -3151,6 +5006,82 @@ def test_map_submits_eagerly_unless_buffered_and_its_timeout_only_stops_waiting(
         with pytest.raises(TimeoutError):
             next(results)
         pipe[0].send("the tasks that would hang were cancelled")
+
+
+def submit_each(pool, func, items):
+    futures = [pool.submit(func, item) for item in items]
+    return (future.result() for future in futures)
+
+
+@cases("run", [Pool.map, submit_each])
+@cases("size", [2, MIB // 2])
+def test_each_task_gets_its_own_copy_of_the_globals_as_they_were_at_the_call(
+    library, pipe, run, size
+):
+    source = """
+        def task(step):
+            TABLE[-1] += step
+            LOG.append(step)
+            return TABLE[-1], len(LOG)
+    """
+    module = library(source, importable=False)
+    module.TABLE, module.LOG = np.zeros(size), []
+    with Pool(1, initializer=pipe[1].recv) as pool:
+        first = run(pool, module.task, [1, 2, 3])
+        module.TABLE[-1] = 10
+        second = run(pool, module.task, [1, 2])
+        module.TABLE[-1], module.LOG = 20, ["too late"]
+        pipe[0].send("go")
+        assert [*first, *second] == [(1, 1), (2, 1), (3, 1), (11, 1), (12, 1)]
+
+
+@cases("run", [Pool.map, submit_each])
+def test_items_are_copied_as_they_are_drawn_and_keep_their_identity_with_the_function(run):
+    def refilled(buffer):
+        for n in range(4):
+            buffer.fill(n)
+            yield buffer
+
+    nodes, table = [Counter(), Counter()], np.ones(MIB // 4)
+    with Pool(1) as pool:
+        assert list(run(pool, np.min, refilled(np.empty(MIB // 4)))) == [0, 1, 2, 3]
+        assert list(run(pool, lambda node: nodes.index(node), nodes[::-1])) == [1, 0]
+        assert list(run(pool, lambda item: item is table, [table, table.copy()])) == [True, False]
+
+
+def test_crash_in_a_map_comes_at_its_items_place():
+    with Pool(2) as pool:
+        results = pool.map(lambda n: n if n != 70 else os._exit(1), range(100))
+        assert list(itertools.islice(results, 70)) == list(range(70))
+        with pytest.raises(ProcDied):
+            next(results)
+
+
+@pending
+@cases("options", [{}, {"chunksize": 4}, {"buffersize": 2}])
+def test_map_pickles_its_function_once(options):
+    offset = Counted()
+    with Pool(2) as pool:
+        assert list(pool.map(lambda n: n + offset, range(20), **options)) == list(range(20))
+    assert offset.times == 1
+
+
+@pending
+@linux
+@cases("run", [Pool.map, submit_each])
+@cases(
+    "make", [lambda size: np.ones(size, "u1"), lambda size: b"\1" * size], ids=["array", "bytes"]
+)
+def test_queued_tasks_share_one_stored_copy_of_a_large_global(library, pipe, run, make):
+    module = library("def task(index): return TABLE[index]", importable=False)
+    module.TABLE = make(size := 34 * MIB)  # From this size on, malloc keeps nothing that is freed.
+    with Pool(1, initializer=pipe[1].recv) as pool:
+        before = held_bytes()
+        results = run(pool, module.task, range(10))
+        grown = held_bytes() - before
+        pipe[0].send("go")
+        assert list(results) == [1] * 10
+    assert grown < 3.5 * size
 
 
 def test_pool_keeps_the_executor_contract(pipe, caplog):
@@ -3366,6 +5297,345 @@ def test_chaos_ends_every_future_with_the_right_value_or_error():
     assert memory("VmRSS") - before < 32 * MIB
 
 
+# ---- imap
+
+
+@pending
+@cases("count", [0, 1, 30_000])
+def test_imap_gives_every_result_in_order_or_as_it_comes(count):
+    expected = [2 * n for n in range(count)]
+    with Pool(2) as pool:
+        assert list(pool.imap(lambda a, b: a + b, range(count), itertools.count())) == expected
+        assert sorted(pool.imap(lambda n: 2 * n, range(count), ordered=False)) == expected
+
+
+@pending
+def test_unordered_imap_does_not_wait_for_an_earlier_item(pipe):
+    with Pool(2) as pool:
+        results = pool.imap(lambda n: n or pipe[1].recv(PATIENCE), range(2), ordered=False)
+        assert next(results) == 1
+        pipe[0].send("late")
+        assert list(results) == ["late"]
+
+
+@pending
+@cases("ordered", [True, False])
+def test_imap_draws_an_endless_input_in_our_thread_and_stays_near_the_reader(ordered):
+    def endless():
+        while True:
+            drawers.append(threading.get_ident())
+            yield 0.001
+
+    drawers = []
+    with Pool(2) as pool:
+        results = pool.imap(time.sleep, endless(), ordered=ordered)
+        leads = [len(drawers) - read for read, _ in zip(range(1000), results, strict=False)]
+        results.close()
+    assert len(leads) == 1000 and max(leads) < 700 and set(drawers) == {threading.get_ident()}
+
+
+@pending
+def test_imap_does_not_hold_results_back_to_fill_a_batch_from_a_slow_input():
+    def items():
+        yield from range(20_000)
+        for n in range(20_000, 20_500):
+            time.sleep(0.01)
+            slow.append(n)
+            yield n
+
+    slow = []
+    with Pool(2) as pool:
+        assert list(itertools.islice(pool.imap(abs, items()), 20_003)) == list(range(20_003))
+    assert len(slow) < 300
+
+
+@pending
+@cases(("size", "count"), [(1, 3000), (MIB // 4, 40)])
+def test_imap_copies_a_reused_input_buffer_and_a_reused_result_buffer(size, count):
+    def frames():
+        for n in range(count):
+            source.fill(n)
+            yield source
+
+    source, target = np.empty(size), np.empty(size)
+    with Pool(2) as pool:
+        results = list(pool.imap(lambda frame: np.negative(frame, out=target), frames()))
+    assert [(array[0], array[-1]) for array in results] == [(-n, -n) for n in range(count)]
+
+
+@pending
+def test_imap_copies_a_reused_list_in_both_directions():
+    def rows(row):
+        for n in range(3000):
+            row[:] = [n]
+            yield row
+
+    kept = [None]
+    with Pool(1) as pool:
+        results = pool.imap(lambda row: kept.__setitem__(0, row[0]) or kept, rows([]))
+        assert list(results) == [[n] for n in range(3000)]
+
+
+@pending
+@linux
+@cases("large", ["items", "results"])
+def test_imap_bounds_its_window_in_bytes_when_small_things_turn_large(large):
+    def make(size):
+        return np.ones(size, "u1")
+
+    sizes = [1] * 5000 + [4 * MIB] * 250
+    with Pool(1) as pool:
+        pids = "self", pool.submit(lambda: np and os.getpid()).result()
+        before, peak = sum(map(held_bytes, pids)), 0
+        results = (
+            pool.imap(len, map(make, sizes))
+            if large == "items"
+            else map(len, pool.imap(make, sizes))
+        )
+        for index, (size, result) in enumerate(zip(sizes, results, strict=True)):
+            assert result == size
+            if size > 1 and index % 5 == 0:
+                peak = max(peak, sum(map(held_bytes, pids)))
+    assert peak - before < 500 * MIB
+
+
+@pending
+def test_imap_times_each_item_and_runs_it_once_when_quick_ones_turn_slow():
+    def task(seconds):
+        if seconds:
+            time.sleep(seconds)
+        seen.append(seconds)
+        return len(seen)
+
+    seen, items = [], [0] * 5000 + [0.1] * 15 + [0] * 100
+    with Pool(1, task_timeout=1) as pool:
+        assert list(pool.imap(task, items)) == list(range(1, len(items) + 1))
+
+
+@pending
+def test_imap_sends_its_function_once_and_the_next_imap_starts_afresh():
+    def task(_):
+        seen.append(offset)
+        return len(seen)
+
+    seen, offset = [], Counted()
+    with Pool(1) as pool:
+        for times in 1, 2:
+            assert list(pool.imap(task, range(2000))) == list(range(1, 2001))
+            assert (offset.times, seen) == (times, [])
+
+
+@pending
+def test_interleaved_imaps_keep_their_own_functions():
+    with Pool(2) as pool:
+        doubles, negatives = (pool.imap(lambda n, by=by: n * by, range(3000)) for by in (2, -1))
+        assert list(map(operator.add, doubles, negatives)) == list(range(3000))
+
+
+@pending
+@cases(
+    ("func", "odd_item", "error"),
+    [
+        (lambda n: n if n >= 0 else fail(KeyError()), lambda: -1, KeyError),
+        (lambda n: n if n >= 0 else threading.Lock(), lambda: -1, pickle.PicklingError),
+        (echo, threading.Lock, pickle.PicklingError),
+        (echo, lambda: fail(EOFError()), EOFError),
+    ],
+    ids=["function", "result", "item", "input"],
+)
+def test_imap_raises_an_exception_at_its_items_place(func, odd_item, error):
+    with Pool(2) as pool:
+        results = pool.imap(func, (odd_item() if n == 2500 else n for n in range(3000)))
+        assert list(itertools.islice(results, 2500)) == list(range(2500))
+        with pytest.raises(error):
+            next(results)
+        assert pool.submit(abs, -1).result() == 1
+
+
+@pending
+@cases(("fate", "error"), [(lambda: os._exit(1), ProcDied), (hang, ProcTimeout)])
+def test_imap_raises_a_crash_or_timeout_at_its_batch_and_runs_no_item_twice(tmp_path, fate, error):
+    def task(n):
+        with open(tmp_path / f"{os.getpid()}.log", "a") as log:
+            print(n, file=log)
+        return fate() if n == 400 else n
+
+    results = []
+    with Pool(2, task_timeout=1) as pool:
+        with pytest.raises(error):
+            for result in pool.imap(task, range(600)):
+                results.append(result)
+        assert pool.submit(abs, -1).result() == 1
+    runs = collections.Counter(n for log in tmp_path.iterdir() for n in log.read_text().split())
+    assert results == list(range(min(len(results), 400))) and set(runs.values()) == {1}
+
+
+@pending
+def test_imap_goes_on_in_workers_that_replace_others():
+    with Pool(1, max_tasks_per_child=2) as pool:
+        results = list(pool.imap(lambda n: (time.sleep(0.03), n, os.getpid()), range(6)))
+    assert [n for _, n, _ in results] == list(range(6)) and len({pid for *_, pid in results}) > 1
+
+
+@pending
+@cases("ending", ["close", "drop"])
+def test_ending_an_imap_cancels_what_has_not_begun(pipe, ending):
+    def task(n):
+        pipe[1].send(n)
+        return pipe[1].recv() if n else time.sleep(0.1)
+
+    with Pool(1) as pool:
+        results = pool.imap(task, range(20))
+        assert next(results) is None
+        if ending == "close":
+            results.close()
+        else:
+            del results
+        for _ in range(20):
+            pipe[0].send("go")
+    assert pipe[0].recv() == 0 and (not pipe[0].poll() or pipe[0].recv() == 1)
+    assert not pipe[0].poll()
+
+
+@pending
+def test_bad_input_to_imap_raises_at_the_call():
+    with Pool(1) as pool:
+        for match, args in ("iterable", (abs, 3)), ("callable", (3, [1])):
+            with pytest.raises(TypeError, match=match):
+                pool.imap(*args)
+    with pytest.raises(RuntimeError, match="shut down"):
+        pool.imap(abs, [1])
+
+
+# ---- stream
+
+
+@pending
+@cases("size", [1, MIB // 4])
+def test_stream_yields_copies_in_order_and_its_child_ends_with_it(size):
+    def batches(count):
+        yield os.getpid(), os.environ["SPLIT"]
+        buffer = np.empty(size)
+        for n in range(count):
+            buffer.fill(n)
+            yield buffer
+
+    items = taskproc.stream(batches, 20, env_update={"SPLIT": "train"})
+    (pid, split), *arrays = items
+    assert split == "train" and [(a[0], a[-1]) for a in arrays] == [(n, n) for n in range(20)]
+    assert iter(items) is items and next(items, "over") == "over"
+    wait_gone(pid)
+
+
+@pending
+@cases("values", [[], [None, StopIteration, (), False]])
+def test_stream_takes_any_iterable_and_any_item(values):
+    assert list(taskproc.stream(list, values)) == values
+
+
+@pending
+@cases("max_pending", [1, 3])
+def test_stream_runs_ahead_of_its_reader_but_only_by_max_pending(pipe, max_pending):
+    def produce():
+        for n in itertools.count():
+            pipe[1].send(n)
+            yield n
+
+    with taskproc.stream(produce, max_pending=max_pending) as items:
+        assert next(items) == 0
+        assert [pipe[0].recv(PATIENCE) for _ in range(1 + max_pending)] == [*range(1 + max_pending)]
+        assert not pipe[0].poll(0.2)
+
+
+@pending
+@cases(
+    ("fate", "error", "match"),
+    [
+        (lambda: fail(KeyError("bad file")), KeyError, "bad file"),
+        (threading.Lock, pickle.PicklingError, "lock"),
+        (lambda: os._exit(3), ProcDied, "status 3"),
+        (hang, ProcTimeout, "in hang"),
+    ],
+)
+def test_stream_raises_a_failure_after_the_earlier_items_and_then_is_over(
+    capfd, fate, error, match
+):
+    def produce():
+        yield os.getpid()
+        yield from range(3)
+        yield fate()
+
+    items = taskproc.stream(produce, max_pending=8, timeout=1, name="loader")
+    pid = next(items)
+    assert [next(items) for _ in range(3)] == [0, 1, 2]
+    with pytest.raises(error, match=match):
+        next(items)
+    assert list(items) == []
+    wait_gone(pid)
+    assert capfd.readouterr().err == ""
+
+
+@pending
+def test_streams_timeout_counts_neither_earlier_items_nor_a_slow_reader():
+    with taskproc.stream(map, time.sleep, [0.15] * 7, max_pending=1, timeout=0.8) as items:
+        next(items)
+        time.sleep(1)
+        assert list(items) == [None] * 6
+
+
+@pending
+@cases("busy", [False, True])
+@cases("ending", ["close", "with", "exception", "drop"])
+def test_ending_a_stream_early_runs_its_finally_blocks_and_ends_the_child(
+    pipe, capfd, ending, busy
+):
+    def produce():
+        try:
+            yield os.getpid()
+            if busy:
+                hang(pipe[1])
+            yield from itertools.count()
+        finally:
+            pipe[1].send("cleaned up")
+
+    items = taskproc.stream(produce)
+    pid = next(items)
+    assert not busy or pipe[0].recv() == pid
+    if ending == "drop":
+        del items
+    elif ending == "close":
+        items.close(), items.close()
+    else:
+        with contextlib.suppress(KeyError), items:
+            if ending == "exception":
+                raise KeyError
+    assert pipe[0].recv(PATIENCE) == "cleaned up"
+    wait_gone(pid)
+    assert capfd.readouterr().err == ""
+
+
+@pending
+def test_bad_input_to_stream_raises():
+    for error, match, attempt in [
+        (TypeError, "callable", lambda: taskproc.stream([1])),
+        (ValueError, "max_pending", lambda: taskproc.stream(list, max_pending=0)),
+        (ValueError, "timeout", lambda: taskproc.stream(list, timeout=-1)),
+        (pickle.PicklingError, "lock", lambda: taskproc.stream(list, A_LOCK)),
+        (TypeError, "iterable", lambda: next(taskproc.stream(int))),
+    ]:
+        with pytest.raises(error, match=match):
+            attempt()
+
+
+@pending
+def test_error_for_a_returned_generator_points_to_stream():
+    with pytest.raises(pickle.PicklingError, match=r"\bstream\b"):
+        async_call(lambda: (n for n in range(3)))
+
+
+# ---- PropagatingThread
+
+
 def test_propagating_thread_returns_or_raises_in_join():
     release = threading.Event()
     waiting = thread(lambda: release.wait() and "result")
@@ -3377,6 +5647,17 @@ def test_propagating_thread_returns_or_raises_in_join():
 
 
 # ==== Child entry =================================================================================
+
+
+def test_child_is_served_through_the_files_own_command_line(monkeypatch):
+    def literal(popen, command, *args, real=subprocess.Popen.__init__, **options):
+        flag = command.index("--forkExecProc")
+        real(popen, [command[0], *command[flag - 1 : flag + 2]], *args, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", literal)
+    command, counter = async_call(lambda: (sys.orig_argv, Counter(LIMIT)))
+    assert command[1:3] == [taskproc.__file__, "--forkExecProc"] and len(command) == 4
+    assert type(counter) is Counter and counter.value == LIMIT
 
 
 @cases("args", [[], ["--help"], ["--forkExecProc"], ["--forkExecProc", "1"]])
