@@ -23,12 +23,25 @@ Copy this file into your project. Scripts need no `__main__` guard:
     data = numpy.ones((4000, 4000))
     total = taskproc.async_call(lambda: data.sum(), timeout=30)
 
-    parent                                          child
-    ExecingProcess, Worker, Pool, ...
-      _Crew: a queue and one thread  -- request ->  _serve: receive, run, flush, reply
-        _Child: a Connection         <-- reply ---
-          _Process                   - lifeline ->  dies when the parent's end closes
-                                     <- scratch --  the request it began, and its stack
+    Job                                            Use
+    many independent tasks                         Pool: submit, map, imap
+    items that a child makes ahead of the reader   stream
+    an object that lives in a child                Worker
+    one call, waited for or in the background      async_call, ExecingProcess
+    a child that you talk to                       AsyncTask, Pipe
+    inputs that a child processes in order         BackgroundTask
+    memory and parameters that processes share     shared_zeros, SharedArrays, SharedReadWriteLock
+    reaching the top process from a child          exec_in_main_proc, forward_logs
+    threads                                        ReadWriteLock, PropagatingThread
+
+    parent                                               child
+    Pool, Worker, ...: check, pickle, post, wait
+      _Hub: the thread that owns all that follows
+        _Group: a queue of requests
+          _Child: a _Wire             --- request --->   _serve: receive, run, flush, reply
+                                      <--- reply -----
+            _Process                  --- lifeline -->   dies when the parent's end closes
+                                      <-- scratch ----   its progress and its stacks
 
 Each section uses only the ones before it: errors, operating system, pickling, shared memory,
 connection, locks, shared store, process, calls, workers, child entry.
@@ -39,6 +52,7 @@ from __future__ import annotations
 import _abc  # type: ignore[import-not-found]
 import _thread
 import atexit
+import bisect
 import contextlib
 import copyreg
 import errno
@@ -48,6 +62,8 @@ import gc
 import io
 import itertools
 import marshal
+import mmap
+import operator
 import os
 import select
 import sys
@@ -67,19 +83,41 @@ if TYPE_CHECKING:
     import signal
     import socket
     import struct
-    from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+    from collections.abc import (
+        Callable,
+        Coroutine,
+        Generator,
+        Iterable,
+        Iterator,
+        Mapping,
+        Sequence,
+    )
     from concurrent.futures import Executor, Future
-    from typing import Any, Generic, Literal, NoReturn, ParamSpec, Self, TypeVar
+    from typing import (
+        Any,
+        Concatenate,
+        Generic,
+        Literal,
+        NoReturn,
+        ParamSpec,
+        Self,
+        TypeVar,
+        TypeVarTuple,
+        overload,
+    )
 
-    from _typeshed import ReadableBuffer, SupportsWrite
+    from _typeshed import ReadableBuffer, SupportsWrite, WriteableBuffer
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
     _T = TypeVar("_T")
-    _CrewT = TypeVar("_CrewT", bound="_Crew")
+    _R = TypeVar("_R")
+    _Ts = TypeVarTuple("_Ts")
+    _GroupT = TypeVar("_GroupT", bound="_Group")
     _P = ParamSpec("_P")
     _Env = Mapping[str, str | None]
     _Array = NDArray[Any]
     _Reducer = Callable[[Any, Any], Any]
+    _Mode = Literal["plain", "task", "home"]
 else:
     import _pickle as pickle
     import _queue as queue
@@ -90,16 +128,11 @@ else:
     class Generic:
         __class_getitem__ = classmethod(types.GenericAlias)
 
-    class Future(Generic):
-        """Holds the place of a base class until `_futures` supplies it."""
-
-    Executor = Future
-
 
 if sys.platform != "win32":
     import fcntl
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 __all__ = [
     "AsyncTask",
     "BackgroundTask",
@@ -121,6 +154,7 @@ __all__ = [
     "async_call",
     "dumps",
     "exec_in_main_proc",
+    "forward_logs",
     "is_fork",
     "is_main_proc",
     "is_shared",
@@ -128,6 +162,7 @@ __all__ = [
     "must_not_be_in_fork",
     "runs_in_main_proc",
     "shared_zeros",
+    "stream",
 ]
 
 # Children run this bytecode, so they compile nothing and match the parent even if the file changes.
@@ -135,6 +170,9 @@ _BYTECODE = sys._getframe().f_code
 
 
 # ==== Errors ======================================================================================
+#
+# The public exceptions, the checks of users' input, and the way to tell an error of our own from
+# an "interrupt": Ctrl-C, or whatever else a signal handler raises in the middle of our code.
 
 
 class ProcConnectionDied(EOFError):
@@ -168,6 +206,42 @@ class RemoteError(Exception):
 
 class _RemoteTraceback(Exception):
     """The text of a child's traceback, as the cause of its exception."""
+
+
+def _is_interrupt(error: BaseException) -> bool:
+    """Tell whether a signal handler raised `error`, which then belongs to our caller.
+
+    Its type does not tell: an alarm's TimeoutError is an OSError, like a broken socket's. But a
+    handler leaves a frame in the traceback whose arguments hold a signal's number and a frame.
+    """
+    entry = error.__traceback__
+    while entry is not None:
+        frame, entry = entry.tb_frame, entry.tb_next
+        if frame.f_globals is not globals() and {int, types.FrameType} <= _argument_types(frame):
+            return True
+    return isinstance(error, KeyboardInterrupt)
+
+
+def _argument_types(frame: types.FrameType) -> set[type]:
+    code, variables = frame.f_code, frame.f_locals
+    values = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    if code.co_flags & 4:  # It has `*args`.
+        rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        values += rest if type(rest) is tuple else ()
+    return set(map(type, values))
+
+
+class _Ignoring:
+    """Like `contextlib.suppress`, but it lets interrupts through."""
+
+    def __init__(self, *kinds: type[BaseException]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        return isinstance(error, self._kinds) and not _is_interrupt(error)
 
 
 class _Failure:
@@ -223,6 +297,17 @@ def _check_env(update: _Env | None) -> _Env:
 
 
 # ==== Operating system ============================================================================
+#
+# Every difference between platforms is here: threads and waiting, descriptors, memory, file
+# locks, and last of all processes.
+#
+# Python runs a signal handler when a function is entered, when a call returns, and at the end of
+# a loop's round, but never inside C code that does not block. Two habits in this file follow:
+#
+# - Where a call's result must not be lost, C code makes the call and stores the result, as in
+#   `fds.extend(map(os.dup, [fd]))`.
+# - No loop stands directly in a `with` or `try` that has to clean up, because in Python 3.13 an
+#   interrupt at the end of a round can skip the clean-up. Such a loop gets a function of its own.
 
 _WINDOWS = sys.platform == "win32"
 _NEVER = float("inf")
@@ -230,12 +315,16 @@ _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Wi
 _SPIN = 0.0001  # About what it costs to sleep and be woken, on both sides together.
 _PASSES_FILES = not _WINDOWS
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
+_LARGEST_TRANSFER = 1 << 30  # macOS refuses a single call of 2 GiB.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
 
 # What Linux offers beyond POSIX. Each use has a fallback, which the tests force by emptying this.
-_linux = {"epoll", "memfd", "mremap", "ofd", "pidfd", "setsig"}
+_linux = {"inflight", "memfd", "mremap", "ofd", "pidfd", "setsig"}
 if sys.platform != "linux":
     _linux.clear()
+
+
+# ---- Threads and waiting
 
 
 def _deadline(timeout: float | None) -> float:
@@ -251,13 +340,28 @@ def _left(deadline: float) -> float:
     return max(0.0, min(deadline - time.monotonic(), _LONGEST_WAIT))
 
 
-def _start_thread(target: Callable[..., object], *args: Any) -> threading.Thread | None:
-    """Start a daemon thread, or return None at the system's limit or during our exit."""
-    with contextlib.suppress(RuntimeError):
-        thread = threading.Thread(target=target, args=args, daemon=True)
-        thread.start()
-        return thread
-    return None
+def _start_thread(target: Callable[..., object], *args: Any) -> bool:
+    """Start a daemon thread, or return False at the system's limit or during our exit."""
+    with _Ignoring(RuntimeError):
+        threading.Thread(target=target, args=args, name="taskproc", daemon=True).start()
+        return True
+    return False
+
+
+def _refuse_gevent() -> None:
+    monkey = sys.modules.get("gevent.monkey")
+    if monkey is not None and monkey.is_module_patched("threading"):
+        raise RuntimeError("children need real threads here, and gevent has patched `threading`")
+
+
+def _uninterrupted(step_lists: Iterable[Iterable[Callable[[], object]]]) -> Callable[[], None]:
+    """Return a C function that takes the next list of steps each time, and calls them in order.
+
+    If the steps are C functions too, no interrupt can come before or between them.
+    """
+    calls = map(map, itertools.repeat(operator.call), step_lists)
+    discard: deque[object] = deque(maxlen=0)
+    return functools.partial(next, map(discard.extend, calls))
 
 
 class _Lock(_thread.RLock):  # type: ignore[misc]
@@ -276,40 +380,90 @@ class _Lock(_thread.RLock):  # type: ignore[misc]
                     self.release()
                 raise
 
-    def without(self: Any, func: Callable[..., _T], *args: Any) -> _T:
-        """Call `func` with the lock released, however often this thread holds it."""
-        held: list[Any] = []
-        try:
-            if self._is_owned():  # C code stores the result, so no interrupt comes in between.
-                held.extend(map(type(self)._release_save, [self]))
-            return func(*args)
-        finally:
-            if held:
-                self._acquire_restore(held[0])
 
-
-class _Waiters:
-    """Threads that wait for a change. Unlike a Condition, it is sound under KeyboardInterrupt."""
-
-    def __init__(self) -> None:
-        self.bells: set[queue.SimpleQueue[None]] = set()
+class _Waiters(set["Callable[[], None]"]):
+    """Threads that wait for a change. Unlike a Condition, it is sound under interrupts."""
 
     def wait(self, ready: Callable[[], object], deadline: float = _NEVER) -> bool:
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        ring = functools.partial(bell.put, None)
         try:
-            self.bells.add(bell)  # Before the first look, or a change in between would be missed.
-            while not ready():
-                if not (seconds := _left(deadline)):
-                    return False
-                with contextlib.suppress(queue.Empty):
-                    bell.get(timeout=seconds)
-            return True
+            self.add(ring)  # Before the first look, or a change in between would be missed.
+            return self._sleep(bell, ready, deadline)
         finally:
-            self.bells.discard(bell)
+            self.discard(ring)
+
+    @staticmethod
+    def _sleep(bell: queue.SimpleQueue[None], ready: Callable[[], object], deadline: float) -> bool:
+        while not ready():
+            if not (seconds := _left(deadline)):
+                return False
+            with _Ignoring(queue.Empty):
+                bell.get(timeout=seconds)
+        return True
 
     def ring(self) -> None:
-        for bell in list(self.bells):
-            bell.put(None)
+        for ring in list(self):
+            ring()
+
+
+class _OnDemandThread:
+    """A thread that runs only while it has work. To give it some, store that and call `wake`."""
+
+    ident: int | None = None
+
+    def __init__(self) -> None:
+        self._running = _thread.allocate_lock()
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+    def wake(self) -> None:
+        """Never blocks, so finalizers may call it. Raises RuntimeError if no thread can be had."""
+        if self._running.locked() or not self._start():
+            self._ring()
+
+    def _start(self) -> bool:
+        # Taking the lock and starting the thread are one C call. `Thread.start` is Python code
+        # that an interrupt can break, so a bare thread, which gets no interrupts, calls it for us.
+        launch = itertools.compress([self._launch], map(self._running.acquire, [False]))
+        try:
+            return bool(list(map(_thread.start_new_thread, launch, [()])))
+        except RuntimeError as error:
+            if not _is_interrupt(error):
+                self._running.release()
+            raise
+
+    def _launch(self) -> None:
+        if not _start_thread(self._run):
+            self._run()
+
+    def _run(self) -> None:
+        while True:
+            self.ident = _thread.get_ident()
+            try:
+                self._serve()
+            finally:
+                self.ident = None
+                self._running.release()
+            # Whoever stored work just now saw the lock held, and has started no thread.
+            if not (self._has_work() and self._running.acquire(blocking=False)):
+                return
+
+    def _ring(self) -> None:
+        self._rings.put(None)
+
+    def _sleep(self, seconds: float) -> bool:
+        """Wait for a `wake`, and tell whether one came."""
+        with _Ignoring(queue.Empty):
+            self._rings.get(timeout=seconds)
+            return True
+        return False
+
+    def _has_work(self) -> bool:
+        raise NotImplementedError
+
+    def _serve(self) -> None:
+        """Work until there is nothing to do."""
+        raise NotImplementedError
 
 
 class _ForkHook:
@@ -342,7 +496,7 @@ class _ForkHook:
         self._tell("_before_fork")
 
     def _resume(self) -> None:
-        with contextlib.suppress(RuntimeError):  # Not held if the hook came in during this fork.
+        with _Ignoring(RuntimeError):  # Not held if the hook came in during this fork.
             self.lock.release()
 
     def _renew(self) -> None:
@@ -352,6 +506,9 @@ class _ForkHook:
 
 
 _forks = _ForkHook()
+
+
+# ---- Descriptors
 
 
 def _private(file: _T) -> _T:
@@ -376,27 +533,26 @@ def _above_streams(fd: int) -> int:
     return fd
 
 
-class _File:
-    """Owns one descriptor, until `close()` or until it is dropped."""
+class _File(io.IOBase):
+    """Owns the descriptor that `opener(*args)` returns, until `close()` or until it is dropped.
 
-    _fds: list[int] = []  # For an instance whose __init__ failed.
+    The base class's finalizer calls `close`. Both are C code, so no interrupt can cause a leak.
+    """
 
-    def __init__(self, fd: int) -> None:
-        self._fds = [_above_streams(fd)]
+    def __init__(self, opener: Callable[..., int] | None = None, *args: Any) -> None:
+        self.fds: list[int] = []
+        first, last = itertools.tee(map(list.pop, filter(None, [self.fds])))
+        closing = map(os.closerange, first, map((1).__add__, last))  # Unlike `close`, never fails.
+        vars(self)["close"] = functools.partial(any, closing)
+        if opener is not None:
+            self.fds.extend(itertools.starmap(opener, [args]))
+            self.fds[0] = _above_streams(self.fds[0])
 
     def fileno(self) -> int:
-        return self._fds[0] if self._fds else -1
+        return self.fds[0] if self.fds else -1
 
     def detach(self) -> int:
-        return self._fds.pop()
-
-    def close(self, _close: Callable[[int], None] = os.close) -> None:
-        try:  # At shutdown, finalizers run after the module's names are gone.
-            _close(self._fds.pop())  # Only one of two racing threads gets the number.
-        except (IndexError, OSError):
-            pass
-
-    __del__ = close
+        return self.fds.pop()
 
 
 class _Socket(socket.socket):
@@ -407,72 +563,95 @@ class _Socket(socket.socket):
         self.setblocking(False)  # Also undoes socket.setdefaulttimeout().
 
     def __del__(self) -> None:
-        try:  # As in _File.close.
+        try:  # Finalizers run at shutdown too, when the module's names are gone.
             self.close()
         except OSError:
             pass
 
     def hang_up(self, how: int = socket.SHUT_RDWR) -> None:
         """End the stream for every holder of either end, and wake whoever waits on it."""
-        with contextlib.suppress(OSError):
+        with _Ignoring(OSError):
             self.shutdown(how)
 
     def wait(self, deadline: float, *, write: bool = False, spin: bool = False) -> bool:
         """Wait until a read or write would not block. With `spin`, poll briefly before sleeping."""
         if (fd := self.fileno()) < 0:
             return True
-        ready = _poller((), (fd,)) if write else _poller((fd,), ())
+        poller = _new_poller()
+        poller.register(fd, _WRITABLE if write else _READABLE)
         if sys.platform != "win32" and spin:
             until = time.monotonic() + _SPIN
             while time.monotonic() < until:
-                if ready(0):
+                if poller.poll(0):
                     return True
                 os.sched_yield()
-        while not ready(_left(deadline) * 1000):
+        while not poller.poll(_left(deadline) * 1000):
             if time.monotonic() >= deadline:
                 return False
         return True
 
-    def send_files(self, files: Sequence[_File | _Socket], counts: list[int]) -> None:
-        """Send one byte that carries `files`, and add its count to `counts`."""
-        if sys.platform != "win32":
-            fds = struct.pack(f"{len(files)}i", *(file.fileno() for file in files))
-            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)]
-            try:
-                counts.extend(map(self.sendmsg, [[b"f"]], [rights], [_SEND_FLAGS]))
-            except OSError as error:
-                if error.errno != errno.ETOOMANYREFS:
-                    raise
-                time.sleep(0.001)  # Too many are in flight, and no event tells when that ends.
-                raise BlockingIOError from None
 
-    def receive_files(self, batches: _Batches) -> None:
-        """Add the next byte and its descriptors to `batches`."""
+def _send_files(socks: Sequence[_Socket], files: Sequence[_File], sent: list[int]) -> None:
+    """Send one byte that carries `files`, and append the new total to `sent`."""
+    if sys.platform != "win32":
+        fds = struct.pack(f"{len(files)}i", *(file.fileno() for file in files))
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)]
+        counts = map(_Socket.sendmsg, socks, [[b"f"]], [rights], [_SEND_FLAGS])
+        try:
+            sent.extend(map(sent[-1].__add__, counts))
+        except OSError as error:
+            # Too many are in flight (Linux), or the socket is nearly full (macOS).
+            if error.errno not in (errno.ETOOMANYREFS, errno.EMSGSIZE):
+                raise
+            time.sleep(0.001)  # No event tells when that ends.
+            raise BlockingIOError from None
+
+
+class _ReceivedFiles:
+    """Owns the descriptors that came with one message. At our limit, the kernel leaves some out."""
+
+    _batches: Any = ()  # For an instance whose __init__ was interrupted.
+    _loose: Iterator[int] | None = None
+
+    def __init__(self) -> None:
+        self._batches = []  # Results of `recvmsg`.
+
+    def receive(self, sock: _Socket, count: int) -> None:
+        """Go on receiving `count` descriptors. Raises BlockingIOError until all have come."""
         if sys.platform != "win32":
             space, flags = socket.CMSG_SPACE(4 * _FILES_PER_BATCH), 0
             if sys.platform == "linux":
                 flags = socket.MSG_CMSG_CLOEXEC
-            batches.extend(map(self.recvmsg, [1], [space], [flags]))
-            if not batches[-1][0]:
-                batches.pop()
+            while len(self._batches) * _FILES_PER_BATCH < count:
+                try:
+                    self._batches.extend(map(sock.recvmsg, [1], [space], [flags]))
+                except OSError as error:
+                    # At our limit, macOS fails once and then gives the byte alone.
+                    if error.errno != errno.EMSGSIZE:
+                        raise
+            if not self._batches[-1][0]:
                 raise ConnectionResetError
 
-
-class _Batches(list["Any"]):
-    """Owns the descriptors in results of `recvmsg`. At our limit, the kernel leaves some out."""
-
     def take(self) -> list[_File]:
-        files: list[_File] = []
-        while self:
-            for _, _, data in self.pop(0)[1]:
-                files += map(_File, memoryview(data).cast("i"))
+        """Hand the descriptors over. Works once."""
+        fds = [fd for batch in self._batches for *_, data in batch[1] for fd in _integers(data)]
+        files = [_File() for _ in fds]
+        slots = [file.fds for file in files]
+        self._loose = self._loose or iter(fds)
+        any(map(list.append, slots, self._loose))  # In one C call, so each has one owner.
         for file in files:
-            os.set_inheritable(file.fileno(), False)
+            if file.fds:
+                file.fds[0] = _above_streams(file.fds[0])
+                os.set_inheritable(file.fds[0], False)
         return files
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not _exiting():
+        if self._batches and not _exiting():
             self.take()
+
+
+def _integers(data: bytes) -> Iterable[int]:
+    return memoryview(data).cast("i")
 
 
 class _Reserve:
@@ -492,81 +671,46 @@ class _Reserve:
 
     def refill(self) -> None:
         if self._file is None:
-            with contextlib.suppress(OSError):
-                self._file = _File(os.open(os.devnull, os.O_RDONLY))
+            with _Ignoring(OSError):
+                self._file = _File(os.open, os.devnull, os.O_RDONLY)
 
 
-def _poller(readers: Iterable[int], writers: Iterable[int]) -> Callable[[float], list[Any]]:
-    """Return a function that waits some milliseconds and lists ready (descriptor, event) pairs."""
-    if sys.platform == "win32":
-        ask = functools.partial(select.select, readers, writers, [])
-        return lambda ms: [(fd, 0) for fds in ask(ms / 1000) for fd in fds]
-    poller = select.poll()  # select() fails above descriptor 1023.
-    for fd in readers:
-        poller.register(fd, select.POLLIN)
-    for fd in writers:
-        poller.register(fd, select.POLLOUT | (select.POLLIN if fd in readers else 0))
-    return poller.poll
+_READABLE, _WRITABLE = getattr(select, "POLLIN", 1), getattr(select, "POLLOUT", 4)
 
 
-class _Watch:
-    """Lets one thread wait on many descriptors, and others wake it or borrow one of them."""
+class _Selector(dict[int, int]):
+    """Stands in for `select.poll` on Windows. Elsewhere, `select` fails above descriptor 1023."""
 
-    def __init__(self) -> None:
-        with _forks.lock:
-            self._bell, self._clapper = map(_private, _socket_pair())
-            self._epoll: Any = None
-            if sys.platform == "linux" and "epoll" in _linux:
-                with select.epoll() as epoll:
-                    self._epoll = select.epoll.fromfd(fcntl.fcntl(epoll, fcntl.F_DUPFD_CLOEXEC, 3))
-                _private(self)
-        self._modes: dict[int, str] = {}
-        self.set(self._bell.fileno(), "read")
+    register, unregister = dict.__setitem__, dict.__delitem__
 
-    def set(self, fd: int, mode: Literal["read", "write", "mute"]) -> None:
-        """Watch `fd` for reading, or for writing too. "mute" hints that another thread reads."""
-        if (before := self._modes.get(fd)) != mode:
-            self._modes[fd] = "" if before else mode  # If we are interrupted, the next call acts.
-            if sys.platform == "linux" and self._epoll:
-                events = select.EPOLLIN * (mode != "mute") | select.EPOLLOUT * (mode == "write")
-                (self._epoll.register if before is None else self._epoll.modify)(fd, events)
-            self._modes[fd] = mode
-
-    def remove(self, fd: int | None) -> None:
-        if fd is not None and self._modes.pop(fd, None) is not None and self._epoll:
-            self._epoll.unregister(fd)
-
-    def wait(self, deadline: float) -> dict[int, int]:
-        if self._epoll:
-            ready = dict(self._epoll.poll(_left(deadline), len(self._modes)))
-        else:
-            modes = self._modes.copy()
-            writers = [fd for fd in modes if modes[fd] == "write"]
-            ready = dict(_poller(modes, writers)(_left(deadline) * 1000))
-        if self._bell.fileno() in ready:
-            self._bell.recv(4096)
-        return ready
-
-    def wake(self) -> None:
-        """End the current or the next wait. Never blocks, so finalizers may call it."""
-        with contextlib.suppress(OSError):
-            self._clapper.send(b"!", _SEND_FLAGS)
-
-    def close(self) -> None:
-        for file in self._clapper, self._bell, self._epoll:
-            if file is not None:
-                file.close()
+    def poll(self, milliseconds: float) -> list[tuple[int, int]]:
+        readers = [fd for fd in self if self[fd] & _READABLE]
+        writers = [fd for fd in self if self[fd] & _WRITABLE]
+        ready = select.select(readers, writers, [], milliseconds / 1000)
+        return [(fd, 0) for fds in ready for fd in fds]
 
 
-def _libc(name: str, *args: int | bytes) -> int:
-    """Call the C library. Some Python builds lack calls that it has, and `mmap` holds a file."""
+_new_poller: Callable[[], Any] = getattr(select, "poll", _Selector)
+
+
+# ---- Memory and files
+
+
+def _libc(name: str, *args: int | bytes, results: list[int] | None = None) -> int:
+    """Call the C library. Some Python builds lack calls that it has, and `mmap` holds a file.
+
+    The result is also appended to `results`, before any interrupt can come.
+    """
     import ctypes
 
-    words = [ctypes.c_ssize_t(arg) if isinstance(arg, int) else arg for arg in args]
-    result: int = _libc_function(name)(*words)
-    if sys.platform != "win32" and result in (-1, 0xFFFFFFFF):  # As a pointer, or as an int.
+    words = [ctypes.c_size_t(arg) if isinstance(arg, int) else arg for arg in args]
+    results = [] if results is None else results
+    results.extend(itertools.starmap(_libc_function(name), [words]))
+    # It is -1, as a pointer or as an int.
+    if sys.platform != "win32" and results[-1] in (ctypes.c_size_t(-1).value, 0xFFFFFFFF):
+        results.pop()
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return result
+    return results[-1]
 
 
 @functools.cache
@@ -576,22 +720,29 @@ def _libc_function(name: str) -> Any:
     function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
     if function is None:
         raise OSError(errno.ENOSYS, f"the C library has no {name}")
-    function.restype = ctypes.c_ssize_t
+    function.restype = ctypes.c_size_t  # On 32-bit systems, a signed address can be negative.
     return function
+
+
+def _same_memory(first: int, second: int, size: int) -> bool:
+    import ctypes
+
+    words = map(ctypes.c_size_t, (first, second, size))
+    return not _libc_function("memcmp")(*words) & 0xFFFFFFFF
 
 
 def _anonymous_file(size: int, label: str = "taskproc") -> _File:
     """Return a file of zeros that has no name, so the kernel frees it with its last user."""
     file = None
     if sys.platform == "linux" and "memfd" in _linux:
-        with contextlib.suppress(OSError):  # A sandbox may refuse the call.
-            create = getattr(os, "memfd_create", None)
-            file = _File(create(label) if create else _libc("memfd_create", label.encode(), 1))
+        with _Ignoring(OSError):  # A sandbox may refuse the call.
+            create = getattr(os, "memfd_create", functools.partial(_libc, "memfd_create"))
+            file = _File(create, label.encode(), 1)  # 1 is MFD_CLOEXEC.
     if file is None:
         import tempfile
 
         with tempfile.TemporaryFile(buffering=0) as temporary:
-            file = _File(os.dup(temporary.fileno()))
+            file = _File(os.dup, temporary.fileno())
         if sys.platform == "linux" and size:  # A full disk fails here, not later with SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
     os.ftruncate(file.fileno(), size)
@@ -602,17 +753,38 @@ def _reopen_anonymous_file(pid: int, fd: int, label: str) -> _File:
     """Open another process's anonymous file, after checking that it is the one with this label."""
     if sys.platform != "linux" or "memfd" not in _linux:
         raise NotImplementedError("attaching by key needs Linux's /proc and memfd_create")
-    pinned = _File(os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH))  # This alone opens nothing.
+    pinned = _File(os.open, f"/proc/{pid}/fd/{fd}", os.O_PATH)  # This alone opens nothing.
     path = f"/proc/self/fd/{pinned.fileno()}"
     if os.readlink(path) != f"/memfd:{label} (deleted)":
         raise FileNotFoundError(label)
-    return _File(os.open(path, os.O_RDWR))
+    return _File(os.open, path, os.O_RDWR)
+
+
+def _reopen_mapped_file(path: str, mapping: mmap.mmap, start: int, write: bool) -> _File | None:
+    """Open the file that `mapping` shows from `start` on, or return None if `path` is another.
+
+    A mapping does not name its file. But it keeps it open, and shows its size and its bytes.
+    """
+    try:
+        file = _File(os.open, path, os.O_RDWR if write else os.O_RDONLY)
+    except FileNotFoundError:
+        return None
+    status = os.fstat(file.fileno())
+    for offset in 0, max(0, len(mapping) - 4096):
+        shown = mapping[offset : offset + 4096]
+        if not write and _pread(file.fileno(), len(shown), start + offset) != shown:
+            return None  # Other processes may be changing a writable one, so that proves nothing.
+    for fd in set(map(int, os.listdir("/dev/fd"))) - {file.fileno()}:
+        with _Ignoring(OSError):
+            if os.path.samestat(os.fstat(fd), status) and status.st_size == mapping.size():
+                return file
+    return None
 
 
 def _write_at(file: _File, data: ReadableBuffer, offset: int) -> None:
     view = memoryview(data)
     while view:
-        count = _pwrite(file.fileno(), view, offset)
+        count = _pwrite(file.fileno(), view[:_LARGEST_TRANSFER], offset)
         view, offset = view[count:], offset + count
 
 
@@ -621,31 +793,70 @@ def _usable_cpus() -> int:
     if sys.platform != "linux":
         return os.cpu_count() or 1
     count = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError), open("/sys/fs/cgroup/cpu.max", "rb") as limit:
-        quota, period = map(int, limit.read().split())
-        count = min(count, -(-quota // period))
+    for folder in _cgroup_folders():
+        words = _read_words(f"{folder}/cpu.max")  # Version 2 has one file, and version 1 has two.
+        for name in "quota", "period":
+            words += _read_words(f"{folder}/cpu.cfs_{name}_us")
+        if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
+            count = min(count, -(-int(words[0]) // int(words[1])))
     return count
+
+
+def _cgroup_folders() -> set[str]:
+    """Return the folders of our CPU control group and of those above it. Each may set a quota."""
+    roots = {"": "/sys/fs/cgroup", "cpu": "/sys/fs/cgroup/cpu"}
+    folders = set(roots.values())  # A container sees its own group there.
+    for line in _read_words("/proc/self/cgroup"):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        for name in roots.keys() & controllers.split(","):
+            steps = path.split("/")
+            folders.update(roots[name] + "/".join(steps[: n + 1]) for n in range(len(steps)))
+    return folders
+
+
+def _read_words(path: str) -> list[str]:
+    with _Ignoring(OSError), open(path, "rb") as file:
+        return os.fsdecode(file.read()).split()
+    return []
 
 
 class _Mapping:
     """Maps a file until it is dropped, and holds no descriptor. `numpy.asarray` gives its bytes."""
 
-    count = 0
-    address = 0
+    addresses: set[int] = set()  # Of all mappings.
+    _mapped: Any = ()
 
     def __init__(self, file: _File, size: int, mode: str = "shared") -> None:
-        """`mode` is "shared", "private", or "warm": shared, with all its pages mapped at once."""
-        read_write, flags = 3, 2 if mode == "private" else 1
+        """`mode` is one of these:
+
+        shared    Writes reach the file.
+        warm      The same, with all its pages mapped at once.
+        private   Copy-on-write.
+        standby   The same, but only for `replace`. It is read-only until then, because `mlockall`
+                  would have a writable one copy the pages at once.
+        """
+        access = 1 if mode == "standby" else 3
+        flags = 2 if mode in ("private", "standby") else 1
         if mode == "warm" and sys.platform == "linux":
             flags |= 0x8000  # MAP_POPULATE: one call is cheaper than a fault for each page.
         self.size, self._unmap = size, _libc_function("munmap")
         self._word = sys.modules["ctypes"].c_size_t  # At shutdown, __del__ can look up no names.
-        self.address = _libc("mmap", 0, size, read_write, flags, file.fileno(), 0)
-        type(self).count += 1
+        self._mapped = []
+        self.address = _libc("mmap", 0, size, access, flags, file.fileno(), 0, results=self._mapped)
+        self.addresses.add(self.address)
 
     def head(self) -> memoryview:
-        """Return a view of the first 8 bytes, which must not outlive the mapping."""
-        return memoryview(self._word.from_address(self.address)).cast("B")
+        """Return a view of the first 8 bytes that even a finalizer may use.
+
+        The collector runs the finalizers of a cycle in any order. But it cannot look through an
+        array, so it never takes this mapping for a part of one.
+        """
+        import numpy
+
+        return numpy.asarray(self)[:8].data
+
+    def __bool__(self) -> bool:
+        return bool(self._mapped)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -655,76 +866,85 @@ class _Mapping:
     def can_replace() -> bool:
         return "mremap" in _linux
 
-    def replace(self, other: _Mapping) -> None:
-        """Show `other`'s pages at our address, in one step that other threads cannot see."""
-        may_move_to_fixed = 3
-        _libc("mremap", other.address, self.size, self.size, may_move_to_fixed, self.address)
-        other.address = 0
-        type(self).count -= 1
+    def replace(self, standby: _Mapping) -> None:
+        """Show `standby`'s pages at our address, in one step that other threads cannot see."""
+        read_write = may_move_to_fixed = 3
+        _libc("mprotect", standby.address, self.size, read_write)
+        self.addresses.discard(standby._mapped.pop())
+        _libc("mremap", standby.address, self.size, self.size, may_move_to_fixed, self.address)
 
     def __del__(self) -> None:
-        if self.address:
-            self._unmap(self._word(self.address), self._word(self.size))
-            type(self).count -= 1
+        if self._mapped:
+            self.addresses.discard(address := self._mapped.pop())
+            self._unmap(self._word(address), self._word(self.size))
 
 
-class _FileLocks:
-    """This process's read/write locks in one file. The kernel frees them when it dies.
+class _ByteLocks:
+    """This process's locks on byte ranges of one file. The kernel frees them when it dies."""
 
-    Each is two bytes. The second is the lock. The first is a gate that a writer takes while it
-    waits, and that readers only pass through, so a waiting writer holds back new readers.
-    """
+    users: dict[object, Any] = {}  # The segments whose locks are in use, which must stay open.
+    _SET, _SET_AND_WAIT = (
+        37,
+        38,
+    )  # Linux's F_OFD_SETLK and F_OFD_SETLKW; some builds lack the names.
 
     def __init__(self, file: _File) -> None:
         self._file, self._mutex = file, _Lock()
         self._own: _File | None = None
-        self._holders: dict[int, set[int]] = {}  # The threads that rely on each lock.
+        self._probed = False
         self._twins: list[_File] = []
 
-    def acquire(self, index: int, thread: int, write: bool, deadline: float) -> bool:
-        """Take a lock by the deadline. Whatever the outcome, `release` must follow."""
-        if self._own is None and "ofd" in _linux and not self._holders:
-            # Passed and forked descriptors would share these locks, so we open our own.
-            with _forks.lock, contextlib.suppress(FileNotFoundError, PermissionError):
-                path = f"/proc/self/fd/{self._file.fileno()}"
-                self._own = self._own or _private(_File(os.open(path, os.O_RDWR)))
-        gate, mode = 2 * index, "exclusive" if write else "shared"
-        if not write:
-            # Not yet as a holder. Otherwise the last reader would leave the lock to us,
-            # while we wait at the gate for a writer who waits for that lock.
-            try:
-                if not self._set(mode, gate, 1, deadline):
-                    return False
-            finally:
-                self._set("free", gate)
+    def enter(self, user: object, segment: object) -> None:
+        """Come before a user's other calls. It leaves with `users.pop(user)`."""
         with self._mutex:
-            self._holders.setdefault(index, set()).add(thread)
-        passed = not write or self._set(mode, gate, 1, deadline)
-        return passed and self._set(mode, gate + 1, 1, deadline)
+            if not self._probed and "ofd" in _linux:
+                self._own = self._reopen()
+            self._probed = True
+            self.users[user] = segment
 
-    def release(self, index: int, thread: int, *, keep_reading: bool) -> None:
-        with self._mutex:
-            if (holders := self._holders.get(index)) and thread in holders:
-                if keep_reading:
-                    self._set("shared", 2 * index + 1)
-                    self._set("free", 2 * index)
-                else:
-                    holders.discard(thread)
-                    if not holders:
-                        self._set("free", 2 * index, 2)
+    def _reopen(self) -> _File | None:
+        """Open the file anew, since passed and forked descriptors would share their locks."""
+        if sys.platform == "linux":
+            try:
+                with _forks.lock:
+                    own = _private(
+                        _File(os.open, f"/proc/self/fd/{self._file.fileno()}", os.O_RDWR)
+                    )
+                fcntl.fcntl(own, self._SET, struct.pack("hhqq8x", fcntl.F_UNLCK, 0, 0, 1))
+                return own
+            except OSError as error:  # There may be no /proc, or no such locks in the kernel.
+                if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EINVAL):
+                    raise
+        return None
 
     def discard(self, twin: _File) -> None:
         """Close another descriptor of the file once that is safe: it ends all portable locks."""
         with self._mutex:
             self._twins.append(twin)
-            while self._twins and (self._own or not any(self._holders.values())):
-                self._twins.pop().close()
+            if self._own or not any(user.locks is self for user in self.users.copy().values()):
+                self._twins.clear()
 
-    def _set(self, mode: str, start: int, length: int = 1, deadline: float = _NEVER) -> bool:
-        """Make bytes "shared", "exclusive" or "free". Return False if the deadline comes first."""
+    def step(self, mode: str, start: int, length: int = 1, wait: bool = False) -> Callable[[], Any]:
+        """Return a C function that makes bytes "shared", "exclusive" or "free"."""
+        if sys.platform == "win32":
+            raise NotImplementedError
+        if sys.platform == "linux" and self._own:
+            kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
+            command = self._SET_AND_WAIT if wait else self._SET
+            span = struct.pack("hhqq8x", kinds[mode], 0, start, length)
+            return functools.partial(fcntl.fcntl, self._own.fds[0], command, span)
+        kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
+        flags = 0 if wait or mode == "free" else fcntl.LOCK_NB
+        return functools.partial(fcntl.lockf, self._file.fds[0], kinds[mode] | flags, length, start)
+
+    def take(self, mode: str, start: int, length: int, deadline: float, free: int = 0) -> bool:
+        """Lock bytes, or return False at the deadline. The first `free` are let go at once."""
+        steps = [self.step(mode, start, length, wait=deadline == _NEVER)]
+        if free:
+            steps.append(self.step("free", start, free))
         while True:
             try:
-                self._try(mode, start, length, wait=deadline == _NEVER)
+                list(map(operator.call, steps))
                 return True
             except OSError as error:  # EDEADLK is a false alarm: the kernel overlooks threads.
                 if error.errno not in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
@@ -733,108 +953,121 @@ class _FileLocks:
                 return False
             time.sleep(min(seconds, 0.001))  # The kernel has no timed wait for these locks.
 
-    def _try(self, mode: str, start: int, length: int, *, wait: bool) -> None:
-        if sys.platform == "linux" and self._own:
-            kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
-            command = fcntl.F_OFD_SETLKW if wait else fcntl.F_OFD_SETLK
-            fcntl.fcntl(self._own, command, struct.pack("hhqq8x", kinds[mode], 0, start, length))
-        elif sys.platform != "win32":
-            kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
-            flags = 0 if wait or mode == "free" else fcntl.LOCK_NB
-            fcntl.lockf(self._file, kinds[mode] | flags, length, start)
+
+# ---- Processes
+
+_PROGRESS = struct.Struct("qqd")  # A request's number, its phase, and when that began.
+
+
+class _Launch:
+    """What a child inherits, as it is now in this thread. Another thread starts it, maybe later."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        import subprocess
+
+        self.settings, self.environ = settings, dict(os.environ)
+        self.flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        self.flags += [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
+        self.folder = _working_folder()
+        if sys.platform == "linux":  # There, each thread has its own.
+            self._cpus = os.sched_getaffinity(0)
+            self._nice = os.getpriority(os.PRIO_PROCESS, 0)
+
+    def schedule(self, pid: int) -> None:
+        if sys.platform == "linux":
+            with _Ignoring(OSError):
+                os.sched_setaffinity(pid, self._cpus)
+                os.setpriority(os.PRIO_PROCESS, pid, self._nice)
+
+
+def _working_folder() -> str:
+    """Return the working folder, or "" if it has been deleted."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return ""
 
 
 class _BaseProcess:
-    """A child as the system sees it: the only place that signals or reaps.
+    """A child as the system sees it. Once it is started, only one thread may use this object.
 
-    Its scratch file holds our bytecode and its settings at first. The child writes the number
-    of the request it began over the first bytes, and adds its stacks to the end.
+    Its scratch file holds its progress, then our bytecode and its settings, and then the stacks
+    that it adds.
     """
 
     # The working folder must not shadow the imports of this file.
     _STUB = (
         "import marshal,sys;sys.flags.safe_path or sys.path.pop(0);"
-        "exec(marshal.loads(marshal.loads(sys.stdin.buffer.read())[0]))"
+        f"exec(marshal.loads(marshal.loads(sys.stdin.buffer.read()[{_PROGRESS.size}:])[0]))"
     )
 
-    pid = 0
-    ended = killed = False
+    ended = killed = stopped = False
     exitcode: int | None = None
-    exit_fd: int | None = None  # Readable once the child has ended. Without one, poll `reap`.
-    _exit_watch: _File | None = None
+    exit_watch: _File | None = None  # Readable once the child has ended. Without one, poll `reap`.
 
     def __init__(self) -> None:
-        # Guards reaping and signalling. Otherwise A sees "alive", B reaps, the pid is reused,
-        # and A signals a stranger.
-        self._lock = _Lock()
-        self.scratch, self._stack_start = _anonymous_file(0), 8
+        self._pids: list[int] = []
+        self.scratch, self._stack_start = _anonymous_file(_PROGRESS.size), _PROGRESS.size
         self._lifeline, self._far_end = _private_pair()
 
-    def _launch(self, control: _Socket, settings: Any, env: _Env, **options: Any) -> None:
+    @property
+    def pid(self) -> int:
+        return self._pids[0] if self._pids else 0
+
+    def _exec(self, launch: _Launch, settings: Any, env: _Env, fd: int, **options: Any) -> Any:
         import subprocess
 
         python = sys.executable
         if getattr(sys, "frozen", False) or not python:
             raise RuntimeError(f"children need a Python interpreter, and {python!r} is not one")
-        boot = marshal.dumps((marshal.dumps(_BYTECODE), settings | {"linux": _linux}))
-        _write_at(self.scratch, boot, 0)
+        settings = launch.settings | settings | {"linux": _linux}
+        boot = marshal.dumps((marshal.dumps(_BYTECODE), settings))
+        _write_at(self.scratch, boot, self._stack_start)
         os.lseek(self.scratch.fileno(), 0, os.SEEK_SET)
-        self._stack_start = len(boot)
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        flags += [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
-        entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(control.fileno())]
-        merged = {name: value for name, value in {**os.environ, **env}.items() if value is not None}
-        command, start = [python, *flags, *entry], subprocess.Popen.__init__
-        self._popen: Any = object.__new__(subprocess.Popen)
-        try:
-            start(self._popen, command, stdin=self.scratch.fileno(), env=merged, **options)
-        finally:  # An interrupt may come when the child exists already.
-            if getattr(self._popen, "pid", None) and self._popen.returncode is None:
-                self.pid = self._popen.pid
-                if sys.platform != "win32":
-                    self._popen.returncode = 0  # Popen is not to reap it.
+        self._stack_start += len(boot)
+        entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
+        merged = {
+            key: value for key, value in {**launch.environ, **env}.items() if value is not None
+        }
+        if launch.folder != _working_folder() and os.path.isdir(launch.folder):
+            options["cwd"] = launch.folder
+        command = [python, *launch.flags, *entry]
+        popen = subprocess.Popen(command, stdin=self.scratch.fileno(), env=merged, **options)
+        self._pids.append(popen.pid)
+        launch.schedule(popen.pid)
+        return popen
 
-    def _ask_for_stack(self) -> None:
-        raise NotImplementedError
-
-    def began(self) -> int:
-        """Return the last request number that the child has noted, or 0 while it starts."""
-        with self._lock:
-            mark = _pread(fd, 8, 0) if (fd := self.scratch.fileno()) >= 0 else b""
-        return 0 if any(mark[:1]) else int.from_bytes(mark)  # Boot data starts with no zero.
+    def progress(self) -> tuple[int, int, float]:
+        """Return what the child noted last. The number is 0 while it starts."""
+        data, before = b"", None
+        while data != before:  # It may be writing just now.
+            before, data = data, _pread(self.scratch.fileno(), _PROGRESS.size, 0)
+        return _PROGRESS.unpack(data.ljust(_PROGRESS.size, b"\0"))
 
     def new_stacks(self) -> str:
         """Return what the child wrote since the last call."""
-        with self._lock:
-            fd = self.scratch.fileno()
-            data = _pread(fd, 1 << 20, self._stack_start) if fd >= 0 else b""
-            self._stack_start += len(data)
+        data = _pread(self.scratch.fileno(), 1 << 20, self._stack_start)
+        self._stack_start += len(data)
         return data.decode(errors="replace")
 
-    def stack(self) -> str:
-        """Return the live child's stacks, or "" if it does not answer within a second."""
-        self._ask_for_stack()
-        size, deadline = self._stack_start, _deadline(1.0)
-        with contextlib.suppress(OSError):  # The child may end, and the file be closed.
-            while not self.ended and _left(deadline):
-                time.sleep(0.02)  # The dump has no end mark; it is whole once it stops growing.
-                before, size = size, os.fstat(self.scratch.fileno()).st_size
-                if size == before > self._stack_start:
-                    break
-        return "" if self.ended else self.new_stacks()
-
     def close(self) -> None:
-        with self._lock:
-            for file in self._lifeline, self._far_end, self.scratch, self._exit_watch:
-                if file is not None:
-                    file.close()
+        for file in self._lifeline, self._far_end, self.scratch, self.exit_watch:
+            if file is not None:
+                file.close()
 
 
 def _boot_settings() -> tuple[_File, dict[str, Any]]:
     """In a new child: return the scratch file, which came as stdin, and the settings in it."""
-    settings = marshal.loads(_pread(0, os.fstat(0).st_size, 0))[1]
+    settings = marshal.loads(_pread(0, os.fstat(0).st_size, _PROGRESS.size))[1]
     _linux.intersection_update(settings["linux"])
-    return _File(os.dup(0)), settings
+    return _File(os.dup, 0), settings
+
+
+def _show_title(title: str) -> None:
+    """Give this process the name that `ps` and `top` show."""
+    if sys.platform == "linux":
+        with _Ignoring(OSError), open("/proc/self/comm", "wb", buffering=0) as comm:
+            comm.write(title.encode()[:15])
 
 
 def _describe_exit(code: int | None) -> str:
@@ -863,10 +1096,10 @@ def _follow_lifeline(lifeline: _Socket, scratch: _File) -> None:
             os._exit(1)
 
 
-def _tie_to_parent(control: _Socket, lifeline: _Socket, scratch: _File) -> None:
+def _tie_to_parent(control: _Socket, lifeline: _Socket, scratch: _File, timed: bool) -> None:
     """In a new child: report stacks, die with the parent, and undo inherited signal settings."""
-    os.lseek(scratch.fileno(), max(8, os.fstat(scratch.fileno()).st_size), os.SEEK_SET)
-    nothing = _File(os.open(os.devnull, os.O_RDONLY))
+    os.lseek(scratch.fileno(), 0, os.SEEK_END)
+    nothing = _File(os.open, os.devnull, os.O_RDONLY)
     os.dup2(nothing.fileno(), 0)
     faulthandler.enable(scratch)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -875,9 +1108,13 @@ def _tie_to_parent(control: _Socket, lifeline: _Socket, scratch: _File) -> None:
             os.set_inheritable(sock.fileno(), False)
         for number in signal.SIGTERM, signal.SIGCHLD:
             signal.signal(number, signal.SIG_DFL)
-        faulthandler.register(signal.SIGURG, scratch)  # It is ignored until now, so never fatal.
+        # Both signals are ignored until now, so they are never fatal. SIGWINCH asks for the stacks
+        # under the GIL. SIGURG works without it, but walking a running thread can then crash the
+        # child, so it shows other threads only where it is sent just before a timeout's kill.
+        signal.signal(signal.SIGWINCH, lambda *_: faulthandler.dump_traceback(scratch))
+        faulthandler.register(signal.SIGURG, scratch, all_threads=timed)
     if "setsig" not in _linux:
-        threading.Thread(target=_follow_lifeline, args=(lifeline, scratch), daemon=True).start()
+        _start_thread(_follow_lifeline, lifeline, scratch)
 
 
 def _let_signals_in() -> None:
@@ -896,14 +1133,28 @@ if sys.platform != "win32":
             pair = [undo.enter_context(contextlib.closing(end)) for end in socket.socketpair()]
             return _Socket(pair[0].detach()), _Socket(pair[1].detach())
 
+    def _lend_file(fd: int, attach: Callable[[_File], int]) -> int:
+        """Attach a copy of a descriptor, which may be a socket's, and return its index."""
+        copy = _File(os.dup, fd)
+        if "inflight" not in _linux:
+            # macOS flushes a socket whose only reference is in a message. So a thread keeps a copy
+            # until the receipt, which travels along, has been closed everywhere.
+            ours, receipt = _socket_pair()
+            attach(_File(receipt.detach))
+            _start_thread(lambda _kept: ours.wait(_NEVER), _private(_File(os.dup, fd)))
+        return attach(copy)
+
     def _lend_socket(sock: _Socket, attach: Callable[[_File], int]) -> Any:
         """Return a ticket with which a message's receiver gets a copy of `sock`."""
-        return attach(_File(os.dup(sock.fileno())))
+        return _lend_file(sock.fileno(), attach)
 
     def _claim_socket(ticket: Any, attached: Callable[[int], _File]) -> _Socket:
         return _Socket(attached(ticket).detach())
 
     _inherit_socket = _Socket
+
+    def _close_at_exit(sock: _Socket) -> None:
+        """See to it that the peer can read all that we have sent, after we have ended."""
 
     def _cut_off(sock: _Socket) -> None:
         """End a stream whose peer has died, though other processes may hold the peer's end."""
@@ -920,25 +1171,35 @@ if sys.platform != "win32":
     class _Process(_BaseProcess):
         """A child that leads its own session, so that one signal reaches all that it started."""
 
-        def spawn(self, control: _Socket, settings: dict[str, Any], env: _Env) -> None:
-            with self._starting():
-                settings["sockets"] = fds = control.fileno(), self._far_end.fileno()
-                self._launch(control, settings, env, pass_fds=fds, start_new_session=True)
+        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: _Env) -> None:
+            settings["sockets"] = fds = control.fileno(), self._far_end.fileno()
+            with self._holding_sigint():
+                popen = self._exec(
+                    launch, settings, env, fds[0], pass_fds=fds, start_new_session=True
+                )
+            popen.returncode = 0  # Popen is not to reap it.
+            # If we die before this, the child reads EOF in place of its first request.
+            self._arm_lifeline(self.pid)
 
         def fork(self, main: Callable[[_Socket, _File], int]) -> None:
             """Fork, and end the copy with the status that `main(lifeline, scratch)` returns."""
             import warnings
 
-            with self._starting():
-                with warnings.catch_warnings(action="ignore"):  # Python warns about our threads.
-                    self.pid = os.fork()
-                if not self.pid:
-                    self._run_forked(main)
+            with self._holding_sigint():
+                try:
+                    with warnings.catch_warnings(action="ignore"):  # It warns about our threads.
+                        self._pids.extend(itertools.starmap(os.fork, [()]))
+                finally:
+                    if self._pids == [0]:
+                        self._run_forked(main)
 
         def _run_forked(self, main: Callable[[_Socket, _File], int]) -> NoReturn:
             status = 1
             try:
                 os.setsid()
+                self._arm_lifeline(os.getpid())  # gVisor refuses a group that is yet to be made.
+                if self._far_end.wait(0):  # The parent died before that.
+                    os._exit(1)
                 signal.set_wakeup_fd(-1)
                 if (status := main(self._far_end, self.scratch)) < 0:
                     signal.signal(-status, signal.SIG_DFL)
@@ -948,7 +1209,7 @@ if sys.platform != "win32":
                 os._exit(status)
 
         @contextlib.contextmanager
-        def _starting(self) -> Iterator[None]:
+        def _holding_sigint(self) -> Iterator[None]:
             # The child inherits the mask, so an early cancel() waits until it can be handled.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
             try:
@@ -956,59 +1217,67 @@ if sys.platform != "win32":
                 yield
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-            # If we die before this is armed, the child reads EOF in place of its first request.
+
+        def _arm_lifeline(self, group: int) -> None:
+            """Have the kernel kill the child's group when the parent's end closes."""
             if sys.platform == "linux" and "setsig" in _linux:
-                fcntl.fcntl(self._far_end, fcntl.F_SETOWN, -self.pid)
+                with _Ignoring(ProcessLookupError):  # It may have died already.
+                    fcntl.fcntl(self._far_end, fcntl.F_SETOWN, -group)
                 fcntl.fcntl(self._far_end, fcntl.F_SETSIG, signal.SIGKILL)
                 fcntl.fcntl(self._far_end, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+        def watch(self) -> None:
+            """Finish the start, in the thread that will own the process."""
             self._far_end.close()
             if "pidfd" in _linux:
                 pidfd_open = getattr(os, "pidfd_open", functools.partial(_libc, "syscall", 434))
-                with _forks.lock, contextlib.suppress(OSError):
-                    self._exit_watch = _private(_File(pidfd_open(self.pid, 0)))
-                    self.exit_fd = self._exit_watch.fileno()
+                with _forks.lock, _Ignoring(OSError):
+                    self.exit_watch = _private(_File(pidfd_open, self.pid, 0))
 
         def reap(self, *, block: bool = False) -> bool:
-            """Tell whether the child has ended."""
-            with self._lock:
-                if self.pid and not self.ended:
-                    try:
-                        pid, status = os.waitpid(self.pid, 0 if block else os.WNOHANG)
-                        if not pid:
-                            return False
-                        self.exitcode = os.waitstatus_to_exitcode(status)
-                    except ChildProcessError:  # SIGCHLD is ignored, or the program reaps for us.
-                        pass
+            """Tell whether the child has ended, and bring `stopped` up to date."""
+            options = 0 if block else os.WNOHANG | os.WUNTRACED | os.WCONTINUED
+            while self.pid and not self.ended:
+                try:
+                    pid, status = os.waitpid(self.pid, options)
+                except ChildProcessError:  # SIGCHLD is ignored, or the program reaps for us.
                     self.ended = True
+                    break
+                if not pid:
+                    return False
+                self.stopped = os.WIFSTOPPED(status)
+                if not (self.stopped or os.WIFCONTINUED(status)):
+                    self.ended, self.exitcode = True, os.waitstatus_to_exitcode(status)
             return True
 
         def sweep(self) -> None:
             """Right after `reap`, kill what the child started; those keep its pid from reuse."""
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+            with _Ignoring(ProcessLookupError, PermissionError):
+                if self.pid:  # Group 0 would be our own.
+                    os.killpg(self.pid, signal.SIGKILL)
 
-        def _send(self, number: int, pid: int) -> None:
-            with self._lock, contextlib.suppress(ProcessLookupError, PermissionError):
-                if pid and not self.ended:
-                    os.kill(pid, number)
+        def _send(self, number: int) -> None:
+            with _Ignoring(ProcessLookupError, PermissionError):
+                if self.pid and not self.ended:  # Once it is reaped, the pid may be a stranger's.
+                    os.kill(self.pid, number)
 
-        def _ask_for_stack(self) -> None:
-            self._send(signal.SIGURG, self.pid)
+        def ask_for_stack(self, *, urgently: bool) -> None:
+            self._send(signal.SIGURG if urgently else signal.SIGWINCH)
 
         def resume(self) -> None:
-            self._send(signal.SIGCONT, self.pid)
+            self._send(signal.SIGCONT)
 
         def interrupt(self) -> None:
-            self._send(signal.SIGINT, self.pid)
+            self._send(signal.SIGINT)
 
         def terminate(self) -> None:
-            self._send(signal.SIGTERM, self.pid)
+            self._send(signal.SIGTERM)
 
         def kill(self) -> None:
             self.killed = True
-            with self._lock:
-                self._send(signal.SIGKILL, self.pid)  # A fresh fork leads no group yet.
-                self._send(signal.SIGKILL, -self.pid)
+            self._send(signal.SIGKILL)  # A fresh fork leads no group yet.
+            if not self.ended:
+                self.sweep()
 
         def close(self) -> None:
             self.kill()
@@ -1056,16 +1325,19 @@ else:
 
     _lenders: dict[object, Any] = {}  # Listeners, by the address of the socket that each lends.
 
+    def _lend_file(fd: int, attach: object) -> int:
+        raise TypeError("Windows cannot pass descriptors; use our own Pipe")
+
     def _lend_socket(sock: _Socket, attach: object = None) -> Any:
         """Sharing a socket takes the receiver's pid, so a thread waits to be told it."""
         copy, secret = _tcp(sock.share(os.getpid())), os.urandom(16)
         listener = _lenders[sock.getsockname()] = _listener()
         ticket = listener.getsockname(), secret
-        threading.Thread(target=_hand_over, args=(listener, copy, secret), daemon=True).start()
+        _start_thread(_hand_over, listener, copy, secret)
         return ticket
 
     def _hand_over(listener: Any, sock: _Socket, secret: bytes) -> None:
-        with contextlib.closing(listener), contextlib.closing(sock), contextlib.suppress(OSError):
+        with contextlib.closing(listener), contextlib.closing(sock), _Ignoring(OSError):
             while (claim := (caller := _tcp(listener._accept()[0])).recv(20))[:16] != secret:
                 pass
             _lenders.pop(sock.getsockname(), None)
@@ -1082,8 +1354,17 @@ else:
 
     _inherit_socket = _claim_socket
 
+    def _close_at_exit(sock: _Socket) -> None:
+        atexit.register(_close_gently, sock)
+
+    def _close_gently(sock: _Socket) -> None:
+        """A socket that is left open at exit, or closed with unread data, resets its peer."""
+        with contextlib.closing(sock), _Ignoring(OSError):
+            while sock.recv(1 << 16):
+                pass
+
     def _cut_off(sock: _Socket) -> None:
-        with contextlib.suppress(OSError):  # The other end may never have been claimed.
+        with _Ignoring(OSError):  # The other end may never have been claimed.
             _end_loan(sock.getpeername())
 
     def _end_loan(name: object) -> None:
@@ -1091,7 +1372,7 @@ else:
             listener.close()
 
     def _physical_memory() -> int:
-        return 0
+        return sys.maxsize  # Windows itself refuses what it cannot back.
 
     def _can_spare(file: _File) -> bool:
         return False
@@ -1113,7 +1394,7 @@ else:
         _job = 0
         _lent: Sequence[object] = ()
 
-        def spawn(self, control: _Socket, settings: dict[str, Any], env: _Env) -> None:
+        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: _Env) -> None:
             import subprocess
 
             self._lent = [control.getsockname(), self._far_end.getsockname()]
@@ -1128,8 +1409,11 @@ else:
             if python != sys.executable:
                 env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
             own_group = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the parent.
-            self._launch(control, settings, env, executable=python, creationflags=own_group)
+            options = {"executable": python, "creationflags": own_group}
+            self._popen = self._exec(launch, settings, env, control.fileno(), **options)
             _kernel32("AssignProcessToJobObject", self._job, int(self._popen._handle))
+
+        def watch(self) -> None:
             self._far_end.close()
 
         def fork(self, main: Callable[[_Socket, _File], int]) -> None:
@@ -1141,10 +1425,10 @@ else:
             return self.ended
 
         def _order(self, order: bytes) -> None:
-            with contextlib.suppress(OSError):
+            with _Ignoring(OSError):
                 self._lifeline.send(order)
 
-        def _ask_for_stack(self) -> None:
+        def ask_for_stack(self, *, urgently: bool) -> None:
             self._order(b"s")
 
         def resume(self) -> None:
@@ -1154,18 +1438,16 @@ else:
             self._order(b"i")
 
         def kill(self) -> None:
-            with self._lock:
-                if self.pid and self._job:
-                    _kernel32("TerminateJobObject", self._job, self._KILLED)
+            if self.pid and self._job:
+                _kernel32("TerminateJobObject", self._job, self._KILLED)
 
         terminate = sweep = kill
 
         def close(self) -> None:
-            with self._lock:
-                self.kill()
-                if self._job:
-                    _winapi.CloseHandle(self._job)
-                self._job = 0
+            self.kill()
+            if self._job:
+                _winapi.CloseHandle(self._job)
+            self._job = 0
             for name in self._lent:
                 _end_loan(name)
             super().close()
@@ -1176,21 +1458,33 @@ else:
 # What the receiver cannot import is made as an empty shell and then filled by a list of steps,
 # which lets it refer to itself. Stored pickles name `_helper` and the `_rebuild_*` and `_fill_*`
 # functions, so those must keep their names and arguments.
+#
+# `Pickler.reducer_override` picks a `_reduce_*` function by type, from the tables at the end. The
+# globals of a function that travels by value go into a stand-in module in the receiver.
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
 _MISSING: Any = object()
-_LEDGER = "__taskproc_ledger__"
+_STAND_IN = "__taskproc_stand_in__"
 _PROCESS_TOKEN = os.urandom(8).hex()
 
 
-class _Loading(threading.local):
-    """The message that this thread is loading, for the rebuild functions.
+class _Load:
+    """One message that is being loaded, as the rebuild functions see it.
 
     In `mode` "task", globals and classes carry over between loads; in "home", ours are used.
     """
 
-    message: Any = types.SimpleNamespace(mode="plain", number=0)
+    mode: _Mode = "plain"
+    number = 0
+    modules_before = 0  # How many were imported when the load began.
+    classes: Mapping[int, type] = {}  # Those that the sender keeps until it has our reply, by id.
+    unfinished: tuple[type, ...] = ()  # The classes that are being filled.
+    arrivals: list[tuple[types.ModuleType, str]] | None = None  # The globals, if somebody asks.
+
+
+class _Loading(threading.local):
+    message: Any = _Load()
 
 
 _loading = _Loading()
@@ -1206,6 +1500,24 @@ class _Step:
         self.trail: tuple[str, ...] | None = None
 
 
+class _Output:
+    """Passes writes on to a file, and remembers its error, which is no fault of the object's."""
+
+    error: Exception | None = None
+
+    def __init__(self, file: SupportsWrite[bytes]) -> None:
+        if not hasattr(file, "write"):
+            raise TypeError("the file must have a 'write' method")
+        self._file = file
+
+    def write(self, data: bytes) -> object:
+        try:
+            return self._file.write(data)
+        except Exception as error:
+            self.error = error
+            raise
+
+
 class Pickler(pickle.Pickler):
     """A pickler that sends by value whatever a child could not import.
 
@@ -1219,24 +1531,31 @@ class Pickler(pickle.Pickler):
     _probing = False
     _for_child = False  # Only there do the stand-ins for our modules go into sys.modules.
     _protocol = 5
-    _reducers: Any = None  # These two are made on first use, which plain data never comes to.
-    _stand_ins: Any = None
+    _output: _Output | None = None
+    _reducers: Any = None  # These three are made on first use, which plain data never comes to.
+    _shells: Any = None
+    _sent: Any = None
+    # What the receiver has already:
     _home: str | None = None  # The token of a receiver that needs no copy of its own globals.
+    _known_globals: Mapping[tuple[int, str], object] = {}
+    _known_classes: Sequence[Mapping[int, type]] = ()
 
     def __init__(
         self, file: SupportsWrite[bytes], protocol: int | None = None, *args: Any, **kwargs: Any
     ) -> None:
-        protocol = 5 if protocol is None or protocol < 0 else protocol
-        super().__init__(file, protocol, *args, **kwargs)
-        self._protocol = protocol
+        self._protocol = 5 if protocol is None or protocol < 0 else protocol
+        self._output = _Output(file)
+        super().__init__(self._output, self._protocol, *args, **kwargs)
 
     def dump(self, obj: Any) -> None:
         """Write `obj` to the file."""
         try:
             pickle.Pickler.dump(self, obj)
-        except RecursionError:
-            raise pickle.PicklingError("cannot pickle an object nested this deeply") from None
         except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+            if _is_interrupt(error) or (self._output and error is self._output.error):
+                raise
+            if isinstance(error, RecursionError):
+                raise pickle.PicklingError("cannot pickle an object nested this deeply") from None
             path = "".join(f", reached through {name}" for name in reversed(self._trail))
             culprit = f"a {type(self._last).__module__}.{type(self._last).__qualname__} object"
             raise pickle.PicklingError(f"cannot pickle {culprit}{path}: {error}") from error
@@ -1252,8 +1571,7 @@ class Pickler(pickle.Pickler):
         if kind is types.FunctionType and obj in _HELPERS:
             return _helper, (obj.__name__,)
         if self._reducers is None:
-            self._reducers, self._stand_ins = _EXACT_REDUCERS.copy(), {}
-            _own_name()
+            self._prepare()
         self._last = obj
         try:
             reducer = self._reducers[kind]
@@ -1261,10 +1579,12 @@ class Pickler(pickle.Pickler):
             reducer = self._reducers[kind] = self._choose(kind)
         return NotImplemented if reducer is None else reducer(self, obj)
 
+    def _prepare(self) -> None:
+        self._reducers, self._shells, self._sent = _EXACT_REDUCERS.copy(), {}, _Inventory()
+        _own_name()
+
     def _choose(self, kind: type) -> _Reducer | None:
-        registered = getattr(self, "dispatch_table", copyreg.dispatch_table).get(kind)
-        # Importing Dask has tblib register itself for every exception, and it drops their fields.
-        if registered and not str(getattr(registered, "__module__", "")).startswith("tblib"):
+        if _is_users_reducer(getattr(self, "dispatch_table", copyreg.dispatch_table).get(kind)):
             return None
         if hasattr(kind, "flush") and kind in map(type, _streams().values()):
             return _reduce_stream
@@ -1272,10 +1592,10 @@ class Pickler(pickle.Pickler):
         lasting = kind.__module__ in sys.stdlib_module_names or kind.__module__ == "numpy"
         return _reducer_for(kind) if lasting else _reducer_for.__wrapped__(kind)
 
-    def _stand_in(self, obj: object, make: Callable[[Any, Any], _T]) -> _T:
+    def _shell(self, obj: object, make: Callable[[Any, Any], _T]) -> _T:
         """Return the one step that makes `obj`'s shell, however often it is asked for."""
-        if (entry := self._stand_ins.get(id(obj))) is None:
-            entry = self._stand_ins[id(obj)] = obj, make(self, obj)
+        if (entry := self._shells.get(id(obj))) is None:
+            entry = self._shells[id(obj)] = obj, make(self, obj)
         return entry[1]  # type: ignore[no-any-return]
 
     def _step(self, label: str, func: Callable[..., Any], *args: Any) -> _Step:
@@ -1294,6 +1614,7 @@ class Pickler(pickle.Pickler):
         return False
 
     def _reduce_values(self, array: _Array) -> Any:
+        _check_fits_memory(array.nbytes)
         layout = _layout(array)
         data = _raw_bytes(array)
         buffer = pickle.PickleBuffer(data) if self._protocol >= 5 else bytes(data)
@@ -1306,24 +1627,39 @@ class Pickler(pickle.Pickler):
         if not _is_plain(value):
             probe = Pickler(io.BytesIO())
             probe._probing = True
-            try:
+            with _Ignoring(Exception):
                 probe.dump(value)
-            except Exception:
-                return repr(value)
+                return value
+            return repr(value)
         return value
 
 
-def dumps(obj: Any, protocol: int | None = None) -> bytes:
-    """Pickle `obj` with `Pickler`. Shared arrays are stored as their values."""
-    stream = io.BytesIO()
-    Pickler(stream, protocol).dump(obj)
-    return stream.getvalue()
+class _Inventory:
+    """The classes and globals that one pickle has sent by value."""
+
+    def __init__(self) -> None:
+        self.classes: dict[int, type] = {}  # By id.
+        self.globals: dict[tuple[int, str], dict[str, Any]] = {}  # By their dict's id, and name.
+        self.origins: dict[int, _Origin] = {}  # By their dict's id.
+        self.others: list[object] = []  # What else must live until the receiver has loaded it.
 
 
-def loads(data: ReadableBuffer) -> Any:
-    """Unpickle `data`. That can run any code, so load only what you trust."""
+def _is_users_reducer(reducer: object) -> bool:
+    # Importing Dask has tblib register itself for every exception, and it drops their fields.
+    return bool(reducer) and not str(getattr(reducer, "__module__", "")).startswith("tblib")
+
+
+def dumps(obj: Any, protocol: int | None = None, **options: Any) -> bytes:
+    """Pickle `obj` with `Pickler` and pickle's options. Shared arrays are stored as values."""
+    file = io.BytesIO()
+    Pickler(file, protocol, **options).dump(obj)
+    return file.getvalue()
+
+
+def loads(data: ReadableBuffer, **options: Any) -> Any:
+    """Unpickle `data`, with pickle's options. That can run any code: load only what you trust."""
     try:
-        return pickle.loads(data)
+        return pickle.loads(data, **options)
     except EOFError as error:
         raise pickle.UnpicklingError("the pickle data was truncated") from error
 
@@ -1395,11 +1731,36 @@ def _importable(name: str) -> bool:
     attrs = getattr(module, "__dict__", {})
     if name.partition(".")[0] in sys.stdlib_module_names or attrs.get("_BYTECODE") is _BYTECODE:
         return True
-    try:
-        folder = os.getcwd() if "" in sys.path else ""
-    except OSError:
-        folder = ""
-    return _LEDGER not in attrs and _finders_have(name, attrs.get("__file__"), folder, *sys.path)
+    if _STAND_IN in attrs:
+        return False
+    return _finders_have(name, attrs.get("__file__"), _working_folder(), *sys.path)
+
+
+def _search_path() -> list[str]:
+    return [str(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def _absolute_path() -> list[str]:
+    """Return the search path as a process that starts now would understand it."""
+    folder = _working_folder()
+    return [os.path.normpath(os.path.join(folder, entry)) for entry in _search_path()]
+
+
+def _start_up_finders() -> list[Any]:
+    """Return the import finders that a fresh interpreter has, without those added since."""
+    # A module moves to the end of sys.modules when its import is over, so `site` stands behind
+    # all that it has imported, such as the finders of editable installs.
+    names = list(sys.modules)
+    early = set(names[: names.index("site" if "site" in names else "__main__")]) - {"__main__"}
+    return [finder for finder in sys.meta_path if getattr(finder, "__module__", None) in early]
+
+
+def _is_library(variables: Mapping[str, Any]) -> bool:
+    """Tell whether these are the globals of an installed module, as against the user's own."""
+    folders = str(variables.get("__file__")).split(os.sep)
+    is_standard = str(variables.get("__name__")).partition(".")[0] in sys.stdlib_module_names
+    is_ours = variables is globals()
+    return is_standard or is_ours or "site-packages" in folders or "dist-packages" in folders
 
 
 @functools.lru_cache(maxsize=1024)
@@ -1410,9 +1771,12 @@ def _finders_have(name: str, file: str | None, *_search_path: str) -> bool:
     if package and file is None:
         return True  # Extensions make submodules that no finder knows.
     path = getattr(sys.modules[package], "__path__", []) if package else None
-    for finder in sys.meta_path:
-        with contextlib.suppress(Exception):
-            if spec := finder.find_spec(name, path):
+    for finder in sys.meta_path if package else _start_up_finders():  # A package brings its own.
+        # The path's own finder remembers what a relative entry meant in an earlier folder.
+        is_path_finder = getattr(finder, "__name__", "") == "PathFinder"
+        with _Ignoring(Exception):
+            where = _absolute_path() if is_path_finder and not package else path
+            if spec := finder.find_spec(name, where):
                 if not (file and spec.origin and spec.has_location):
                     return True
                 return os.path.realpath(spec.origin) == os.path.realpath(file)
@@ -1448,15 +1812,57 @@ def _rebuild_import(name: str) -> types.ModuleType:
 # ---- Modules and globals
 
 
-class _Ledger:
+class _Life:
+    """A serial number for something of which children keep a copy for as long as we have it."""
+
+    alive: set[int] = set()
+    deaths = [0]
+    serials = itertools.count(1)
+    serial = 0
+
+    def __init__(self) -> None:
+        self.serial = next(self.serials)
+        self.alive.add(self.serial)
+
+    def __del__(self) -> None:
+        self.alive.discard(self.serial)
+        self.deaths[0] += 1
+
+
+class _Origin(_Life):
+    """The life of a dict of globals, whose id alone could later be another's.
+
+    A dict takes no weak reference. So this lasts as long as any "anchor": a module or function
+    that holds the dict.
+    """
+
+    _by_id: weakref.WeakValueDictionary[int, _Origin] = weakref.WeakValueDictionary()
+    by_anchor: weakref.WeakKeyDictionary[object, _Origin] = weakref.WeakKeyDictionary()
+
+    @classmethod
+    def of(cls, variables: dict[str, Any], module: types.ModuleType | None) -> _Origin:
+        origin = cls._by_id.get(id(variables))
+        if origin is None:
+            origin = cls._by_id.setdefault(id(variables), cls())
+            for value in list(variables.values()):
+                members = list(vars(value).values()) if issubclass(type(value), type) else [value]
+                for member in members:
+                    if type(member) is types.FunctionType and member.__globals__ is variables:
+                        cls.by_anchor[member] = origin
+        if module is not None and module not in cls.by_anchor:
+            cls.by_anchor[module] = origin
+        return origin
+
+
+class _StandIn:
     """Marks a module as a stand-in for another process's globals, and guards the child's own.
 
-    Its key is the origin's process token, the module's name, the id of its globals, and whether
-    `sys.modules` lists it there. One that no task brought is a snapshot, which grows stale.
+    Its key is that process's token, the module's name, the serial number of its _Origin, and
+    whether `sys.modules` lists it there. One that no task brought is a snapshot, which grows stale.
     """
 
     shared: dict[Any, types.ModuleType] = {}  # The stand-ins that tasks share.
-    sent: set[str] = set()  # The names of the globals that we have ever sent.
+    ever_sent: set[str] = set()  # The names of the globals that we have ever sent.
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
         self.key, self.is_snapshot = key, _loading.message.mode != "task"
@@ -1472,14 +1878,23 @@ class _Ledger:
             if value is _MISSING:
                 del variables[name], self.arrived[name]
 
+    @classmethod
+    def forget(cls, process: str, is_dead: Callable[[int], bool]) -> None:
+        """Let go of the stand-ins for globals that `process` has dropped."""
+        for key in [key for key in cls.shared if key[0] == process and is_dead(key[2])]:
+            module = cls.shared.pop(key)
+            if sys.modules.get(key[1]) is module and key[1] != "__main__":
+                del sys.modules[key[1]]
 
-def _keep_arrivals() -> None:
+
+def _keep_arrivals(message: _Load) -> None:
     """Make the globals and classes that have arrived so far this process's own."""
-    for module in _Ledger.shared.values():
-        ledger = vars(module)[_LEDGER]
-        ledger.owned.update(ledger.arrived)
+    for module in _StandIn.shared.values():
+        stand_in = vars(module)[_STAND_IN]
+        stand_in.owned.update(stand_in.arrived)
     for identity in list(_Identity.by_id.values()):
         identity.follows_sender = False
+    _Identity.in_parent.update(message.classes)
 
 
 def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
@@ -1489,29 +1904,40 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
     for known in {getattr(variables.get("__spec__"), "name", name), name} - {"__main__"}:
         if getattr(sys.modules.get(known), "__dict__", None) is variables and _importable(known):
             return _Step(_rebuild_import, known)
-    listed = getattr(sys.modules.get(name), "__dict__", None) is variables
-    key = _PROCESS_TOKEN, name, id(variables), listed
+    if _STAND_IN in variables:
+        key = variables[_STAND_IN].key
+    else:
+        listed = getattr(sys.modules.get(name), "__dict__", None) is variables
+        origin = _Origin.of(variables, sys.modules[name] if listed else None)
+        pickler._sent.origins[id(variables)] = origin
+        key = _PROCESS_TOKEN, name, origin.serial, listed
     basics: dict[str, Any] = {"__name__": name, "__package__": variables.get("__package__")}
     if "__file__" in variables:
         basics["__file__"] = variables["__file__"]
     if "__path__" in variables:
         basics["__path__"] = list(variables["__path__"])
     package = sys.modules.get(name.rpartition(".")[0])  # Relative imports start from it.
-    outer = pickler._stand_in(vars(package), _namespace_shell) if package else None
-    key = variables[_LEDGER].key if _LEDGER in variables else key
+    outer = pickler._shell(vars(package), _namespace_shell) if package else None
     return _Step(_rebuild_namespace, key, basics, outer)
+
+
+def _anchored_namespace(pickler: Pickler, variables: dict[str, Any], anchor: object) -> _Step:
+    shell = pickler._shell(variables, _namespace_shell)
+    if id(variables) in pickler._sent.origins and not shell.call[1][0][3]:  # It is not listed.
+        _Origin.by_anchor[anchor] = pickler._sent.origins[id(variables)]
+    return shell
 
 
 def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> types.ModuleType:
     (process, name, _, listed), mode = key, _loading.message.mode
     if mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
         return sys.modules[name]
-    if mode == "task" and key in _Ledger.shared:
-        return _Ledger.shared[key]
+    if mode == "task" and key in _StandIn.shared:
+        return _StandIn.shared[key]
     module = types.ModuleType(name)
-    vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_LEDGER: _Ledger(key)})
+    vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_STAND_IN: _StandIn(key)})
     if mode == "task":
-        _Ledger.shared[key] = module
+        _StandIn.shared[key] = module
         if listed and (name == "__main__" or name not in sys.modules):
             sys.modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
     return module
@@ -1519,22 +1945,25 @@ def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> ty
 
 def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner: str) -> list[Any]:
     """Return the steps that bring the named globals along, if the receiver needs them."""
-    shell = pickler._stand_in(variables, _namespace_shell)
+    shell = pickler._shell(variables, _namespace_shell)
     func, (key, *_) = shell.call
     if func is _rebuild_import:
-        return []
+        return _importable_steps(pickler, shell, variables, names)
     process, _, _, listed = key
     if listed and process == pickler._home:
         return []
-    stale = _LEDGER in variables and variables[_LEDGER].is_snapshot
+    stale = _STAND_IN in variables and variables[_STAND_IN].is_snapshot
     fill = _fill_stale_globals if stale else _fill_globals
     plain, early, late = {}, [], []
     for name in names:
-        if name not in variables:
-            if pickler._for_child and name in _Ledger.sent and not stale:  # It was deleted since.
-                plain[name] = _Step(_helper, "_MISSING")
+        if (id(variables), name) in pickler._known_globals:
             continue
-        _Ledger.sent.add(name)
+        if name not in variables:
+            if pickler._for_child and name in _StandIn.ever_sent and not stale:
+                plain[name] = _Step(_helper, "_MISSING")  # It may have been deleted since.
+            continue
+        _StandIn.ever_sent.add(name)
+        pickler._sent.globals[id(variables), name] = variables
         if _is_plain(value := variables[name]):
             plain[name] = value
             continue
@@ -1547,18 +1976,94 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
 
 
 def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
-    if ledger := vars(module).get(_LEDGER):  # Our real globals have none, and stay as they are.
+    # Our real globals have no stand-in, and stay as they are.
+    if stand_in := vars(module).get(_STAND_IN):
+        message = _loading.message
         for name, value in values.items():
-            ledger.admit(vars(module), name, value)
-            ledger.last_request[name] = _loading.message.number
+            stand_in.admit(vars(module), name, value)
+            stand_in.last_request[name] = message.number
+            if message.arrivals is not None:
+                message.arrivals.append((module, name))
 
 
 def _fill_stale_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
     """Fill in a snapshot's globals, except those whose current values came in this message."""
-    if ledger := vars(module).get(_LEDGER):
+    if stand_in := vars(module).get(_STAND_IN):
         for name, value in values.items():
-            if ledger.last_request.get(name) != _loading.message.number:
-                ledger.admit(vars(module), name, value)
+            if stand_in.last_request.get(name) != _loading.message.number:
+                stand_in.admit(vars(module), name, value)
+
+
+class _Redefinition:
+    """Replaces a function or class that the child's initializer or factory has made its own."""
+
+    def __init__(self, variables: dict[str, Any], name: str) -> None:
+        self.variables, self.name, self.value = variables, name, variables[name]
+
+
+def _reduce_redefinition(pickler: Pickler, new: _Redefinition) -> Any:
+    shell = pickler._shell(new.variables, _namespace_shell)
+    step = pickler._step(f"the redefined {new.name!r}", _fill_redefined, shell, new.name, new.value)
+    return pickler._filled((_rebuild_same, (shell,)), [step])
+
+
+def _fill_redefined(module: types.ModuleType, name: str, value: object) -> None:
+    vars(module)[_STAND_IN].owned.discard(name)  # If the child has rebound it, that still counts.
+    _fill_globals(module, {name: value})
+
+
+def _importable_steps(
+    pickler: Pickler, shell: _Step, variables: dict[str, Any], names: Iterable[str]
+) -> list[_Step]:
+    """Return the steps for code whose globals the receiver gets by importing their module."""
+    names = [name for name in names if name in variables]
+    # An import hook, such as pytest's, adds names that no source could. The child lacks the hook.
+    added = {name: variables[name] for name in names if not name.isidentifier()}
+    steps = [_Step(_fill_missing_globals, shell, added)] if added else []
+    if pickler._for_child and not _is_library(variables):
+        texts = {name: _setting_text(variables[name]) for name in names if name[0] != "_"}
+        if settings := {name: text for name, text in texts.items() if text}:
+            steps.append(_Step(_compare_settings, shell, settings))
+    return steps
+
+
+def _fill_missing_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+    for name, value in values.items():
+        vars(module).setdefault(name, value)
+
+
+def _setting_text(value: Any, depth: int = 3) -> str:
+    """Describe a number, a string, or a small container or namespace of them. Else return ""."""
+    kind = type(value)
+    if kind in (str, bytes):
+        return repr(value) if len(value) <= 1000 else ""
+    if kind in _ATOMS:
+        return repr(value) if kind is not int or value.bit_length() <= 1000 else ""
+    if kind.__name__ in ("Namespace", "SimpleNamespace") or "__dataclass_fields__" in vars(kind):
+        kind, value = dict, getattr(value, "__dict__", {})
+    if kind not in _CONTAINERS or not depth or len(value) > 100:
+        return ""
+    if kind is dict:  # What else it holds, such as a path or a device, shows as nothing.
+        items = [f"{_setting_text(k, 0)}: {_setting_text(v, depth - 1)}" for k, v in value.items()]
+    else:
+        items = [_setting_text(item, depth - 1) for item in value]
+    return f"[{', '.join(items)}]" if kind in (list, tuple) else f"{{{', '.join(sorted(items))}}}"
+
+
+def _compare_settings(module: types.ModuleType, settings: dict[str, str]) -> None:
+    """Warn of settings that differ from the sender's, if this load has imported their module."""
+    message = _loading.message
+    is_fresh = message.mode == "task" and len(sys.modules) > message.modules_before
+    if is_fresh and module.__name__ in list(sys.modules)[message.modules_before :]:
+        import warnings
+
+        for name, theirs in settings.items():
+            if (ours := _setting_text(vars(module).get(name, _MISSING))) and ours != theirs:
+                text = (
+                    f"{module.__name__}.{name} is {theirs:.200} in the parent but {ours:.200} in "
+                    "this child, which has imported the module afresh; pass it as an argument"
+                )
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
 def _is_definition(value: object) -> bool:
@@ -1570,9 +2075,9 @@ def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
     if _importable(module.__name__) and sys.modules[module.__name__] is module:
         return _rebuild_import, (module.__name__,)
     variables = vars(module)
-    machinery = "__builtins__", "__loader__", "__spec__", "__path__", _LEDGER
+    machinery = "__builtins__", "__loader__", "__spec__", "__path__", _STAND_IN
     names = [name for name in list(variables) if name not in machinery]
-    shell = _rebuild_same, (pickler._stand_in(variables, _namespace_shell),)
+    shell = _rebuild_same, (_anchored_namespace(pickler, variables, module),)
     return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
 
 
@@ -1588,6 +2093,10 @@ def _submodules(values: Iterable[object], attributes: frozenset[str]) -> Iterato
             yield from _submodules(found, attributes)
 
 
+def _words(text: str) -> list[str]:
+    return "".join(c if c.isalnum() or c == "_" else " " for c in text).split()
+
+
 def _annotation_names(annotations: Any, variables: Mapping[str, Any]) -> Iterator[str]:
     """Yield the globals that string annotations name, as far as they hold types or modules."""
     if isinstance(annotations, dict):
@@ -1599,7 +2108,7 @@ def _annotation_names(annotations: Any, variables: Mapping[str, Any]) -> Iterato
             continue
         text = getattr(annotation, "__forward_arg__", annotation)
         if isinstance(text, str):
-            for name in "".join(c if c.isalnum() or c == "_" else " " for c in text).split():
+            for name in _words(text):
                 value = variables.get(name)
                 is_alias = type(value).__module__ in ("typing", "types")
                 if is_alias or isinstance(value, type | types.ModuleType):
@@ -1649,7 +2158,7 @@ def _cell_shell(pickler: Pickler, cell: types.CellType) -> _Step:
 
 
 def _cell_steps(pickler: Pickler, cell: types.CellType, label: str) -> list[_Step]:
-    shell = pickler._stand_in(cell, _cell_shell)
+    shell = pickler._shell(cell, _cell_shell)
     try:
         return [pickler._step(label, _fill_cell, shell, cell.cell_contents)]
     except ValueError:  # It is empty.
@@ -1657,7 +2166,7 @@ def _cell_steps(pickler: Pickler, cell: types.CellType, label: str) -> list[_Ste
 
 
 def _reduce_cell(pickler: Pickler, cell: types.CellType) -> Any:
-    shell = _rebuild_same, (pickler._stand_in(cell, _cell_shell),)
+    shell = _rebuild_same, (pickler._shell(cell, _cell_shell),)
     return pickler._filled(shell, _cell_steps(pickler, cell, "a cell"))
 
 
@@ -1671,17 +2180,17 @@ def _fill_cell(cell: types.CellType, contents: object) -> None:
 
 def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
     code = func.__code__
-    cells = [pickler._stand_in(cell, _cell_shell) for cell in func.__closure__ or ()]
+    cells = [pickler._shell(cell, _cell_shell) for cell in func.__closure__ or ()]
     if "__classdict__" in code.co_freevars:  # Lazy annotations see the class body through it.
         cells[code.co_freevars.index("__classdict__")] = _Step(_rebuild_cell, {})
-    namespace = pickler._stand_in(func.__globals__, _namespace_shell)
+    namespace = _anchored_namespace(pickler, func.__globals__, func)
     return _Step(_rebuild_function, code, namespace, func.__name__, func.__qualname__, tuple(cells))
 
 
 def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
-    if id(func) not in pickler._stand_ins and _findable(func):
+    if id(func) not in pickler._shells and _findable(func):
         return NotImplemented
-    shell, variables = pickler._stand_in(func, _function_shell), func.__globals__
+    shell, variables = pickler._shell(func, _function_shell), func.__globals__
     owner, (used, names) = f"{func.__qualname__}()", _names_used(func.__code__)
     attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
     lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail; it goes as code.
@@ -1714,7 +2223,7 @@ def _own_global(obj: Any, variables: Mapping[str, Any]) -> tuple[str, ...]:
 
 def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> list[_Step]:
     steps = []
-    *_, cell_shells = pickler._stand_in(func, _function_shell).call[1]
+    *_, cell_shells = pickler._shell(func, _function_shell).call[1]
     for index, cell in enumerate(func.__closure__ or ()):
         if (name := func.__code__.co_freevars[index]) == "__classdict__":
             names = _names_used(func.__code__)[1]  # The rest of the class body stays behind.
@@ -1774,6 +2283,9 @@ class _Identity:
 
     by_id: dict[int, _Identity] = {}  # A metaclass may redefine hashing.
     by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+    # A class that its receiver is sure to have travels as its token alone. These are by id too.
+    kept_for_children: dict[int, type] = {}
+    in_parent: dict[int, type] = {}
 
     def __init__(self, obj: object, token: str, *, foreign: bool) -> None:
         self.token, self.complete, self.follows_sender = token, not foreign, foreign
@@ -1818,11 +2330,18 @@ def _identify_classes() -> None:
                     _Identity.token_of(cls)
 
 
+def _rebuild_known(token: str) -> Any:
+    return _Identity.by_token[token]
+
+
 def _reduce_class(pickler: Pickler, cls: type) -> Any:
     if cls.__flags__ & 1 << 8:  # It is immutable, so it was written in C.
         if cls.__module__ == "builtins":  # Quicker than pickle's import, and finds `function` too.
             return _reduce_constant(cls, "types" if id(cls) in _constants("types") else "builtins")
         return NotImplemented
+    for known in pickler._known_classes:
+        if id(cls) in known:
+            return _rebuild_known, (_Identity.token_of(cls),)
     if _findable(cls):
         return NotImplemented
     if _importable(cls.__module__) and (names := _names_of(cls, _variables_of(cls))):
@@ -1838,7 +2357,84 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
         annotations = body.get("__annotations__") or body.get("__annotate_func__")
         used = [*_annotation_names(annotations, variables), *_own_global(cls, variables)]
         steps += _global_steps(pickler, variables, used, cls.__qualname__)
+    if pickler._for_child:
+        steps += _lending_steps(pickler, cls)
     return pickler._filled(shell, steps, last=_Step(_fill_class_last, cls, _registrations(cls)))
+
+
+def _lending_steps(pickler: Pickler, cls: type) -> list[_Step]:
+    """Return the last steps of a class in a task: what it needs in order to be at home there."""
+    pickler._sent.classes[id(cls)] = cls
+    # The script's classes are few and are often kept by a child, so we keep them for good.
+    for_good = cls.__module__ == "__main__" and bool(_own_global(cls, _variables_of(cls)))
+    if for_good:
+        _Identity.kept_for_children[id(cls)] = cls
+    return [_Step(_fill_lent_class, cls, for_good), *_subclass_hook_steps(cls)]
+
+
+def _fill_lent_class(cls: type, for_good: bool) -> None:
+    if (message := _loading.message).mode == "task":
+        message.classes = {**message.classes, id(cls): cls}
+        message.unfinished = tuple(other for other in message.unfinished if other is not cls)
+        if for_good:
+            _Identity.in_parent[id(cls)] = cls
+
+
+def _subclass_hook_steps(cls: type) -> list[_Step]:
+    """Return the steps that enter a class where its importable bases' `__init_subclass__` has.
+
+    The class's keywords are lost, so we look for it in the containers that those hooks name, and
+    copy its entries. Only if there are none, and the hook takes no keywords, does it run again.
+    """
+    hooks = {}
+    for base in cls.__mro__[1:-1]:
+        hook = getattr(vars(base).get("__init_subclass__"), "__func__", None)
+        if type(hook) is types.FunctionType and _findable(base):
+            hooks[base] = hook
+    entries = [entry for base, hook in hooks.items() for entry in _entries_of(cls, base, hook)]
+    if entries:
+        return [_Step(_fill_registries, cls, entries)]
+    for base, hook in hooks.items():
+        takes_keywords = hook.__code__.co_argcount + hook.__code__.co_kwonlyargcount > 1
+        if not (takes_keywords or _is_library(hook.__globals__)):
+            return [_Step(_fill_by_hook, cls, base)]
+    return []
+
+
+def _entries_of(cls: type, base: type, hook: types.FunctionType) -> Iterator[tuple[Any, ...]]:
+    """Yield (owner, container's name, key) for the places where `hook` may have put `cls`."""
+    module = sys.modules.get(base.__module__)
+    for owner, name in itertools.product([base, module], _names_used(hook.__code__)[1]):
+        container = getattr(owner, "__dict__", {}).get(name)
+        if isinstance(container, dict | weakref.WeakValueDictionary):
+            yield from (
+                (owner, name, key) for key, value in list(container.items()) if value is cls
+            )
+        elif isinstance(container, list | set) and any(item is cls for item in container):
+            yield owner, name, None
+
+
+def _is_new_in_task(cls: type) -> bool:
+    return _loading.message.mode == "task" and not _Identity.by_id[id(cls)].complete
+
+
+def _fill_registries(cls: type, entries: list[tuple[object, str, object]]) -> None:
+    for owner, name, key in entries if _is_new_in_task(cls) else ():
+        container = vars(owner).get(name)
+        if isinstance(container, set):
+            container.add(cls)
+        elif isinstance(container, list) and cls not in container:
+            container.append(cls)
+        elif isinstance(container, dict | weakref.WeakValueDictionary):
+            container[key] = cls
+
+
+def _fill_by_hook(cls: type, base: type) -> None:
+    if _is_new_in_task(cls):
+        body = _class_body(cls)
+        with _Ignoring(KeyError, TypeError):  # It wanted keywords after all, through `**options`.
+            vars(base)["__init_subclass__"].__func__(cls)
+        _fill_class(cls, body)  # What the hook does to the class had been done already.
 
 
 def _registrations(cls: type) -> list[tuple[type, type]]:
@@ -1863,6 +2459,11 @@ def _class_body(cls: type) -> dict[str, Any]:
     for name in "_abc_impl", "__slotnames__", "__dict__", "__weakref__", "__classdictcell__":
         if not isinstance(body.get(name), property):
             body.pop(name, None)
+    for name, value in body.items():
+        # A metaclass may keep the locals around the class, to resolve its annotations later.
+        if name.endswith("_namespace__") and type(value) is dict:
+            annotations = repr(_lazy(cls, "__annotations__", None))
+            body[name] = {key: value[key] for key in value if key in _words(annotations)}
     slot = types.MemberDescriptorType
     return {k: v for k, v in body.items() if type(v) is not slot or v.__objclass__ is not cls}
 
@@ -1875,7 +2476,7 @@ def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Ste
         func = value.__func__ if type(value) is staticmethod else value
         if type(func) is types.FunctionType and not _findable(func):
             # A method's globals may hold an instance, whose loading calls other methods.
-            shell = pickler._stand_in(func, _function_shell)
+            shell = pickler._shell(func, _function_shell)
             shells[name] = shell if func is value else _Step(staticmethod, shell)
             if name in ("__new__", "__setstate__", "__hash__", "__eq__"):
                 hooks[name] = value
@@ -1907,13 +2508,20 @@ class _ClassCatcher:
         raise RuntimeError
 
 
+def _cannot_rebuild(name: str, reason: object) -> Exception:
+    remedy = "move it to a module that the child can import"
+    return pickle.PicklingError(f"the class {name} cannot be sent by value ({reason}); {remedy}")
+
+
 def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[str, Any]) -> Any:
     catcher = _ClassCatcher()
     try:
         _native(meta, "__new__")(meta, name, bases, {**blank, "<catcher>": catcher})
-    except RuntimeError:
-        if catcher.caught is None:
+    except Exception as error:
+        if _is_interrupt(error):
             raise
+        if catcher.caught is None:
+            raise _cannot_rebuild(name, error) from error
     cls, catcher.caught = catcher.caught, None
     for extra in {"<catcher>", "__hash__"} & vars(cls).keys() - blank.keys():
         _native(meta, "__delattr__")(cls, extra)
@@ -1925,6 +2533,8 @@ def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[s
 
 def _fill_class_early(cls: type, plain: dict[str, Any], shells: dict[str, Any]) -> None:
     _fill_class(cls, plain)
+    if (message := _loading.message).mode == "task":
+        message.unfinished += (cls,)
     if not _Identity.by_id[id(cls)].complete:
         _fill_class(cls, {name: shell for name, shell in shells.items() if not vars(cls)[name]})
 
@@ -1983,8 +2593,8 @@ def _lazy(obj: object, name: str, fallback: object) -> Any:
 
 def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
     """Reduce a type variable or NewType, which `pickle` would look up by name."""
-    if id(obj) in pickler._stand_ins:  # It is a parameter of an alias, which makes its own.
-        return pickler._stand_ins[id(obj)][1].call
+    if id(obj) in pickler._shells:  # It is a parameter of an alias, which makes its own.
+        return pickler._shells[id(obj)][1].call
     if _findable(obj):
         return NotImplemented
     args = (obj.__supertype__,) if hasattr(obj, "__supertype__") else ()
@@ -2015,7 +2625,7 @@ def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
     shell = _Step(_rebuild_alias, alias.__module__, alias.__name__, params, box)
     for index, param in enumerate(alias.__type_params__):
         own = _Step(getattr, shell, "__type_params__")
-        pickler._stand_ins[id(param)] = param, _Step(tuple.__getitem__, own, index)
+        pickler._shells[id(param)] = param, _Step(tuple.__getitem__, own, index)
     fill = _Step(list.append, box, _lazy(alias, "__value__", object))
     return pickler._filled((_rebuild_same, (shell,)), [fill])
 
@@ -2044,7 +2654,7 @@ def _reduce_exception(pickler: Pickler, error: Any) -> Any:
             is_field = type(field) is types.MemberDescriptorType or name == "characters_written"
             # AttributeError.obj may be any huge object, and a group's fields go to `__new__`.
             if is_field and not (built_in and name in ("obj", "message", "exceptions")):
-                with contextlib.suppress(AttributeError):
+                with _Ignoring(AttributeError):
                     if (value := field.__get__(error)) is not None or not built_in:
                         fields.append((base, name, portable(value)))
     if isinstance(error.__getstate__, types.MethodType):
@@ -2080,12 +2690,20 @@ def _reduce_array(pickler: Pickler, array: _Array) -> Any:
         plain, state = numpy.asarray(array), object.__getstate__(array)
         return numpy.ndarray.view, (plain, type(array)), state, None, None, _fill_state
     if array.dtype.hasobject or not array.itemsize:
+        _check_fits_memory(array.nbytes)
         return numpy.asarray(array).__reduce__()
-    return pickler._reduce_values(numpy.asarray(array))
+    return pickler._reduce_values(array)
+
+
+def _check_fits_memory(size: int) -> None:
+    """The kernel would grant the memory, and kill some process once we had touched enough of it."""
+    if size > 1 << 26 and size > _physical_memory():
+        raise MemoryError(f"cannot hold {size:,} bytes of arrays: this machine has less memory")
 
 
 def _layout(array: _Array) -> tuple[tuple[int, ...], Any, Literal["C", "F"]]:
-    dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype  # Quicker to pickle.
+    # A text is quicker to pickle. It names the width, which a C type's letter would leave open.
+    dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
     return array.shape, dtype, "F" if array.flags.fnc else "C"
 
 
@@ -2140,6 +2758,26 @@ def _reduce_weak_dict(pickler: Pickler, mapping: Any) -> Any:
 def _reduce_weak_ref(pickler: Pickler, ref: Any) -> Any:
     target = ref()
     return (weakref.ref, (set(),)) if target is None else (type(ref), (target,))
+
+
+def _reduce_weak_proxy(pickler: Pickler, proxy: Any) -> Any:
+    """Send what the proxy stands for. Nothing else may keep that alive in the receiver."""
+    return _rebuild_same, (proxy.__repr__.__self__,)
+
+
+def _reduce_random_state(pickler: Pickler, generator: object) -> Any:
+    """A copy of a library's global generator would give every task the same numbers."""
+    for module, name in ("random", "_inst"), ("numpy.random.mtrand", "_rand"):
+        if getattr(sys.modules.get(module), name, None) is generator:
+            return _rebuild_constant, (module, name)
+    return NotImplemented
+
+
+def _refusal(reason: str) -> _Reducer:
+    def refuse(pickler: Pickler, obj: object) -> NoReturn:
+        raise TypeError(reason)
+
+    return refuse
 
 
 def _reduce_memoryview(pickler: Pickler, view: memoryview) -> Any:
@@ -2201,7 +2839,7 @@ def _reduce_blank(pickler: Pickler, obj: object) -> Any:
 
 def _rebuild_library_marker(kind: type, module: str, names: list[str]) -> object:
     """Return the library's object of these names, or a new one if the sender has rebound them."""
-    with contextlib.suppress(ImportError):
+    with _Ignoring(ImportError):
         variables = vars(_rebuild_import(module))
         for found in map(variables.get, names):
             if type(found) is kind and set(_names_of(found, variables)) <= set(names):
@@ -2249,7 +2887,10 @@ _EXACT_REDUCERS: dict[type, _Reducer] = {
     struct.Struct: lambda _, layout: (struct.Struct, (layout.format,)),
     weakref.ref: _reduce_weak_ref,
     weakref.WeakMethod: _reduce_weak_ref,
-    weakref.ProxyType: lambda _, proxy: (weakref.proxy, (proxy.__repr__.__self__,)),
+    weakref.ProxyType: _reduce_weak_proxy,
+    weakref.CallableProxyType: _reduce_weak_proxy,
+    types.GeneratorType: _refusal("to get a generator's items from a child, use stream()"),
+    _Redefinition: _reduce_redefinition,
 }
 
 
@@ -2280,6 +2921,16 @@ _REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("numpy", "ndarray"): _reduce_array,
     ("numpy.ma", "MaskedArray"): _reduce_array,
     ("numpy.ma.core", "MaskedArray"): _reduce_array,
+    ("numpy.random.mtrand", "RandomState"): _reduce_random_state,
+    ("numpy.random", "RandomState"): _reduce_random_state,
+    ("random", "Random"): _reduce_random_state,
+    ("multiprocessing.connection", "_ConnectionBase"): _refusal("it holds a descriptor"),
+    ("multiprocessing.queues", "Queue"): _refusal("use a Pipe, or a Manager's Queue"),
+    ("multiprocessing.queues", "SimpleQueue"): _refusal("use a Pipe, or a Manager's Queue"),
+    ("multiprocessing.synchronize", "SemLock"): _refusal("use SharedReadWriteLock or a Manager"),
+    ("multiprocessing.synchronize", "Condition"): _refusal("use a Pipe, or a Manager's objects"),
+    ("multiprocessing.sharedctypes", "SynchronizedBase"): _refusal("use shared_zeros"),
+    ("multiprocessing.heap", "BufferWrapper"): _refusal("use shared_zeros"),
 }
 
 
@@ -2302,9 +2953,19 @@ def _reducer_for(kind: type) -> _Reducer | None:
 
 
 _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild_", "_fill_"))}
+_HELPERS.add(_compare_settings)
 
 
 # ==== Shared memory ===============================================================================
+#
+# How arrays and descriptors travel between live processes. Three kinds of memory serve that:
+#
+#   _Segment      a shared array's own memory, which travels by reference
+#   _SendBuffer   carries the large ordinary arrays of one message, and is then used again
+#   _Snapshot     a stored copy of a large global, which many tasks map copy-on-write
+#
+# A `_Packer` pickles for one message, and sets these and other descriptors aside. They arrive as
+# `_Attachments`, where the `_rebuild_*` functions of this section find them.
 
 _ALIGNMENT = 64
 # The socket is faster while a message fits its buffer, and for tiny arrays in any message.
@@ -2345,7 +3006,9 @@ class _Segment(_Attachable):
         self._known[identity] = _forks.call(self, "_after_fork")
 
     def _after_fork(self) -> None:
-        self.locks = _FileLocks(self.file)
+        # The old ones stay, so that whoever follows them is told of the fork too.
+        self._inherited_locks = vars(self).get("locks")
+        self.locks = _ByteLocks(self.file)
 
     @classmethod
     def create(cls, size: int, label: str = "taskproc") -> _Segment:
@@ -2407,7 +3070,7 @@ def _segment_of(array: _Array) -> _Segment | None:
     owner: Any = array
     while type(owner) is memoryview or (type(owner) is ndarray and not owner.flags.owndata):
         owner = owner.obj if type(owner) is memoryview else owner.base
-    if type(owner) in (ndarray, bytes, bytearray, _Loan):
+    if type(owner) in (ndarray, bytes, bytearray, _ReceivedBuffer, _Mapping):
         return None
     # A tensor, a DLPack capsule or a ctypes pointer does not say whose memory it shows.
     return owner if type(owner) is _Segment else _Segment.at(_address(array))
@@ -2459,15 +3122,15 @@ def is_shared(array: object) -> bool:
 
 # ---- Large ordinary arrays
 #
-# They are the cargo of a carrier: memory that the sender fills, lends and uses again. Its first
-# bytes say whether the receiver still uses it, and whether the sender has let it go.
+# A buffer's first bytes say whether the receiver still uses it, and whether the sender has let go.
 #
-#   sender                            message        receiver
-#   _Spares keeps a _Carrier  ---->   _Parcel  --->  _Berths keeps its mapping, a _Berth
-#          ^                                         a _Loan holds that while arrays use it
-#          +------------- the last array is dropped, and the flag goes down -----------+
+#   sender                                       receiver
+#   _BufferPool keeps a _SendBuffer  --------->  _MappedBuffers keeps a _MappedBuffer, which is
+#          ^                                     held by a _ReceivedBuffer while arrays use it
+#          +------------ the last array is dropped, and the flag goes down ------------+
 
-_CARGO_START = 4096
+_DATA_START = 4096
+_SPARE_SECONDS = 2.0
 
 
 class _Flagged:
@@ -2475,22 +3138,24 @@ class _Flagged:
     flags: memoryview
 
 
-class _Carrier(_Flagged):
-    """The sender's side of a carrier."""
+class _SendBuffer(_Flagged):
+    """The sender's side of a buffer."""
 
     _pid = 0
 
     def __init__(self, file: _File, capacity: int) -> None:
-        self.file, self.capacity, self.age = file, capacity, 0
+        self.file, self.capacity = file, capacity
+        self.age, self.last_use = 0, time.monotonic()
         self._mapping: _Mapping | None = None
-        self._page = _Mapping(file, _CARGO_START)
+        self._page = _Mapping(file, _DATA_START)
         self.flags, self._fresh = self._page.head(), True
         self._pid = os.getpid()
 
-    def fill(self, cargo: list[tuple[int, _Array]]) -> None:
+    def fill(self, arrays: list[tuple[int, _Array]]) -> None:
+        """Copy each array to its offset."""
         import numpy
 
-        for offset, array in cargo:
+        for offset, array in arrays:
             order = _layout(array)[2]
             if self._fresh and array.flags.forc:  # This spares a fault and zeroing for each page.
                 _write_at(self.file, _raw_bytes(array), offset)
@@ -2504,298 +3169,842 @@ class _Carrier(_Flagged):
     def __del__(self, _getpid: Any = os.getpid, _truncate: Any = os.ftruncate) -> None:
         if self._pid == _getpid():
             self.flags[self.DROPPED] = True
-            if not self.flags[self.IN_USE]:  # The receiver's mapping would keep the pages alive.
+            # The receiver's mapping would keep the pages alive.
+            if self.file.fds and not self.flags[self.IN_USE]:
                 _truncate(self.file.fileno(), len(self.flags))
 
 
-class _Spares:
-    """The carriers that one sender may use again."""
+class _BufferPool:
+    """The buffers that one sender may use again. Whoever pops one from `buffers` has it alone."""
 
     def __init__(self, limit: int = 4) -> None:
         self._limit = limit
-        self.close()
+        self.buffers: dict[_SendBuffer, bool] = {}  # The most recently used comes last.
 
     def close(self) -> None:
-        self._lock = _Lock()  # In a forked copy, a thread that is gone may hold the old one.
-        self.carriers: list[_Carrier] = []
+        if self.buffers:
+            self.buffers.clear()
+            _trimmer.ring()
 
     def grow_older(self, by: int) -> None:
-        """Let go of the carriers that recent messages had no use for.
+        """Let go of the buffers that recent messages had no use for.
 
-        A large message counts 8 and a small one 1, so a few replies in between cost no carrier.
+        A large message counts 8 and a small one 1, so a few replies in between cost no buffer.
         """
-        with self._lock:
-            for carrier in self.carriers:
-                carrier.age += by
-            self.carriers = [kept for kept in self.carriers if kept.age <= 16 * self._limit]
+        for rank, buffer in enumerate(reversed(list(self.buffers))):
+            buffer.age += by
+            if buffer.age > 16 * self._limit or rank >= self._limit:
+                self.buffers.pop(buffer, None)
 
-    def load(self, cargo: list[tuple[int, _Array]], size: int) -> _Carrier | None:
-        """Copy the arrays into a carrier, or return None if descriptors or mappings run low."""
-        self.grow_older(8)
-        try:
-            carrier = self._take(size)
-            if carrier is not None:
-                carrier.fill(cargo)
-        except OSError:
-            return None
-        return carrier
+    def drop_unused(self, since: float) -> None:
+        for buffer in list(self.buffers):
+            if buffer.last_use < since:
+                self.buffers.pop(buffer, None)
 
-    def _take(self, size: int) -> _Carrier | None:
-        with self._lock:
-            fitting = (c for c in reversed(self.carriers) if size <= c.capacity <= 2 * size)
-            if carrier := next((c for c in fitting if not c.flags[c.IN_USE]), None):
-                self.carriers.remove(carrier)
-            else:
-                capacity = _aligned(size, 1 << (size.bit_length() - 4))  # Suits similar sizes too.
-                file = _anonymous_file(capacity)
-                if not _can_spare(file) or _Mapping.count > _MOST_MAPPINGS:
-                    return None
-                carrier = _Carrier(file, capacity)
-                _private(self)
-            carrier.flags[carrier.IN_USE], carrier.age = True, 0
-            self.carriers = [*self.carriers, carrier][-self._limit :]
-            return carrier
+    def load(self, arrays: list[tuple[int, _Array]], size: int) -> _File | None:
+        """Copy the arrays into a buffer, or return None if descriptors or mappings run low."""
+        with _Ignoring(OSError):
+            if buffer := self._reuse(size) or self._create(size):
+                buffer.flags[buffer.IN_USE] = True
+                buffer.fill(arrays)
+                buffer.age, buffer.last_use = 0, time.monotonic()
+                self.buffers[buffer] = True
+                self.grow_older(8)
+                _trimmer.watch(self)
+                return buffer.file
+        return None
+
+    def _reuse(self, size: int) -> _SendBuffer | None:
+        for buffer in reversed(list(self.buffers)):
+            fits = size <= buffer.capacity <= 2 * size and not buffer.flags[buffer.IN_USE]
+            if fits and self.buffers.pop(buffer, False) and not buffer.flags[buffer.IN_USE]:
+                return buffer  # The second look was for a thread that used it in between.
+        return None
+
+    def _create(self, size: int) -> _SendBuffer | None:
+        _private(self)
+        capacity = _aligned(size, 1 << (size.bit_length() - 4))  # Suits similar sizes too.
+        file = _anonymous_file(capacity)
+        return _SendBuffer(file, capacity) if _is_plentiful(file) else None
 
 
-class _Berth(_Flagged):
-    """The receiver's side of a carrier. It is mapped once, and holds no descriptor."""
+def _is_plentiful(file: _File) -> bool:
+    return _can_spare(file) and len(_Mapping.addresses) <= _MOST_MAPPINGS
+
+
+class _Trimmer(_OnDemandThread):
+    """Lets go of buffers that have not been used for a while."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._pools: set[weakref.ref[_BufferPool]] = set()
+
+    _after_fork = __init__
+    ring = _OnDemandThread._ring
+
+    def watch(self, pool: _BufferPool) -> None:
+        self._pools.add(weakref.ref(pool))
+        if self.ident is None:
+            with _Ignoring(RuntimeError):  # With no thread to be had, buffers stay until `close`.
+                _forks.call(self, "_after_fork").wake()
+
+    def _has_work(self) -> bool:
+        since = time.monotonic() - _SPARE_SECONDS
+        for ref in list(self._pools):
+            self._pools.discard(ref)  # First, so that a `watch` in between is not undone.
+            if pool := ref():
+                pool.drop_unused(since)
+                if pool.buffers:
+                    self._pools.add(ref)
+        return bool(self._pools)
+
+    def _serve(self) -> None:
+        while self._has_work():
+            self._sleep(_SPARE_SECONDS / 4)
+
+
+_trimmer = _Trimmer()
+
+
+class _MappedBuffer(_Flagged):
+    """The receiver's side of a buffer. It is mapped once, and holds no descriptor."""
 
     def __init__(self, file: _File, size: int) -> None:
         self.mapping = _Mapping(file, size)
         self.flags = self.mapping.head()
         # Never touched, so on Linux it shows the file as it is at the time of a fork.
-        self.private_twin: _Mapping | None = _Mapping(file, size, "private")
+        self.standby: _Mapping | None = _Mapping(file, size, "standby")
 
 
-class _Berths(dict[object, _Berth]):
-    """One receiver's mapped carriers that no array uses at present."""
+class _MappedBuffers(dict[object, _MappedBuffer]):
+    """One receiver's mapped buffers that no array uses at present, by their files' identity."""
 
-    def unload(self, file: _File) -> _Array:
-        """Return the bytes in a carrier, which the sender gets back when they are dropped."""
+    def receive(self, file: _File) -> _Array:
+        """Return the bytes in a buffer, which the sender gets back when they are dropped."""
         import numpy
 
         identity, size = _inode(file)
-        with _forks.lock, contextlib.suppress(OSError):
-            berth = self.pop(identity, None)
-            # A copy. Listing the items could start the collector, whose loans add to them.
-            for rank, (key, idle) in enumerate(reversed(self.copy().items())):
-                if idle.flags[idle.DROPPED] or rank >= 8:
-                    self.pop(key, None)
-            if berth is not None and berth.private_twin is not None:
-                return numpy.asarray(_Loan(berth, self, identity))
-            if _Mapping.can_replace() and _Mapping.count < _MOST_MAPPINGS:
-                return numpy.asarray(_Loan(_Berth(file, size), self, identity))
-        copy = numpy.empty(size, "u1")
-        for start in range(0, size, 1 << 20):
-            copy.data[start : start + (1 << 20)] = _pread(file.fileno(), 1 << 20, start)
-        _write_at(file, b"\0", _Flagged.IN_USE)
-        return copy
+        mapped = self.pop(identity, None)
+        # A copy. Listing the items could start the collector, whose finalizers add to them.
+        for rank, (key, idle) in enumerate(reversed(self.copy().items())):
+            if idle.flags[idle.DROPPED] or rank >= 8:
+                self.pop(key, None)
+        with _Ignoring(OSError):
+            if mapped is not None and mapped.standby:
+                return numpy.asarray(_ReceivedBuffer(mapped, self, identity))
+            if _Mapping.can_replace() and len(_Mapping.addresses) < _MOST_MAPPINGS:
+                return numpy.asarray(_ReceivedBuffer(_MappedBuffer(file, size), self, identity))
+        try:
+            return _read_whole(file, size)
+        finally:
+            _write_at(file, b"\0", _Flagged.IN_USE)
 
 
-class _Loan:
-    """The base of the arrays that arrived in one carrier."""
+def _read_whole(file: _File, size: int) -> _Array:
+    import numpy
 
-    def __init__(self, berth: _Berth, home: _Berths, identity: object) -> None:
-        self._berth, self._home, self._identity = berth, weakref.ref(home), identity
-        self.__array_interface__ = berth.mapping.__array_interface__
+    copy = numpy.empty(size, "u1")
+    for start in range(0, size, 1 << 20):
+        copy.data[start : start + (1 << 20)] = _pread(file.fileno(), 1 << 20, start)
+    return copy
+
+
+class _ReceivedBuffer:
+    """The base of the arrays that arrived in one buffer."""
+
+    _home: Any = None  # For an instance whose __init__ was interrupted.
+
+    def __init__(self, mapped: _MappedBuffer, home: _MappedBuffers, identity: object) -> None:
+        self._mapped, self._identity = mapped, identity
+        self._home = weakref.ref(home)
+        self.__array_interface__ = mapped.mapping.__array_interface__
         _forks.call(self, "_before_fork")
 
     def _before_fork(self) -> None:
-        """Keep a fork from sharing our writes. The flags turn private too, so the loan is final."""
-        if twin := self._berth.private_twin:
-            self._berth.private_twin = None
-            self._berth.mapping.replace(twin)
+        # After a fork, both processes would write to the same pages, so switch to a copy-on-write
+        # mapping first. The in-use flag is in those pages too: the sender never sees it cleared,
+        # and so never uses this buffer again.
+        if standby := self._mapped.standby:
+            self._mapped.standby = None
+            self._mapped.mapping.replace(standby)
 
     def __del__(self) -> None:
-        berth, home = self._berth, self._home()
-        if home is not None and berth.private_twin and not berth.flags[berth.DROPPED]:
-            home[self._identity] = berth
-        berth.flags[berth.IN_USE] = False
+        if self._home is not None:
+            mapped, home = self._mapped, self._home()
+            if home is not None and mapped.standby and not mapped.flags[mapped.DROPPED]:
+                home[self._identity] = mapped
+            mapped.flags[mapped.IN_USE] = False
 
 
-class _Parcel:
-    """The descriptors that come with one message. If it has a carrier, that is the last."""
+def _rebuild_buffered(index: int, offset: int, shape: Any, dtype: Any, order: Any) -> _Array:
+    import numpy
 
-    _cargo: _Array | None = None
+    memory = _loading.message.attachments.buffer(index)
+    array: _Array = numpy.ndarray(shape, dtype, memory, offset, order=order)
+    # Whoever keeps a small array is not to keep a large buffer with it.
+    return array.copy(order) if array.nbytes < min(memory.nbytes // 8, 1 << 20) else array
 
-    def __init__(self, berths: _Berths, reserve: _Reserve) -> None:
-        self._berths, self._reserve, self._batches = berths, reserve, _Batches()
+
+class _Snapshot(_File):
+    """A copy of an array's bytes that never changes. It lives as long as a message holds it."""
+
+    _latest: weakref.WeakValueDictionary[int, _Snapshot] = weakref.WeakValueDictionary()
+    _mapping: _Mapping
+
+    @classmethod
+    def of(cls, array: _Array) -> _Snapshot | None:
+        """Return the last one if it still matches, or a new one, or None if files run low."""
+        import numpy
+
+        data = numpy.asarray(_raw_bytes(array))
+        last = cls._latest.get(id(array))
+        is_as_large = last is not None and last._mapping.size == data.size
+        if last and is_as_large and _same_memory(last._mapping.address, _address(data), data.size):
+            return last
+        with _Ignoring(OSError):
+            snapshot = cls(_anonymous_file(data.size).detach)
+            if _is_plentiful(snapshot):
+                _write_at(snapshot, data.data, 0)
+                snapshot._mapping = _Mapping(snapshot, data.size)
+                cls._latest[id(array)] = snapshot
+                return snapshot
+        return None
+
+
+def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
+    import numpy
+
+    file = _attached(index)
+    size = _inode(file)[1]
+    if len(_Mapping.addresses) < _MOST_MAPPINGS:
+        memory = numpy.asarray(_Mapping(file, size, "private"))
+    else:
+        memory = _read_whole(file, size)
+    return numpy.ndarray(shape, dtype, memory, order=order)
+
+
+# ---- Memory-mapped files, tensors, and the standard library's shared things
+
+# The file of each mapping, for as long as a message holds it: the rows of one table share it.
+_mapped_files: weakref.WeakKeyDictionary[mmap.mmap, Any] = weakref.WeakKeyDictionary()
+
+
+def _reduce_file_view(pickler: _MessagePickler, array: _Array) -> Any:
+    """Reduce a view of a `numpy.memmap` to a reference. Return None if it has to be copied."""
+    import numpy
+
+    root: Any = array
+    while isinstance(root.base, numpy.ndarray):
+        root = root.base
+    mapping = root.base
+    # In mode "c", the sender may have made changes that the file does not have.
+    if type(mapping) is not mmap.mmap or not getattr(root, "filename", None) or root.mode == "c":
+        return None
+    start, writable = root.offset - root.offset % mmap.ALLOCATIONGRANULARITY, root.mode != "r"
+    index = None  # On Windows the name is enough, since a mapped file cannot be replaced.
+    if _PASSES_FILES:
+        file = _mapped_files[mapping]() if mapping in _mapped_files else None
+        if not (file := file or _reopen_mapped_file(root.filename, mapping, start, writable)):
+            return None
+        _mapped_files[mapping], index = weakref.ref(file), pickler.attach(file)
+    span = root.filename, start, len(mapping), writable
+    offset = _address(array) - _address(root) + root.offset - start
+    view = type(array), *_layout(array)[:2], offset, array.strides
+    return _rebuild_file_view, (index, span, view, array.flags.writeable or not writable)
+
+
+def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) -> _Array:
+    import numpy
+
+    (name, start, size, is_shared), (kind, shape, dtype, offset, strides) = span, view
+    source = name if index is None else _loading.message.attachments.files[index].fileno()
+    with open(source, "r+b" if is_shared else "rb", buffering=0, closefd=index is None) as file:
+        try:
+            root = numpy.memmap(file, "u1", "r+" if is_shared else "c", start, size)
+        except OSError as error:  # The kernel refuses copy-on-write beyond the machine's memory.
+            if error.errno != errno.ENOMEM:
+                raise
+            root, writable = numpy.memmap(file, "u1", "r", start, size), False
+    root.filename = name
+    array: _Array = numpy.ndarray.__new__(kind, shape, dtype, root, offset, strides)
+    if kind is numpy.memmap:
+        vars(array).update(vars(root))
+    array.flags.writeable = writable
+    return array
+
+
+def _reduce_typed_storage(pickler: _MessagePickler, storage: Any) -> Any:
+    return _rebuild_typed_storage, (storage._untyped_storage, storage.dtype)
+
+
+def _rebuild_typed_storage(untyped: Any, dtype: Any) -> Any:
+    # Without `_internal`, PyTorch warns that the class is deprecated, though its pickles need it.
+    return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+
+
+def _reduce_storage(pickler: _MessagePickler, storage: Any) -> Any:
+    """Reduce the memory of PyTorch's tensors. All else about them is left to its own pickling."""
+    import numpy
+
+    if storage.device.type != "cpu":
+        return _rebuild_device_storage, (storage.cpu(), storage.device)
+    if storage.nbytes() and storage.is_shared() and not storage.filename:
+        if sys.modules["torch"].multiprocessing.get_sharing_strategy() != "file_descriptor":
+            return _rebuild_import("torch.multiprocessing.reductions").reduce_storage(storage)
+        fd, size = storage._share_fd_cpu_()
+        return _rebuild_shared_storage, (type(storage), pickler.attach(_File(os.dup, fd)), size)
+    interface = dict(typestr="|u1", shape=(storage.nbytes(),), data=(storage.data_ptr(), False))
+    owner = types.SimpleNamespace(__array_interface__=interface, storage=storage)
+    memory = numpy.asarray(owner) if storage.nbytes() else numpy.empty(0, "u1")
+    return _rebuild_storage, (memory,)
+
+
+def _rebuild_storage(memory: _Array) -> Any:
+    storage = _rebuild_import("torch").from_numpy(memory).untyped_storage()
+    # A storage over an array cannot be resized, so where a copy costs little, make one.
+    return storage.clone() if memory.size < _SOCKET_BYTES and not is_shared(memory) else storage
+
+
+def _rebuild_device_storage(storage: Any, device: Any) -> Any:
+    return type(storage)(storage.nbytes(), device=device).copy_(storage)
+
+
+def _rebuild_shared_storage(kind: Any, index: int, size: int) -> Any:
+    file = _attached(index)
+    return kind._new_shared_fd_cpu(file.fileno(), size)  # It makes its own descriptor.
+
+
+def _reduce_pipe_end(pickler: _MessagePickler, conn: Any) -> Any:
+    index = _lend_file(conn.fileno(), pickler.attach)
+    return _rebuild_pipe_end, (type(conn), index, conn.readable, conn.writable)
+
+
+def _rebuild_pipe_end(kind: type, index: int, readable: bool, writable: bool) -> Any:
+    return kind(_attached(index).detach(), readable, writable)
+
+
+def _reduce_socket(pickler: _MessagePickler, sock: Any) -> Any:
+    index = _lend_file(sock.fileno(), pickler.attach)
+    return _rebuild_socket, (type(sock), index, sock.gettimeout())
+
+
+def _rebuild_socket(kind: type, index: int, timeout: float | None) -> Any:
+    sock = kind(fileno=_attached(index).detach())
+    sock.settimeout(timeout)
+    return sock
+
+
+def _reduce_manager_proxy(pickler: _MessagePickler, proxy: Any) -> Any:
+    """A proxy leaves its key out, since `multiprocessing`'s own children inherit it."""
+    func, (*args, options) = proxy.__reduce__()
+    pickler._sent.others.append(proxy)  # The manager frees its object with the last proxy.
+    own_key = bytes(sys.modules["multiprocessing"].current_process().authkey)
+    options = {**options, "authkey": bytes(proxy._authkey)}
+    return _rebuild_manager_proxy, (own_key, func, *args, options)
+
+
+def _rebuild_manager_proxy(key: bytes, func: Callable[..., _T], *args: Any) -> _T:
+    if _loading.message.mode == "task":  # Proxies that are stored in the manager will need it.
+        sys.modules["multiprocessing"].current_process().authkey = key
+    return func(*args)
+
+
+_MESSAGE_REDUCERS: dict[tuple[str, str], _Reducer] = {
+    ("multiprocessing.connection", "Connection"): _reduce_pipe_end,
+    ("socket", "socket"): _reduce_socket,
+    ("torch.storage", "TypedStorage"): _reduce_typed_storage,
+    ("torch.storage", "UntypedStorage"): _reduce_storage,
+}
+
+
+# ---- Packing a message
+
+# What loading a message takes, beyond pickle's own types.
+_NEEDS_NUMPY, _NEEDS_CODE = 1, 2
+
+
+class _Attachments:
+    """The descriptors that come with one message."""
+
+    def __init__(self, mapped: _MappedBuffers, reserve: _Reserve) -> None:
+        self._mapped, self._reserve, self._received = mapped, reserve, _ReceivedFiles()
         self.files: list[_File] = []
+        self._buffers: dict[int, _Array] = {}
 
     def receive(self, sock: _Socket, count: int) -> None:
-        while len(self._batches) * _FILES_PER_BATCH < count:
-            self._reserve.release()
-            sock.receive_files(self._batches)
+        self._reserve.release()
+        self._received.receive(sock, count)
 
-    @contextlib.contextmanager
-    def opened(self, count: int) -> Iterator[None]:
-        """Make `files` and `cargo` available, and then close whatever nobody took."""
-        try:
-            self.files = self._batches.take()
-            if len(self.files) < count:
-                raise _out_of_descriptors()
-            yield
-        finally:
-            self.files, self._cargo = [], None
-            self._reserve.refill()
+    def open(self, count: int) -> None:
+        self.files = self.files or self._received.take()
+        if len(self.files) < count:
+            raise _out_of_descriptors()
 
-    def cargo(self) -> _Array:
-        if self._cargo is None:
-            self._cargo = self._berths.unload(self.files[-1])
-        return self._cargo
+    def buffer(self, index: int) -> _Array:
+        if index not in self._buffers:
+            self._buffers[index] = self._mapped.receive(self.files[index])
+        return self._buffers[index]
+
+    def close(self) -> None:
+        """Close whatever nobody took."""
+        self.files, self._buffers, self._received = [], {}, _ReceivedFiles()
+        self._reserve.refill()
 
 
 def _attached(index: int) -> _File:
-    return _File(_loading.message.parcel.files[index].detach())
+    """Take a descriptor out of the message that is being loaded."""
+    files = _loading.message.attachments.files
+    file: _File = files[index]
+    files[index] = _File()
+    return file
 
 
-def _rebuild_cargo(offset: int, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
-    import numpy
+class _Parts(list["Any"]):
+    """A file that keeps what `pickle` writes: 64 KiB at a time, and large strings on their own."""
 
-    cargo = _loading.message.parcel.cargo()
-    array: _Array = numpy.ndarray(shape, dtype, cargo, offset, order=order)
-    # Whoever keeps a small array is not to keep a large carrier with it.
-    return array.copy(order) if array.nbytes < min(cargo.nbytes // 8, 1 << 20) else array
+    write = list.append
 
 
 class _MessagePickler(Pickler):
-    """Pickles for a live receiver: it sets descriptors and large arrays aside."""
+    """Pickles one object for a `_Packer`."""
 
     __init__ = pickle.Pickler.__init__  # Ours would double the cost of a small message.
     _for_child = True
-    carry = False
-    cargo_end = _array_bytes = 0
-    cargo: Any = ()
-    files: Any = ()
+    packer: _Packer
+    buffered: Any = None  # (offset, array) pairs for the buffer, which is attached at `index`.
+    index = buffer_end = array_bytes = 0
+
+    # The reducers that the parent has registered with `copyreg`, pickled, by their class's name.
+    lent_reducers: dict[str, list[bytes]] = {}
+    # Small arrays and numpy's numbers are most of a simulator's results, so they get a short cut.
+    _quick: dict[type, Callable[[Any, Any], Any]] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        quick = self._quick.get(type(obj))
+        if quick is not None and (reduction := quick(self, obj)) is not None:
+            return reduction
+        if self._reducers is None:
+            self._prepare()
+        return Pickler.reducer_override(self, obj)
+
+    def _reduce_small_array(self, array: _Array) -> Any:
+        dtype, size = array.dtype, array.nbytes
+        is_simple = dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous
+        if is_simple and array.base is None and 0 < size < _TINY_ARRAY:
+            self.array_bytes += size
+            return type(array), (array.shape, dtype.str, bytearray(array.data))
+        return None
+
+    def _reduce_number(self, number: Any) -> Any:
+        return type(number), (number.item(),)
+
+    def _reduce_numpy_type(self, kind: type) -> Any:
+        if kind is not type and kind in self._quick:
+            self.packer.flags |= _NEEDS_NUMPY
+            return NotImplemented
+        return None
+
+    @classmethod
+    def _learn_numpy(cls) -> None:
+        import numpy
+
+        numbers = numpy.bool_, numpy.int32, numpy.int64, numpy.float32, numpy.float64
+        quick: Any = dict.fromkeys(numbers, cls._reduce_number)
+        quick |= {numpy.ndarray: cls._reduce_small_array, type: cls._reduce_numpy_type}
+        cls._quick.update(quick)
+
+    def _prepare(self) -> None:
+        packer = self.packer
+        packer.flags |= _NEEDS_CODE
+        self._reducers, self._sent = _EXACT_REDUCERS.copy(), packer.inventory()
+        self._shells = dict(packer.head.shells) if packer.head else {}
+        self._home, self._known_globals = packer.home, packer.known_globals
+        self._known_classes = packer.known_classes
+        _own_name()
 
     def attach(self, file: _File) -> int:
-        self.files = self.files or []
-        self.files.append(file)
-        return len(self.files) - 1
+        self.packer.files.append(file)
+        return len(self.packer.files) - 1
 
     def _choose(self, kind: type) -> _Reducer | None:
         if issubclass(kind, _Attachable):
             return lambda pickler, obj: obj._reduce_in_message(pickler)
-        return super()._choose(kind)
+        if kind.__module__ == "numpy" and not self._quick:
+            self._learn_numpy()
+        for data in self.lent_reducers.pop(f"{kind.__module__}.{kind.__qualname__}", ()):
+            with _Ignoring(Exception):
+                copyreg.dispatch_table.setdefault(*loads(data))
+        managers = sys.modules.get("multiprocessing.managers")
+        if managers is not None and issubclass(kind, getattr(managers, "BaseProxy", ())):
+            return _reduce_manager_proxy
+        return _MESSAGE_REDUCERS.get((kind.__module__, kind.__name__)) or super()._choose(kind)
 
     def _sends_reference(self, array: _Array) -> bool:
         return is_shared(array)
 
     def _reduce_values(self, array: _Array) -> Any:
+        import numpy
+
+        if array.base is not None and array.size and (reference := _reduce_file_view(self, array)):
+            return reference
+        array = numpy.asarray(array)
         if segment := _segment_of(array):
             offset = _address(array) - segment.mapping.address
             place = (offset, array.strides) if array.size else (0, None)
             return _rebuild_view, (segment, *_layout(array)[:2], place, array.flags.writeable)
-        self._array_bytes += array.nbytes
-        if not self.carry or self._array_bytes < _SOCKET_BYTES or array.nbytes < _TINY_ARRAY:
-            return super()._reduce_values(array)
-        offset, self.cargo = self.cargo_end or _CARGO_START, self.cargo or []
-        self.cargo_end = offset + _aligned(array.nbytes)
-        self.cargo.append((offset, array))
-        return _rebuild_cargo, (offset, *_layout(array))
+        self.array_bytes += array.nbytes
+        _check_fits_memory(self.array_bytes)
+        is_large = self.array_bytes >= _SOCKET_BYTES and array.nbytes >= _TINY_ARRAY
+        if is_large and self.packer.buffers is not None:
+            return self._reduce_buffered(array)
+        wants_snapshot = self.packer.for_many and array.nbytes >= _SOCKET_BYTES and _PASSES_FILES
+        if wants_snapshot and (snapshot := _Snapshot.of(array)):
+            return _rebuild_snapshot, (self.attach(snapshot), *_layout(array))
+        return super()._reduce_values(array)
+
+    def _reduce_buffered(self, array: _Array) -> Any:
+        if self.buffered is None:  # The buffer is chosen at the end, when its size is known.
+            self.buffered, self.index, self.buffer_end = [], self.attach(_File()), _DATA_START
+        offset = self.buffer_end
+        self.buffer_end += _aligned(array.nbytes)
+        self.buffered.append((offset, array))
+        return _rebuild_buffered, (self.index, offset, *_layout(array))
+
+
+class _Packer:
+    """Makes the pickles of one message, and gathers the descriptors that go with them.
+
+    Large arrays go through `buffers`. A message for many receivers has none, and uses snapshots.
+    """
+
+    flags = buffered_bytes = 0
+    for_many = False
+    head: _Head | None = None
+    sent: _Inventory | None = None
+    # As in Pickler:
+    home: str | None = None
+    known_globals: Mapping[tuple[int, str], object] = {}
+    known_classes: Sequence[Mapping[int, type]] = ()
+
+    def __init__(self, buffers: _BufferPool | None = None) -> None:
+        self.buffers = buffers if _PASSES_FILES else None
+        self.files: list[_File] = []
+
+    def inventory(self) -> _Inventory:
+        self.sent = self.sent or _Inventory()
+        return self.sent
+
+    def pack(self, obj: object) -> list[bytes]:
+        """Return a pickle of `obj`, in parts. Nothing that happens to `obj` later changes it."""
+        count = len(self.files)
+        parts, pickler = self.pickle(obj)
+        if self.buffers is not None and pickler.buffered:
+            if (file := self.buffers.load(pickler.buffered, pickler.buffer_end)) is None:
+                self.buffers, self.files[count:] = None, []
+                return self.pack(obj)
+            self.files[pickler.index] = file
+            self.buffered_bytes += pickler.buffer_end
+        return parts
+
+    def pickle(self, obj: object) -> tuple[list[bytes], _MessagePickler]:
+        parts = _Parts()
+        pickler = _MessagePickler(parts, 5)
+        pickler.packer = self
+        if self.head is not None:
+            pickler.memo = self.head.memo
+        pickler.dump(obj)
+        # The parts between frames may be views of the object's own memory.
+        return parts if len(parts) == 1 else [_frozen(part) for part in parts], pickler
+
+    def continue_from(self, head: _Head) -> None:
+        self.head, self.files, self.flags = head, list(head.files), _NEEDS_CODE
+        self.inventory().classes.update(head.classes)
+
+
+def _frozen(part: Any) -> bytes:
+    return part if type(part) is bytes else bytes(pickle.PickleBuffer(part).raw())
+
+
+class _Head:
+    """A pickle that many messages start with and continue, so they can refer to its objects."""
+
+    def __init__(self, packer: _Packer, obj: object) -> None:
+        packer.buffers, packer.for_many = None, True
+        self.parts, pickler = packer.pickle(obj)
+        self.parts[-1] = self.parts[-1][:-1] + b"0"  # Pickle's POP, in place of its STOP.
+        self.memo, self.shells = pickler.memo, pickler._shells or {}
+        self.files, self.classes = packer.files, packer.inventory().classes
+
+    def share_with(self, other: Iterable[bytes]) -> None:
+        """Use `other`'s parts in place of ours where they are equal, so that ours are freed."""
+        for index, part in enumerate(itertools.islice(other, len(self.parts))):
+            if part == self.parts[index]:
+                self.parts[index] = part
 
 
 # ==== Connection ==================================================================================
 #
-# A frame is a header, a payload, and then one byte for each batch of descriptors.
+# A frame is a header, a payload, and then one byte for each batch of descriptors. A `_Message` is
+# one on its way out, and a `_Frame` one on its way in. A `_Wire` moves them over a socket, and
+# `Connection` is its public face.
 #
-# KeyboardInterrupt can come between a call and the storing of its result. So the bytes and counts
-# of socket calls are stored by C code, as in `counts.extend(map(send, ...))`, and any thread can
-# take up a half-moved frame from what was stored.
+# C code appends each socket call's running total to a list, so an interrupt loses nothing, and any
+# thread can take up a half-moved frame. The socket is passed in a list as well: emptying that list
+# turns the calls of whoever holds it into no-ops, even if they are about to be made.
 
-_HEADER = struct.Struct("<BIqQ")  # Kind, number of descriptors, request number, payload's end.
-_SMALLEST_FRAME = 192  # Shorter ones are padded: one read then gets them, with no reading ahead.
-_BLANK_FRAME = bytes(_SMALLEST_FRAME)
+_HEADER = struct.Struct("<BBIqQ")  # Kind, flags, number of descriptors, request number, end.
+_DATA = 0  # The kind of a user's message.
+# Shorter frames are padded, so that one read gets them with no reading ahead. Users' frames have
+# less padding than others, since they may pile up in the socket.
+_SMALLEST_DATA, _SMALLEST_OTHER = 192, 512
 _SCALARS = _ATOMS - {str, bytes}
-_DATA, _CALL, _KEEP, _METHOD, _VALUE, _ERROR, _UPCALL, _EXIT = range(8)
 
 
-class _Outgoing:
+class _Message:
     """A frame to send. It can be sent more than once."""
 
-    __slots__ = ("files", "parts", "size")
+    __slots__ = ("_ends", "files", "flags", "number", "parts", "size")
 
-    def __init__(self, parts: Sequence[Any], size: int, files: Sequence[_File] = ()) -> None:
-        self.parts, self.files = parts, files
-        self.size = size
-        if files:
-            self.size += _aligned(len(files), _FILES_PER_BATCH) // _FILES_PER_BATCH
+    def __init__(
+        self, kind: int, number: int, parts: list[Any], files: Sequence[_File] = (), flags: int = 0
+    ) -> None:
+        end = _HEADER.size + sum(map(len, parts))
+        self.parts = [_HEADER.pack(kind, flags, len(files), number, end), *parts]
+        self.size = max(end, _SMALLEST_DATA if kind == _DATA else _SMALLEST_OTHER)
+        self.files, self.flags, self.number = files, flags, number
+        if end > 1 << 16:
+            self._ends = list(itertools.accumulate(map(len, self.parts)))
 
-    def write(self, sock: _Socket, counts: list[int]) -> bool:
-        """Send what the socket takes, noting it in `counts`. Return whether all is out."""
-        end = 0
+    def write(self, socks: Sequence[_Socket], sent: list[int]) -> bool:
+        """Send what the socket takes, going on from `sent[-1]`. Return whether all is out."""
         try:
-            if not counts:  # Most frames are out after this.
-                counts.extend(map(sock.send, self.parts[:1], (_SEND_FLAGS,)))
-                if counts[0] == self.size:
-                    return True
-            for part in self.parts:
-                start, end = end, end + len(part)
-                while (done := sum(counts)) < end:
-                    counts[:], rest = [done], memoryview(part)[done - start :]
-                    counts.extend(map(sock.send, (rest,), (_SEND_FLAGS,)))
-            while self.files and (done := (sum(counts) - end) * _FILES_PER_BATCH) < len(self.files):
-                sock.send_files(self.files[done : done + _FILES_PER_BATCH], counts)
-        except BlockingIOError:
+            while socks and (done := sent[-1]) < self.size:
+                counts = map(_Socket.send, socks, (self._rest(done),), (_SEND_FLAGS,))
+                sent.extend(map(done.__add__, counts))
+            while socks and (done := (sent[-1] - self.size) * _FILES_PER_BATCH) < len(self.files):
+                _send_files(socks, self.files[done : done + _FILES_PER_BATCH], sent)
+        except BlockingIOError as error:
+            if _is_interrupt(error):
+                raise
+            return False
+        return bool(socks)
+
+    def _rest(self, done: int) -> ReadableBuffer:
+        if self.size <= 1 << 16:
+            return b"".join(self.parts).ljust(self.size)[done:]
+        index = bisect.bisect(self._ends, done)
+        return memoryview(self.parts[index])[done - self._ends[index] :][:_LARGEST_TRANSFER]
+
+    def is_half_sent(self, sent: list[int]) -> bool:
+        return 0 < sent[-1] < self.size + -(-len(self.files) // _FILES_PER_BATCH)
+
+
+def _encode(obj: object, packer: _Packer, kind: int = _DATA, number: int = 0) -> _Message:
+    """Copy `obj` into a message."""
+    parts = [pickle.dumps(obj, 5)] if type(obj) in _SCALARS else packer.pack(obj)
+    if packer.head is not None:
+        parts = packer.head.parts + parts
+    if packer.buffered_bytes:
+        # Padding fills the socket, so that a fast sender cannot put all memory in flight.
+        parts.append(bytes(min(packer.buffered_bytes >> 12, 48 << 10)))
+    elif packer.buffers is not None and packer.buffers.buffers:
+        packer.buffers.grow_older(1)
+    return _Message(kind, number, parts, packer.files, packer.flags)
+
+
+class _Frame(_Load):
+    """A frame as far as it has arrived. Its header is readable without unpickling."""
+
+    kind = flags = file_count = end = 0
+    attachments: _Attachments | None = None
+    _whole: bytearray | None = None  # For a frame that is longer than the smallest.
+
+    def __init__(self, smallest: int) -> None:
+        self._start, self.received = bytearray(smallest), [0]
+
+    def fill(self, socks: Sequence[_Socket]) -> bool:
+        """Read what has come of the header and the payload, and tell whether they are whole."""
+        try:
+            if not self.end:
+                self._fill(socks, self._start, len(self._start))
+                header = _HEADER.unpack_from(self._start)
+                self.kind, self.flags, self.file_count, self.number, self.end = header
+            if self.received[-1] < self.end:
+                whole = self._whole or vars(self).setdefault("_whole", self._make_room())
+                self._fill(socks, whole, self.end)
+        except BlockingIOError as error:
+            if _is_interrupt(error):
+                raise
             return False
         return True
 
+    def _make_room(self) -> bytearray:
+        try:
+            whole = bytearray(self.end)
+        except MemoryError:  # The frame passes through a small buffer, and then fails to load.
+            return bytearray(min(self.end - 1, 1 << 18))
+        whole[: len(self._start)] = self._start
+        return whole
 
-def _encode(
-    obj: object, spares: _Spares | None, kind: int = _DATA, number: int = 0, home: str | None = None
-) -> _Outgoing:
-    """Copy `obj` into a frame. Without `spares`, large arrays go through the socket."""
-    if type(obj) in _SCALARS and not (spares and spares.carriers):  # The commonest replies.
-        data = pickle.dumps(obj, 5)
-        data = _HEADER.pack(kind, 0, number, _HEADER.size + len(data)) + data
-        return _Outgoing((data := data.ljust(_SMALLEST_FRAME),), len(data))
-    stream = io.BytesIO(_BLANK_FRAME)
-    stream.seek(_HEADER.size)
-    pickler = _MessagePickler(stream, 5)
-    pickler.carry, pickler._home = spares is not None and _PASSES_FILES, home
-    pickler.dump(obj)
-    if spares is not None and pickler.cargo_end:
-        if (carrier := spares.load(pickler.cargo, pickler.cargo_end)) is None:
-            return _encode(obj, None, kind, number, home)
-        pickler.attach(carrier.file)
-        # Padding fills the socket, so that a fast sender cannot put all memory in flight.
-        stream.write(bytes(min(pickler.cargo_end >> 12, 48 << 10)))
-    elif spares is not None and spares.carriers:
-        spares.grow_older(1)
-    header = _HEADER.pack(kind, len(pickler.files), number, stream.tell())
-    stream.seek(0)
-    stream.write(header)
-    data = stream.getvalue()
-    return _Outgoing((data,), len(data), pickler.files)
-
-
-class _Incoming(io.BytesIO):
-    """A frame as far as it has arrived. Its header is readable without unpickling."""
-
-    kind = file_count = number = end = 0
-    mode = "plain"
-    texts: tuple[str, ...] = ()  # What describes an error.
-    parcel: _Parcel | None = None
-
-    def fill(self, sock: _Socket, size: int) -> None:
-        while (have := self.tell()) < size:
-            self.writelines(map(sock.recv, (min(size - have, 1 << 18),)))
-            if self.tell() == have:
+    def _fill(self, socks: Sequence[_Socket], buffer: bytearray, end: int) -> None:
+        while (done := self.received[-1]) < end:
+            room: Any = buffer
+            if done:
+                room = memoryview(buffer)[done if len(buffer) == end else 0 :]
+                room = room[: min(end - done, _LARGEST_TRANSFER)]
+            self.received.extend(map(done.__add__, map(_Socket.recv_into, socks, (room,))))
+            if self.received[-1] == done:
                 raise ConnectionResetError
 
     def payload(self) -> memoryview:
-        return memoryview(self.getvalue())[_HEADER.size : self.end]
+        data = self._whole or self._start
+        if len(data) < self.end:
+            raise MemoryError(f"a message of {self.end:,} bytes does not fit in memory")
+        return memoryview(data)[_HEADER.size : self.end]
 
-    def decode(self, mode: Literal["plain", "task", "home"] = "plain") -> Any:
-        outer, self.mode = _loading.message, mode
+    def load(self, data: ReadableBuffer, mode: _Mode = "plain") -> Any:
+        """Unpickle the payload, or a pickle inside it that its sender's packer has made."""
+        if not self.flags & _NEEDS_CODE:
+            return pickle.loads(data)
+        outer, self.mode, self.modules_before = _loading.message, mode, len(sys.modules)
         try:
             _loading.message = self
-            if self.parcel is None:
-                return pickle.loads(self.payload())
-            with self.parcel.opened(self.file_count):
-                return pickle.loads(self.payload())
+            if self.attachments is not None:
+                self.attachments.open(self.file_count)
+            return pickle.loads(data)
+        except TypeError as error:
+            if not self.unfinished or _is_interrupt(error):
+                raise
+            raise _cannot_rebuild(self.unfinished[-1].__qualname__, error) from error
         finally:
             _loading.message = outer
+
+    def decode(self, mode: _Mode = "plain") -> Any:
+        """Return the payload's object. If the frame has descriptors, this works only once."""
+        try:
+            return self.load(self.payload(), mode)
+        finally:
+            if self.attachments is not None:
+                self.attachments.close()
+
+    def close(self) -> None:
+        """Let go of all but the header."""
+        self._whole = None
+        if self.attachments is not None:
+            self.attachments.close()
+
+
+class _Wire(_Attachable):
+    """Frames over one socket. Any thread may send, and one at a time may read."""
+
+    find_cause: Callable[[], BaseException | None] | None = None  # Tells why the peer is gone.
+
+    def __init__(self, sock: _Socket, smallest: int = _SMALLEST_OTHER) -> None:
+        self.sock, self._smallest = sock, smallest
+        self.incoming = _Frame(smallest)
+        self.buffers, self._mapped, self._reserve = _BufferPool(), _MappedBuffers(), _Reserve.get()
+        self._after_fork()
+        _forks.call(self, "_after_fork")
+
+    def _after_fork(self) -> None:
+        self._send_lock = _Lock()
+        self.waiting: set[int] = set()
+        self._mapped.clear()
+
+    @property
+    def closed(self) -> bool:
+        return self.sock.fileno() < 0
+
+    def has_begun(self) -> bool:
+        """Tell whether some of the next frame has been read."""
+        return self.incoming.received[-1] > 0
+
+    def read(self) -> _Frame | None:
+        """Read what has come of one frame. Once it is whole, return it; it stays until `take`."""
+        frame = self.incoming
+        if not frame.fill((self.sock,)):
+            return None
+        if not frame.file_count:
+            return frame
+        frame.attachments = frame.attachments or _Attachments(self._mapped, self._reserve)
+        with _Ignoring(BlockingIOError):
+            frame.attachments.receive(self.sock, frame.file_count)
+            return frame
+        return None
+
+    def take(self) -> _Frame:
+        frame, self.incoming = self.incoming, _Frame(self._smallest)
+        return frame
+
+    def await_frame(self, deadline: float = _NEVER) -> _Frame:
+        """Block until a frame is whole, and return it. It stays until `take`."""
+        try:
+            while not (frame := self.read()):
+                if not self._wait(deadline):
+                    raise TimeoutError("no whole message arrived in time")
+        except OSError as error:
+            self._explain(error)
+            raise
+        return frame
+
+    def poll(self, deadline: float) -> bool:
+        return self.has_begun() or self._wait(deadline)
+
+    def send(self, message: _Message) -> None:
+        """Block until the message is out. An interrupt half-way closes the wire."""
+        sent = [0]
+        if self._send_lock._is_owned():
+            raise RuntimeError("a signal handler or finalizer cannot send in the middle of a send")
+        with self._send_lock:
+            try:
+                self._send_all(message, sent)
+            except BaseException as error:
+                self._explain(error)
+                if message.is_half_sent(sent):  # The peer must not wait for the rest.
+                    self.sock.hang_up()
+                    self.close()
+                raise
+
+    def _send_all(self, message: _Message, sent: list[int]) -> None:
+        while not message.write((self.sock,), sent):
+            self._wait(_NEVER, write=True)
+
+    def _wait(self, deadline: float, *, write: bool = False) -> bool:
+        me = threading.get_ident()
+        try:
+            self.waiting.add(me)
+            return self.sock.wait(deadline, write=write)
+        finally:
+            self.waiting.discard(me)
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise OSError(errno.EBADF, "this connection is closed") from None
+
+    def _explain(self, error: BaseException) -> None:
+        """Raise a clearer error if one end or the other is closed."""
+        if isinstance(error, OSError) and not _is_interrupt(error):
+            self.check_open()
+            if isinstance(error, ConnectionError):
+                cause = self.find_cause() if self.find_cause else None
+                raise ProcConnectionDied("the other end of the connection is gone") from cause
+
+    def close(self) -> None:
+        if self.waiting:  # Closing alone would leave those threads asleep.
+            self.sock.hang_up()
+        self.sock.close()
+        self.buffers.close()
+        self.incoming = _Frame(self._smallest)
+        self._mapped, self._reserve = _MappedBuffers(), _Reserve()
+
+    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+        if self.closed or self.has_begun():
+            raise ValueError("this connection is closed, or half-way through a message")
+        return _rebuild_wire, (_lend_socket(self.sock, pickler.attach), self._smallest)
+
+
+def _rebuild_wire(ticket: Any, smallest: int) -> _Wire:
+    return _Wire(_claim_socket(ticket, _attached), smallest)
 
 
 class Connection(_Attachable):
@@ -2806,65 +4015,72 @@ class Connection(_Attachable):
     is raised. A message that fails to pickle or unpickle leaves the connection usable.
     """
 
-    def __init__(self, sock: _Socket) -> None:
-        self._socket, self._incoming = sock, _Incoming()
-        self._spares, self._berths, self._reserve = _Spares(), _Berths(), _Reserve.get()
-        self._after_fork()
-        _forks.call(self, "_after_fork")
-
-    def _after_fork(self) -> None:
-        self._send_lock = _Lock()
-        self._waiting: set[int] = set()
-        self._berths.clear()
+    def __init__(self, wire: _Wire, readable: bool = True, writable: bool = True) -> None:
+        self._wire, self._readable, self._writable = wire, readable, writable
 
     def send(self, obj: object) -> None:
         """Send a copy of `obj`. Blocks while the socket is full; an interrupted send closes it."""
-        self._write(_encode(obj, self._spares))
+        wire = self._for_writing()
+        wire.send(_encode(obj, _Packer(wire.buffers)))
 
-    def send_bytes(self, buffer: ReadableBuffer) -> None:
-        """Send the bytes of any contiguous buffer as one message."""
-        array: Any = buffer
-        is_array = hasattr(array, "__array_interface__") and array.flags.forc
-        data = _raw_bytes(array) if is_array else pickle.PickleBuffer(buffer).raw()
-        header = _HEADER.pack(_DATA, 0, 0, _HEADER.size + len(data))
-        parts = [(header + data).ljust(_SMALLEST_FRAME)] if len(data) < 1 << 16 else [header, data]
-        self._write(_Outgoing(parts, sum(map(len, parts))))
+    def send_bytes(self, buffer: ReadableBuffer, offset: int = 0, size: int | None = None) -> None:
+        """Send a contiguous buffer's bytes as one message: from `offset` on, and `size` or all."""
+        wire, data = self._for_writing(), _bytes_from(buffer, offset)
+        if size is not None and not 0 <= size <= len(data):
+            raise ValueError(f"size must be from 0 to {len(data)}, not {size}")
+        wire.send(_Message(_DATA, 0, [data[:size]]))
 
     def recv(self, timeout: float | None = None) -> Any:
         """Return the next object. After `timeout` seconds, raise TimeoutError and lose nothing."""
-        self._await_frame(_deadline(timeout))
-        return self._take().decode()
+        self._for_reading().await_frame(_deadline(timeout))
+        return self._wire.take().decode()
 
     def recv_bytes(self, timeout: float | None = None) -> bytes:
         """Return the next message's bytes, with the timeout of `recv`."""
-        self._await_frame(_deadline(timeout))
-        if self._incoming.file_count:
-            raise ValueError("the next message holds more than bytes; read it with recv()")
-        return bytes(self._take().payload())
+        return bytes(self._next_payload(timeout))
+
+    def recv_bytes_into(self, buffer: WriteableBuffer, offset: int = 0) -> int:
+        """Copy the next message's bytes into `buffer` at `offset`, and return their number.
+
+        If they do not fit, raise `multiprocessing.BufferTooShort`, with the bytes as its argument.
+        """
+        room = _bytes_from(buffer, offset)
+        if room.readonly:
+            raise TypeError("the buffer is read-only")
+        data = self._next_payload(None)
+        if len(data) > len(room):
+            raise _rebuild_import("multiprocessing").BufferTooShort(bytes(data))
+        room[: len(data)] = data
+        return len(data)
 
     def poll(self, timeout: float | None = 0.0) -> bool:
         """Wait up to `timeout` seconds; tell whether a message has begun or the peer is gone."""
-        self.fileno()
-        return bool(self._incoming.tell()) or self._wait(_deadline(timeout))
+        self._wire.check_open()
+        return self._for_reading().poll(_deadline(timeout))
 
     def fileno(self) -> int:
         """Return the socket's descriptor. Raises OSError after `close()`, as all methods do."""
-        if self.closed:
-            raise OSError(errno.EBADF, "this connection is closed") from None
-        return self._socket.fileno()
+        self._wire.check_open()
+        return self._wire.sock.fileno()
 
     @property
     def closed(self) -> bool:
         """Whether `close()` has been called."""
-        return self._socket.fileno() < 0
+        return self._wire.closed
+
+    @property
+    def readable(self) -> bool:
+        """Whether this end may receive."""
+        return self._readable
+
+    @property
+    def writable(self) -> bool:
+        """Whether this end may send."""
+        return self._writable
 
     def close(self) -> None:
         """Close this end and release its spare memory. Arrays that it delivered stay valid."""
-        if self._waiting:  # Closing alone would leave those threads asleep.
-            self._socket.hang_up()
-        self._socket.close()
-        self._spares.close()
-        self._incoming, self._berths, self._reserve = _Incoming(), _Berths(), _Reserve()
+        self._wire.close()
 
     def __enter__(self) -> Self:
         return self
@@ -2875,105 +4091,111 @@ class Connection(_Attachable):
     def __repr__(self) -> str:
         return f"<Connection {'closed' if self.closed else f'fd={self.fileno()}'}>"
 
-    def _wait(self, deadline: float, *, write: bool = False) -> bool:
-        me = threading.get_ident()
-        try:
-            self._waiting.add(me)
-            return self._socket.wait(deadline, write=write)
-        finally:
-            self._waiting.discard(me)
+    def _for_reading(self) -> _Wire:
+        if not self._readable:
+            raise OSError("this connection is write-only")
+        return self._wire
 
-    def _write(self, frame: _Outgoing) -> None:
-        counts: list[int] = []
-        if self._send_lock._is_owned():
-            raise RuntimeError("a signal handler or finalizer cannot send in the middle of a send")
-        with self._send_lock:
-            try:
-                while not frame.write(self._socket, counts):
-                    self._wait(_NEVER, write=True)
-            except BaseException as error:
-                self._explain(error)
-                if 0 < sum(counts) < frame.size:  # The peer must not wait for the rest.
-                    self._socket.hang_up()
-                    self.close()
-                raise
+    def _for_writing(self) -> _Wire:
+        if not self._writable:
+            raise OSError("this connection is read-only")
+        return self._wire
 
-    def _read(self) -> _Incoming | None:
-        """Read what has come of one frame. Once it is whole, return it; it stays until `_take`."""
-        frame = self._incoming
-        try:
-            if not frame.end:
-                frame.fill(self._socket, _SMALLEST_FRAME)
-                header = _HEADER.unpack_from(frame.getvalue())
-                frame.kind, frame.file_count, frame.number, frame.end = header
-            if frame.end > _SMALLEST_FRAME:
-                frame.fill(self._socket, frame.end)
-            if frame.file_count:
-                frame.parcel = frame.parcel or _Parcel(self._berths, self._reserve)
-                frame.parcel.receive(self._socket, frame.file_count)
-        except BlockingIOError:
-            return None
-        return frame
-
-    def _await_frame(self, deadline: float = _NEVER) -> None:
-        try:
-            while not self._read():
-                if not self._wait(deadline):
-                    raise TimeoutError("no whole message arrived in time")
-        except OSError as error:
-            self._explain(error)
-            raise
-
-    def _take(self) -> _Incoming:
-        frame, self._incoming = self._incoming, _Incoming()
-        return frame
-
-    def _explain(self, error: BaseException) -> None:
-        """Raise a clearer error if one end or the other is closed."""
-        if isinstance(error, OSError):
-            self.fileno()
-        if isinstance(error, ConnectionError):
-            raise ProcConnectionDied("the other end of the connection is gone") from self._cause()
-
-    def _cause(self) -> BaseException | None:
-        return None
+    def _next_payload(self, timeout: float | None) -> memoryview:
+        if self._for_reading().await_frame(_deadline(timeout)).file_count:
+            raise ValueError("the next message holds more than bytes; read it with recv()")
+        return self._wire.take().payload()
 
     def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
-        if self.closed or self._incoming.tell():
-            raise ValueError("this connection is closed, or half-way through a message")
-        return _rebuild_connection, (_lend_socket(self._socket, pickler.attach),)
+        return Connection, (self._wire, self._readable, self._writable)
 
 
-def _rebuild_connection(ticket: Any) -> Connection:
-    return Connection(_claim_socket(ticket, _attached))
+def _bytes_from(buffer: Any, offset: int) -> memoryview:
+    is_array = hasattr(buffer, "__array_interface__") and buffer.flags.forc
+    data = _raw_bytes(buffer) if is_array else pickle.PickleBuffer(buffer).raw()
+    if not 0 <= offset <= len(data):
+        raise ValueError(f"offset must be from 0 to {len(data)}, not {offset}")
+    return data[offset:]
 
 
-def Pipe() -> tuple[Connection, Connection]:
-    """Return the two ends of a new two-way connection."""
-    first, second = _socket_pair()
-    return Connection(first), Connection(second)
+def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
+    """Return the two ends of a new connection. Without `duplex`, only the second may send."""
+    first, second = (_Wire(sock, _SMALLEST_DATA) for sock in _socket_pair())
+    return Connection(first, writable=bool(duplex)), Connection(second, readable=bool(duplex))
 
 
 # ==== Locks =======================================================================================
+#
+# Threads wait in a `_Line`, in order of arrival. For a shared lock, a thread whose turn has come
+# then waits in a second line, between processes, which is made of byte locks in a file.
+#
+# An interrupt must never leave a lock held. Taking one is Python code that undoes itself on an
+# exception. Releasing one has no such second chance, so it is a list of C functions that is put
+# together while the lock is taken, and that `__exit__` runs without entering Python.
 
 
-class _Line(dict[int, list[int]]):
-    """The threads that hold or await one lock, in order of arrival, with their [reads, writes].
+class _Holder(io.IOBase):
+    """One thread's hold on one side of a lock. `close()` undoes the thread's last `acquire`.
+
+    The base class is there for its `__exit__`: a C function that ignores its arguments and calls
+    `close`.
+    """
+
+    closed = True  # Or else the base would call `close` when the holder is dropped.
+
+    def __init__(self, line: _Line, write: bool) -> None:
+        self.is_writer, self.number, self.waiters = write, next(line.numbers), _Waiters()
+        # The steps that undo each `acquire` so far, above those for a release too many.
+        self.undo: list[Sequence[Callable[[], object]]] = [[self._refuse]]
+        vars(self)["close"] = _uninterrupted(map(list.pop, itertools.repeat(self.undo)))
+        self.exit = self.__exit__
+        self.leave = (
+            functools.partial(line.pop, self, None),
+            functools.partial(line.inner_readers.pop, self, None),
+            _uninterrupted(itertools.repeat(self.waiters)),
+        )
+
+    def _refuse(self) -> NoReturn:
+        self.undo.append([self._refuse])
+        side = "write" if self.is_writer else "read"
+        raise RuntimeError(f"this thread does not hold the {side} lock")
+
+
+class _Line(dict[_Holder, None]):
+    """Those who hold or await one lock, in order of arrival.
 
     A writer goes when it is first, and a reader when no writer is ahead of it, so nobody starves.
-    Joining and leaving are single dict operations, which no interrupt can split.
     """
 
     def __init__(self) -> None:
-        self.waiters = _Waiters()
+        self.numbers = itertools.count(1)
+        self.holders: dict[int, tuple[_Holder, _Holder]] = {}  # Each thread's reader and writer.
+        self.inner_readers: dict[_Holder, None] = {}  # They began inside their own write lock.
 
-    def admits(self, thread: int, write: bool) -> bool:
-        for other, holds in self.copy().items():
-            if other == thread:
-                break
-            if write or holds[True]:
+    def add_thread(self) -> tuple[_Holder, _Holder]:
+        pair = _Holder(self, write=False), _Holder(self, write=True)
+        return self.holders.setdefault(_thread.get_ident(), pair)
+
+    def await_turn(self, holder: _Holder, deadline: float) -> bool:
+        """Wait for the nearest rival each time, so that a release wakes only whom it may admit."""
+        while rival := self._nearest_rival(holder):
+            if not rival.waiters.wait(lambda: self._nearest_rival(holder) is not rival, deadline):
                 return False
         return True
+
+    def _nearest_rival(self, holder: _Holder) -> _Holder | None:
+        line = list(self)
+        for other in reversed(line[: line.index(holder)]):
+            if holder.is_writer or other.is_writer:
+                return other
+        return next(iter(self.inner_readers.copy()), None) if holder.is_writer else None
+
+
+class _ExitProperty(property):
+    """Gives `with` a C function. ExitStack takes `__exit__` from the class, and calls this."""
+
+    def __call__(self, side: _Side, *_: object) -> None:
+        side.release()
 
 
 class _Side:
@@ -2988,52 +4210,49 @@ class _Side:
         """Take the lock, or return False if that would block, or takes over `timeout` seconds."""
         if timeout != -1 and not (blocking and timeout >= 0):
             raise ValueError("timeout must be -1, or else not negative and with blocking=True")
-        line, write, me = self._line, self._write, threading.get_ident()
-        if me in line:
-            if write and not line[me][True]:
-                raise RuntimeError("cannot take the write lock inside the read lock: it would hang")
-            line[me][write] += 1
-            return True
-        taken = False
+        line = self._line
+        reader, writer = line.holders.get(_thread.get_ident()) or line.add_thread()
+        holder, other = (writer, reader) if self._write else (reader, writer)
+        depth = len(holder.undo)
         try:
-            line[me] = [0, 1] if write else [1, 0]
-            if len(line) == 1 and type(self) is _Side:
-                taken = True
+            if depth > 1:
+                holder.undo.append(())
+            elif len(other.undo) > 1:
+                self._enter_inside(line, holder)
             else:
-                patience = _NEVER if timeout == -1 else timeout
-                taken = self._await(me, _deadline(patience if blocking else 0))
-        finally:
-            if not taken:
-                self._give_up(me, 0)
-        return taken
+                holder.undo.append(holder.leave)
+                line[holder] = None
+                if len(line) > 1 or line.inner_readers or type(self) is not _Side:
+                    patience = _NEVER if timeout == -1 else timeout
+                    if not self._await(line, holder, _deadline(patience if blocking else 0)):
+                        holder.close()
+                        return False
+        except BaseException:
+            if len(holder.undo) > depth:
+                holder.close()
+            raise
+        return True
+
+    def _exit_function(self) -> Any:
+        line = self._line
+        return (line.holders.get(_thread.get_ident()) or line.add_thread())[self._write].exit
 
     def release(self) -> None:
         """Undo one `acquire`. Raises RuntimeError if this thread does not hold the lock."""
-        self.__exit__(None, None, None)
+        self._exit_function()()
 
     __enter__ = acquire
+    __exit__: Any = _ExitProperty(_exit_function)
 
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        me, write = threading.get_ident(), self._write
-        holds = self._line.get(me)
-        if holds is None or not holds[write]:
-            raise RuntimeError(f"this thread does not hold the {'write' if write else 'read'} lock")
-        holds[write] -= 1
-        if not holds[True] and (write or not holds[False]):
-            self._give_up(me, holds[False])
+    def _enter_inside(self, line: _Line, holder: _Holder) -> None:
+        """Enter while this thread holds the other side."""
+        if holder.is_writer:
+            raise RuntimeError("cannot take the write lock inside the read lock: it would hang")
+        holder.undo.append(holder.leave)
+        line.inner_readers[holder] = None
 
-    def _await(self, me: int, deadline: float) -> bool:
-        line = self._line
-        return len(line) == 1 or line.waiters.wait(lambda: line.admits(me, self._write), deadline)
-
-    def _give_up(self, me: int, reads_left: int) -> None:
-        line = self._line
-        try:
-            if not reads_left:
-                line.pop(me, None)
-        finally:
-            if line:
-                line.waiters.ring()
+    def _await(self, line: _Line, holder: _Holder, deadline: float) -> bool:
+        return line.await_turn(holder, deadline)
 
     def __reduce__(self) -> Any:
         raise pickle.PicklingError("a ReadWriteLock is for threads; use a SharedReadWriteLock")
@@ -3043,38 +4262,91 @@ class _Side:
 
 
 class _SharedSide(_Side):
-    """A thread whose turn has come in this process goes on to take a lock of a segment's."""
+    """A side of one of a segment's locks. Each of these has a region of the segment's file.
 
-    __slots__ = ("_index", "_segment")
+    To get in line, we lock the byte of a ticket that is drawn from the clock, and then wait for
+    the bytes before it. A writer takes them all, and keeps them. A reader only waits until the
+    tickets are free of writers, and then moves to a byte of its own below all tickets, since the
+    threads of a process would release each other's ranges. Byte 0 is for reading inside writing.
+    """
+
+    __slots__ = ("_segment", "_start")
+    _REGION, _FIRST_TICKET = 1 << 43, 1 << 32  # That is 18 years of tickets.
     # By the segment's locks, which a fork makes anew: it starts with none held.
-    _lines: weakref.WeakKeyDictionary[_FileLocks, dict[int, _Line]] = weakref.WeakKeyDictionary()
-    _held: set[tuple[_Segment, int, int]] = set()  # Dropping a held lock must not release it.
+    _lines: weakref.WeakKeyDictionary[_ByteLocks, _SharedLines] = weakref.WeakKeyDictionary()
 
     def __init__(self, segment: _Segment, index: int, write: bool) -> None:
-        self._segment, self._index, self._write = segment, index, write
+        self._segment, self._start, self._write = segment, index * self._REGION, write
 
     @property
     def _line(self) -> Any:  # type: ignore[override]
-        lines = self._lines.setdefault(self._segment.locks, {})
-        if self._index not in lines:
-            lines.setdefault(self._index, _Line())  # Another thread may have been quicker.
-        return lines[self._index]
+        lines = self._lines.get(self._segment.locks)
+        if lines is None:
+            made = _forks.call(_SharedLines(), "_after_fork")
+            lines = self._lines.setdefault(self._segment.locks, made)
+        if self._start not in lines.by_start:
+            lines.by_start.setdefault(self._start, _Line())  # Another thread may have been quicker.
+        return lines.by_start[self._start]
 
-    def _await(self, me: int, deadline: float) -> bool:
-        self._held.add((self._segment, self._index, me))
-        in_turn = super()._await(me, deadline)
-        return in_turn and self._segment.locks.acquire(self._index, me, self._write, deadline)
+    def _use_file(self, holder: _Holder) -> list[Any]:
+        """Return the steps that undo this `acquire`. Those for the file go in front of them."""
+        steps: list[Any] = [*holder.leave, functools.partial(_ByteLocks.users.pop, holder, None)]
+        holder.undo[-1] = steps
+        self._segment.locks.enter(holder, self._segment)
+        return steps
 
-    def _give_up(self, me: int, reads_left: int) -> None:
-        try:
-            self._segment.locks.release(self._index, me, keep_reading=reads_left > 0)
-        finally:
-            super()._give_up(me, reads_left)
-        if not reads_left:
-            self._held.discard((self._segment, self._index, me))
+    def _enter_inside(self, line: _Line, holder: _Holder) -> None:
+        super()._enter_inside(line, holder)
+        locks = self._segment.locks
+        self._use_file(holder).insert(0, locks.step("free", self._start))
+        locks.take("shared", self._start, 1, _NEVER)
+
+    def _await(self, line: _Line, holder: _Holder, deadline: float) -> bool:
+        if (len(line) > 1 or line.inner_readers) and not line.await_turn(holder, deadline):
+            return False
+        steps, locks, start = self._use_file(holder), self._segment.locks, self._start
+        if holder.is_writer:
+            steps.insert(0, locks.step("free", start + 1, self._REGION - 1))
+            ticket = self._draw_ticket("exclusive", [None])
+            return locks.take("exclusive", start, ticket, deadline, free=1)
+        steps[:0] = [int, locks.step("free", start + holder.number)]
+        ahead = self._draw_ticket("shared", steps) - self._FIRST_TICKET
+        if not locks.take("shared", start + self._FIRST_TICKET, ahead, deadline, free=ahead):
+            return False
+        if not locks.take("shared", start + holder.number, 1, deadline):
+            return False
+        steps[0]()
+        del steps[0]
+        return True
+
+    def _draw_ticket(self, mode: str, steps: list[Any]) -> int:
+        """Lock a ticket's byte, and put the step that frees it in `steps[0]`."""
+        locks, lead = self._segment.locks, 0
+        while True:
+            now = (time.monotonic_ns() >> 16) + lead
+            ticket = self._FIRST_TICKET + 1 + now % (self._REGION - self._FIRST_TICKET - 1)
+            if mode == "shared":
+                steps[0] = locks.step("free", self._start + ticket)
+            if locks.take(mode, self._start + ticket, 1, deadline=0):
+                return ticket
+            lead = 2 * lead + 1  # Somebody else has this ticket, or a later one and all before it.
 
     def __reduce__(self) -> Any:
-        return _SharedSide, (self._segment, self._index, self._write)
+        return _SharedSide, (self._segment, self._start // self._REGION, self._write)
+
+
+class _SharedLines:
+    """This process's lines for the locks of one segment."""
+
+    def __init__(self) -> None:
+        self.by_start: dict[int, _Line] = {}
+
+    def _after_fork(self) -> None:
+        # A `with` that began before the fork must not release through a descriptor that is closed.
+        for line in self.by_start.values():
+            for holder in itertools.chain(*line.holders.values()):
+                del holder.undo[1:]
+                _ByteLocks.users.pop(holder, None)
 
 
 class ReadWriteLock:
@@ -3102,6 +4374,9 @@ class SharedReadWriteLock(ReadWriteLock):
 
 
 # ==== Shared store ================================================================================
+#
+# A store is one segment: the place of its table of contents, then each array behind a flag, then
+# that table. So the segment alone is enough to open it, in a child or through `attach`.
 
 
 class _Slot:
@@ -3268,25 +4543,61 @@ class SharedArrays:
 
 # ==== Process =====================================================================================
 #
-# A child gets one request at a time. _CALL calls a function, _KEEP also keeps its result, and
-# _METHOD calls a method of that result. The reply is _VALUE or _ERROR. Unasked, a child may send
-# _UPCALL, with a connection that holds a _CALL for the parent, and _EXIT with its exit status.
+# The one protocol, the child's loop that serves it, and the parent's core that drives it.
+#
+# A child gets one request at a time, and answers with _VALUE or _ERROR:
+#
+#   _CALL     Call a function.
+#   _KEEP     The same, and keep the result.
+#   _METHOD   Call a method of that result.
+#   _CUSTOM   Call a function of ours, which gets the frame and makes the reply.
+#
+# A request may need _NOTICE frames to go ahead of it, which get no reply. Unasked, a child may send
+# _UPCALL, which names a second wire that holds a _CALL for the parent, and _EXIT with its status.
+
+_CALL, _KEEP, _METHOD, _CUSTOM, _NOTICE, _VALUE, _ERROR, _UPCALL, _EXIT = range(1, 10)
+_LONE = 4  # A request's flag: its sender makes one call after another, so polling pays.
+_LOADING, _RUNNING, _REPLYING = range(3)  # The phases of a request in the child.
 
 _MAX_DEPTH = 16
 _GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
-_GLANCE = 0.001  # How long a caller waits to read its own reply, before the thread takes over.
+_ALLOWANCE = 30.0  # The least that a timeout leaves for loading a task, and for its reply.
 _numbers = itertools.count(1)
 
 
+class _EventLoop:
+    """Runs coroutines to their end, all on one loop that is made for the first."""
+
+    _runner: Any = None
+
+    def finish(self, result: Any) -> Any:
+        if type(result) is not types.CoroutineType:
+            return result
+        if self._runner is None:
+            import asyncio
+
+            self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        return self._runner.run(result)
+
+    def close(self) -> None:
+        if self._runner is not None:
+            self._runner.close()
+
+
 class _Here:
-    """This process's place in the family."""
+    """This process's place in the family, and what it keeps as a child."""
 
     depth = 0
     top = _PROCESS_TOKEN
     forked = False
-    parent: Connection | None = None
+    parent: _Wire | None = None
+    progress: mmap.mmap
     ties: tuple[object, ...] = ()  # What must stay open until we exit.
     kept: list[Any] = []  # The object of a _KEEP request, or the call that a fork inherited.
+    copies: dict[int, Any] = {}  # What we keep while the parent's _Life of this number lasts.
+    channels: list[tuple[int, _Wire]] = []  # Spare wires for upcalls, with their numbers.
+    loop = _EventLoop()
+    has_parents_tracker = False
 
 
 def _name_of(func: object) -> str:
@@ -3299,11 +4610,12 @@ def _flush_prints() -> None:
     for stream in sys.stdout, sys.stderr:
         try:
             stream.flush()
-        except Exception:
-            pass
+        except Exception as error:
+            if _is_interrupt(error):
+                raise
 
 
-# ---- The child's side
+# ---- Replies
 
 
 def _traceback_text(error: BaseException) -> str:
@@ -3315,41 +4627,292 @@ def _traceback_text(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, frames))
 
 
-def _encode_error(error: BaseException, number: int) -> _Outgoing:
-    """Put an exception behind its texts, which then arrive even if it cannot be rebuilt."""
+def _pack_error(packer: _Packer, error: BaseException) -> tuple[str, str, list[bytes]]:
+    """Return an exception's texts, and pickles of it and its causes, which may each fail alone."""
     import traceback
 
     summary = "".join(traceback.format_exception_only(error)).strip()
     text = f"in process {os.getpid()}:\n{_traceback_text(error).rstrip()}"
-    texts = _Step(_note_error, summary, text)
+    chain: dict[int, bytes] = {}
+    link: BaseException | None = error
+    with _Ignoring(Exception):
+        while link is not None and id(link) not in chain:
+            chain[id(link)], link = b"".join(packer.pack(link)), link.__cause__
+    return summary, text, list(chain.values())
+
+
+def _unpack_error(frame: _Frame, summary: str, text: str, pickles: list[bytes]) -> BaseException:
+    """Return the child's exception, caused by its traceback, caused by its own causes."""
+    rebuilt = []
+    with _Ignoring(Exception):
+        for data in pickles:
+            rebuilt.append(frame.load(data))
+    chain = list(itertools.takewhile(lambda link: isinstance(link, BaseException), rebuilt))
+    error, *causes = chain or [RemoteError(summary)]
+    for effect, cause in itertools.pairwise([error, _RemoteTraceback(text), *causes]):
+        BaseException.__setattr__(effect, "__cause__", cause)
+    return error  # type: ignore[no-any-return]
+
+
+def _load_reply(frame: _Frame) -> tuple[Any, BaseException | None]:
+    """Return a reply's value and its error."""
     try:
-        return _encode((texts, error), None, _ERROR, number)
-    except Exception:
-        return _encode((texts, None), None, _ERROR, number)
-
-
-def _note_error(summary: str, text: str) -> None:
-    _loading.message.texts = summary, text
-
-
-def _decode_error(frame: _Incoming) -> BaseException:
-    try:
-        rebuilt = frame.decode()[1]
-    except Exception:
-        if not frame.texts:
+        if frame.kind == _VALUE:
+            return frame.decode(), None
+        error = _unpack_error(frame, *pickle.loads(frame.payload()))
+        if frame.attachments is not None:
+            frame.attachments.close()
+        return None, error
+    except (Exception, SystemExit) as failure:
+        if _is_interrupt(failure):
             raise
-        rebuilt = None
-    summary, text = frame.texts
-    error = rebuilt if isinstance(rebuilt, BaseException) else RemoteError(summary)
-    BaseException.__setattr__(error, "__cause__", _RemoteTraceback(text))
-    return error
+        failure.add_note("The child's result could not be loaded in the parent.")
+        return None, failure
 
 
-def _extend_path(path: list[str]) -> None:
-    """Take up what the parent added to its path after we started; its pickles count on that."""
+def _open_reply(frame: _Frame) -> Any:
+    """Return a reply's value, or raise its error."""
+    value, error = _load_reply(frame)
+    if error is None:
+        return value
+    try:
+        raise error
+    finally:
+        del error  # Its traceback holds this frame, and with it the callers' handles.
+
+
+def _reply_packer(wire: _Wire, frame: _Frame) -> _Packer:
+    packer = _Packer(wire.buffers)
+    if wire is _Here.parent:
+        packer.known_classes = frame.classes, _Identity.in_parent
+    return packer
+
+
+def _answer(wire: _Wire, frame: _Frame, run: Callable[[_Wire, _Frame], _Message]) -> None:
+    """Run one request and reply. KeyboardInterrupt passes on, and so does a task's SystemExit."""
+    try:
+        reply = run(wire, frame)
+    except BaseException as error:
+        if _ends_child(error) if wire is _Here.parent else _is_interrupt(error):
+            raise
+        packer = _reply_packer(wire, frame)
+        reply = _encode(_pack_error(packer, error), packer, _ERROR, frame.number)
+    _flush_prints()
+    wire.send(reply)
+
+
+def _ends_child(error: BaseException) -> bool:
+    return isinstance(error, KeyboardInterrupt | SystemExit)
+
+
+# ---- Calls to the top process
+
+
+def _call_top(func: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _T:
+    """Have the parent make this same call, unless we are the top."""
+    if _Here.parent is None:
+        return func(*args, **kwargs)
+    if _Here.parent.closed:
+        raise ProcConnectionDied("a plain fork of a child cannot call the top process")
+    number, wire, far_end = _take_channel()
+    try:
+        packer = _Packer(wire.buffers)
+        packer.home = _Here.top
+        message = _encode((func, args, kwargs), packer, _CALL)
+        _flush_prints()
+        _Here.parent.send(_encode(far_end, _Packer(), _UPCALL, number))
+        del far_end  # A copy left here would hide EOF.
+        wire.send(message)
+        wire.await_frame()
+    except BaseException:
+        wire.close()
+        raise
+    reply = wire.take()
+    _Here.channels.append((number, wire))
+    result: _T = _open_reply(reply)
+    return result
+
+
+def _take_channel() -> tuple[int, _Wire, _Wire | None]:
+    """Return a wire that no other call uses, its number, and its far end if it is new.
+
+    Wires are used again because on Windows each takes two TCP ports, for minutes.
+    """
+    with _Ignoring(IndexError):
+        number, wire = _Here.channels.pop()
+        if not (wire.closed or wire.poll(0)):  # An interrupt makes the parent close its end.
+            return number, wire, None
+    ours, theirs = _socket_pair()
+    return next(_numbers), _private(_Wire(ours)), _Wire(theirs)
+
+
+def _run_upcall(wire: _Wire, frame: _Frame) -> _Message:
+    return _encode(_call_top(*frame.decode("home")), _Packer(wire.buffers), _VALUE)
+
+
+class _Logs:
+    """Carries children's records to the top process, and the loggers' levels to the children."""
+
+    forwarded = False
+    _levels: dict[str, int] = {}  # Those that the parent sent last.
+
+    @staticmethod
+    def version() -> object:
+        """Return an object that is another after any change of a level."""
+        # `logging` has no hook for that, but it empties this cache.
+        return sys.modules["logging"].root._cache.setdefault("version", object())
+
+    @staticmethod
+    def loggers() -> list[Any]:
+        logging = sys.modules["logging"]
+        named = list(logging.root.manager.loggerDict.values())
+        return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
+
+    @classmethod
+    def begin(cls) -> None:
+        """In a new child: send every record up, and not to the handlers that a fork inherited."""
+        import logging
+
+        cls.forwarded = True
+        for logger in cls.loggers():
+            logger.handlers, logger.propagate = [], True
+        handler = logging.Handler()
+        vars(handler)["emit"] = functools.partial(cls._send, handler)
+        logging.root.addHandler(handler)
+
+    @classmethod
+    def set_levels(cls, levels: dict[str, int]) -> None:
+        for name in levels.keys() | cls._levels.keys():
+            if levels.get(name) != cls._levels.get(name):
+                sys.modules["logging"].getLogger(name).setLevel(levels.get(name, 0))
+        cls._levels = levels
+
+    @staticmethod
+    def _send(handler: Any, record: Any) -> None:
+        logging = sys.modules["logging"]
+        try:
+            logging.Formatter().format(
+                record
+            )  # This fills in the message and the traceback's text.
+            fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
+            portable = Pickler(io.BytesIO())._portable
+            _call_top(_handle_record, [{key: portable(fields[key]) for key in fields}], {})
+        except Exception as error:
+            if _is_interrupt(error):
+                raise
+            handler.handleError(record)
+
+
+def _handle_record(fields: dict[str, Any]) -> None:
+    import logging
+
+    logger = logging.getLogger(fields["name"])
+    if logger.isEnabledFor(fields["levelno"]):
+        logger.handle(logging.makeLogRecord(fields))
+
+
+# ---- What a child must know before a request
+
+
+class _Notice:
+    """A call of `func(frame, *args)` that each child gets once, before a request that needs it."""
+
+    def __init__(self, packer: _Packer, func: Callable[..., None], *args: Any) -> None:
+        self.message = _encode((func, args), packer, _NOTICE)
+
+
+class _Context(_Notice):
+    """The state of this process that its pickles count on, and that can change as children run."""
+
+    _latest: _Context | None = None
+    _reducers: tuple[dict[Any, Any], dict[str, list[bytes]]] = {}, {}  # Ours, and them pickled.
+
+    @classmethod
+    def now(cls) -> _Context:
+        latest = cls._latest
+        state = (
+            len(sys.modules),  # An import may have found a folder that was missing before.
+            len(copyreg.dispatch_table),
+            _Life.deaths[0],
+            _Logs.forwarded and _Logs.version(),
+            "multiprocessing.resource_tracker" in sys.modules and _tracker_fd(),
+        )
+        is_same = latest is not None and latest._state == state and latest._path == sys.path
+        if (
+            latest is None
+            or not is_same
+            or (latest._folder and latest._folder != _working_folder())
+        ):
+            latest = cls._latest = cls(state)
+        return latest
+
+    def __init__(self, state: tuple[Any, ...]) -> None:
+        self._state, self._path = state, list(sys.path)
+        self._folder = "" if all(map(os.path.isabs, _search_path())) else _working_folder()
+        packer, levels = _Packer(), None
+        if _Logs.forwarded:
+            levels = {logger.name: logger.level for logger in _Logs.loggers() if logger.level}
+        if tracker := state[-1]:
+            packer.files.append(_File(os.dup, tracker))
+        lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive)
+        super().__init__(packer, _adopt_context, _absolute_path(), self._pickled(), lives, levels)
+
+    @classmethod
+    def _pickled(cls) -> dict[str, list[bytes]]:
+        """Return `copyreg`'s reducers. A child loads one only when it meets that class."""
+        table = copyreg.dispatch_table.copy()
+        if table != cls._reducers[0]:
+            pickled: dict[str, list[bytes]] = {}
+            for kind, reducer in table.items():
+                with _Ignoring(Exception):  # Then the child does without it.
+                    if _is_users_reducer(reducer):
+                        data = dumps((kind, reducer))
+                        pickled.setdefault(f"{kind.__module__}.{kind.__qualname__}", []).append(
+                            data
+                        )
+            cls._reducers = table, pickled
+        return {**_MessagePickler.lent_reducers, **cls._reducers[1]}
+
+
+def _tracker_fd() -> int | None:
+    """Return the way to the process that destroys `multiprocessing`'s shared memory, if any."""
+    if "multiprocessing.shared_memory" in sys.modules or _Here.has_parents_tracker:
+        tracker = getattr(
+            sys.modules["multiprocessing.resource_tracker"], "_resource_tracker", None
+        )
+        return getattr(tracker, "_fd", None)
+    return None
+
+
+def _adopt_context(frame: _Frame, path: list[str], reducers: Any, lives: Any, levels: Any) -> None:
+    ours = _absolute_path()
     for index, entry in enumerate(path):
-        if entry not in sys.path:
+        if entry not in ours:
             sys.path.insert(index, entry)
+    for entry, finder in sys.path_importer_cache.copy().items():
+        if finder is None:  # The folder was missing when we last looked.
+            del sys.path_importer_cache[entry]
+    _MessagePickler.lent_reducers.update(reducers)
+    process, newest, alive = lives
+    _StandIn.forget(process, lambda serial: serial < newest and serial not in alive)
+    for serial in [serial for serial in _Here.copies if serial < newest and serial not in alive]:
+        del _Here.copies[serial]
+    if levels is not None and _Logs.forwarded:
+        _Logs.set_levels(levels)
+    if frame.attachments is not None and not _Here.has_parents_tracker:
+        # A tracker of our own would destroy the parent's blocks when we end. Only private names
+        # can say which to use; `multiprocessing` sets the same in its own children.
+        tracker = _rebuild_import("multiprocessing.resource_tracker")._resource_tracker
+        tracker._fd, tracker._pid = frame.attachments.files[0].detach(), None
+        _Here.has_parents_tracker = True
+    frame.close()
+
+
+# ---- The child's loop
+
+
+def _note_progress(number: int, phase: int) -> None:
+    _Here.progress[:] = _PROGRESS.pack(number, phase, time.monotonic())
 
 
 def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -3363,81 +4926,95 @@ def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str
     return obj(*args, **kwargs)
 
 
-def _close_kept(kept: list[Any] | None = None) -> None:
+def _close_kept(kept: list[Any] | None = None) -> Any:
     kept = _Here.kept if kept is None else kept
     if kept and callable(close := getattr(kept.pop(), "close", None)):
-        close()
+        result = close()
+        return result if type(result) is types.CoroutineType else None
+    return None
 
 
-def _perform(frame: _Incoming, mode: Literal["task", "home"]) -> Any:
-    _, func, args, kwargs = frame.decode(mode)
+def _run_request(wire: _Wire, frame: _Frame) -> _Message:
+    _note_progress(frame.number, _LOADING)
+    if frame.kind == _CUSTOM:
+        func, args = frame.load(frame.payload(), "task")
+        reply: _Message = func(frame, _reply_packer(wire, frame), *args)
+        return reply
+    _, func, args, kwargs = frame.decode("task")
     frame.close()  # A large payload need not stay while the call runs.
-    if frame.kind == _METHOD:
-        return _call_method(_Here.kept[0], func, args, kwargs)
     if frame.kind == _KEEP:
-        _keep_arrivals()
-        return _Here.kept.append(func(*args, **kwargs))
-    return func(*args, **kwargs)
+        _keep_arrivals(frame)
+    _note_progress(frame.number, _RUNNING)
+    if frame.kind == _METHOD:
+        result = _call_method(_Here.kept[0], func, args, kwargs)
+    else:
+        result = func(*args, **kwargs)
+    result = _Here.loop.finish(result)
+    _note_progress(frame.number, _REPLYING)
+    del func, args, kwargs  # Their buffer is then free by the time the parent sends again.
+    if frame.kind == _KEEP:
+        _Here.kept.append(result)
+        result = None
+    return _encode(result, _reply_packer(wire, frame), _VALUE, frame.number)
 
 
-def _answer(conn: Connection, frame: _Incoming, mode: Literal["task", "home"]) -> None:
-    """Run one request and reply. KeyboardInterrupt passes on, and so does a task's SystemExit."""
-    try:
-        reply = _encode(_perform(frame, mode), conn._spares, _VALUE, frame.number)
-    except BaseException as error:
-        exiting = isinstance(error, SystemExit) and mode == "task"
-        if exiting or isinstance(error, KeyboardInterrupt):
-            raise
-        reply = _encode_error(error, frame.number)
-    _flush_prints()
-    conn._write(reply)
+def _serve_frame(wire: _Wire) -> bool:
+    """Serve the next frame, and tell whether it pays to poll for the one after it."""
+    wire.await_frame()
+    frame = wire.take()
+    if frame.kind == _NOTICE:
+        func, args = frame.load(frame.payload(), "task")
+        func(frame, *args)
+        return False
+    quick_until = time.monotonic() + _SPIN
+    _answer(wire, frame, _run_request)
+    # After a long call, the time that polling saves is not worth the CPU that it takes.
+    return bool(frame.flags & _LONE) and time.monotonic() < quick_until
 
 
-def _answer_all(conn: Connection, scratch: _File) -> None:
-    try:
-        _let_signals_in()
+def _serve_frames(wire: _Wire) -> None:
+    _let_signals_in()
+    with _Ignoring(ProcConnectionDied, OSError):  # We are dismissed, or a task's fork came here.
         while True:
-            conn._await_frame()
-            frame = conn._take()
-            # A worker's methods must be quick, and nobody asks whether one of them began.
-            if frame.kind != _METHOD or _Here.forked:
-                _pwrite(scratch.fileno(), frame.number.to_bytes(8), 0)
-            quick_until = _deadline(_SPIN)
-            _answer(conn, frame, "task")
-            # After a long call, the time that spinning saves is not worth the CPU that it takes.
-            conn._socket.wait(_NEVER, spin=time.monotonic() < quick_until)
-    except (ProcConnectionDied, OSError):  # We are dismissed, or a task's fork came back here.
-        pass
-    finally:
-        signal.signal(signal.SIGINT, lambda *_: None)  # One is enough to make us leave.
+            wire.sock.wait(_NEVER, spin=_serve_frame(wire))
 
 
-def _serve(conn: Connection, lifeline: _Socket, scratch: _File) -> int:
+def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any]) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
-    _Here.parent, _Here.ties = _private(conn), (lifeline, scratch)
-    _tie_to_parent(conn._socket, lifeline, scratch)
+    _Here.parent, _Here.ties = _private(wire), (lifeline, scratch)
+    _Here.progress = mmap.mmap(scratch.fileno(), _PROGRESS.size)
+    _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
+    _show_title(role["title"])
+    if role["logs"]:
+        _Logs.begin()
     status, me = 0, os.getpid()
     try:
-        _answer_all(conn, scratch)
+        try:
+            _serve_frames(wire)
+        finally:
+            signal.signal(signal.SIGINT, lambda *_: None)  # One is enough to make us leave.
     except KeyboardInterrupt as error:
         status = -signal.SIGINT
-        with contextlib.suppress(OSError):
+        with _Ignoring(OSError):
             os.write(scratch.fileno(), _traceback_text(error).encode(errors="replace"))
     except SystemExit as error:
         status = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
     if os.getpid() == me:
-        _close_kept()
+        _Here.loop.finish(_close_kept())
+        _Here.loop.close()
         _flush_prints()
-        with contextlib.suppress(OSError, EOFError):  # Our threads may delay the exit itself.
-            conn._write(_encode(None, None, _EXIT, status))
+        with _Ignoring(OSError, EOFError):  # Our threads may delay the exit itself.
+            wire.send(_encode(None, _Packer(), _EXIT, status))
+        _close_at_exit(wire.sock)
     return status
 
 
-def _serve_forked(sock: _Socket, call: Callable[[], Any], lifeline: _Socket, scratch: _File) -> int:
+def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
     _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
-    status = _serve(Connection(sock), lifeline, scratch)
+    _Here.copies, _Here.channels, _Here.loop = {}, [], _EventLoop()
+    status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
         threading._shutdown()  # type: ignore[attr-defined]
     _end_children(interrupted=status < 0)
@@ -3445,199 +5022,688 @@ def _serve_forked(sock: _Socket, call: Callable[[], Any], lifeline: _Socket, scr
     return status
 
 
-# ---- The parent's side
+# ---- The parent's core
 #
-#   submit           _dispatch                  a reply, or a death               _settle
-#   ------> queue ---------------> child.request ------------------> _finished ---------> done
+# One thread, the hub, owns the state of every group and child. Signal handlers never run in it, so
+# that state needs no lock and no proofing against interrupts. Other threads append to a group's
+# queue and post jobs. The hub never runs users' code: each group's `_Delivery` thread does.
 #
-# A crew's lock guards these places and its children. Users' code, as in unpickling, runs outside.
+#   handle --> group.queue --> child.request --> reply or death --> (delivery) --> request.end
+#
+# A hand-over between threads costs as much as a whole call. So there is one short cut: a caller
+# may take a `_Lease` on an idle child's wire, send its request, and read its own reply.
+
+_TICK = 0.002  # How often the hub looks at wires that it has left to their borrowers.
+_LEASE_PATIENCE = 0.005  # How long a borrower waits for its reply, before the hub takes over.
 
 
 class _Request:
     """One call on its way to a child, and then its outcome."""
 
-    counts: list[int]  # How much of it is sent.
+    outcome: tuple[Any, BaseException | None] | None = None  # The value and the error.
     child: _Child | None = None
-    reply: _Incoming | None = None
-    upcalls: list[_Incoming] | None = None  # A list while a caller attends it and would run them.
-    value: Any = None
-    error: BaseException | None = None
-    done = False
+    lease: _Lease | None = None
+    on_end: Callable[[], None] | None = None  # Must not block, and may be called more than once.
+    upcalls: list[_Upcall] | None = None  # A list while a caller attends it and would run them.
+    notices: Sequence[_Notice] = ()
+    keeps: object = None  # The classes that its reply may name by their tokens alone.
+    timeout: float | None = None
+    raw = False  # Its value is the reply's frame, which its owner loads.
+    vital = False  # Its failure ends the group.
+    awaited = True  # Somebody will be shown its error.
     retries = 0
-    vital = False  # Its failure ends the crew.
 
-    def __init__(self, message: _Outgoing | None, number: int, name: str, timeout: float | None):
-        self.message, self.number, self.name, self.timeout = message, number, name, timeout
-
-    def is_awaited(self) -> bool:
-        return self.upcalls is not None
+    def __init__(self, message: _Message | None = None, name: str = "") -> None:
+        self.message, self.name = message, name
+        self.number = message.number if message else 0
+        self.waiters = _Waiters()
+        self._decided: dict[str, Any] = {}  # Of threads that race, the first `setdefault` wins.
 
     def begin(self) -> bool:
-        """Mark it as running, and return False if it has been called off. May be repeated."""
-        return True
+        """Mark it as running, or return False if it has been cancelled. May be repeated."""
+        return self._decided.setdefault("runs", True)  # type: ignore[no-any-return]
 
-    def decode(self) -> None:
+    def cancel(self) -> bool:
+        """Keep it from running, or return False if it is too late. `end` must follow."""
+        return not self._decided.setdefault("runs", False)
+
+    def has_begun(self) -> bool:
+        return self._decided.get("runs") is True
+
+    def is_cancelled(self) -> bool:
+        return self._decided.get("runs") is False
+
+    def end(self, value: Any = None, error: BaseException | None = None) -> None:
+        """Give it its outcome. Repeating this changes nothing, and so mends an interrupted call."""
+        self._decided.setdefault("runs", True)
+        self.outcome = self._decided.setdefault("outcome", (value, error))
+        self.message, self.notices = None, ()
+        if not self.raw:
+            self.keeps = None
+        if self.waiters:
+            self.waiters.ring()
+        if (on_end := self.on_end) is not None:
+            on_end()
+
+    def wait(self, deadline: float = _NEVER) -> bool:
+        return self.outcome is not None or _wait(self.waiters, lambda: self.outcome, deadline)
+
+
+def _wait(waiters: _Waiters, ready: Callable[[], object], deadline: float = _NEVER) -> bool:
+    """Wait for something that the hub has to do."""
+    if _hub.ident == _thread.get_ident():
+        raise RuntimeError("a finalizer cannot wait for a child in the thread that looks after it")
+    _Lease.give_back_ours()
+    return waiters.wait(ready, deadline)
+
+
+class _Hub(_OnDemandThread):
+    """An inbox, a poller and alarms. Its jobs are methods of objects that also have `crash`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.groups: set[_Group] = set()  # Those that have not ended.
+        self.alarms: dict[Callable[[], None], float] = {}
+        self.borrowers: dict[int, _Lease] = {}  # By the thread that is using the lease just now.
+        self.last_collected = (
+            0  # The id of a group, from a caller's reading a reply until it sends.
+        )
+        self._inbox: deque[tuple[Any, ...]] = deque()
+        self._watched: dict[int, tuple[int, Callable[[], None]]] = {}
+        self._poller = _new_poller()
+        self._bell: tuple[_Socket, _Socket] | None = None
+        self._asleep = False
+
+    def _after_fork(self) -> None:
+        for group in self.groups:
+            group.disown()
+        self.__init__()  # type: ignore[misc]
+
+    def post(self, job: Callable[..., None], *args: Any) -> None:
+        """Have the hub call `job`. Never blocks, so finalizers may use it."""
+        self._inbox.append((job, *args))
+        self.wake()
+
+    def ask(self, job: Callable[..., None], *args: Any) -> Any:
+        """Have the hub call `job(answer, *args)`, and wait until that request is ended."""
+        self.post(job, answer := _Request(), *args)
+        answer.wait()
+        return _value_of(answer)
+
+    def watch(self, fd: int, events: int, job: Callable[[], None]) -> None:
+        """In the hub: call `job` whenever `fd` is ready for `events`, which may be 0."""
+        if events == self._watched.get(fd, (0,))[0]:
+            return
+        if events:
+            self._watched[fd] = events, job
+            self._poller.register(fd, events)
+        else:
+            del self._watched[fd]
+            self._poller.unregister(fd)
+
+    def _ring(self) -> None:
+        if self._asleep and (bell := self._bell) is not None:
+            with _Ignoring(OSError):
+                bell[1].send(b"!", _SEND_FLAGS)
+
+    def _has_work(self) -> bool:
+        return bool(self.groups or self._inbox)
+
+    def _serve(self) -> None:
+        while self._has_work():
+            self._turn()
+        if self._bell is not None:
+            self.watch(self._bell[0].fileno(), 0, self._hear_bell)
+            self._bell = None  # This closes it, once no thread is in the middle of ringing it.
+
+    def _turn(self) -> None:
+        """Do all that is due. What has arrived comes before the alarms, which may be timeouts."""
+        for fd, _ in self._poll():
+            if fd in self._watched:
+                self._run_job(self._watched[fd][1])
+        for _ in range(len(self._inbox)):
+            self._run_job(*self._inbox.popleft())
+        if self.alarms and min(self.alarms.values()) <= (now := time.monotonic()):
+            for job in list(self.alarms):
+                if self.alarms.get(job, _NEVER) <= now:
+                    del self.alarms[job]
+                    self._run_job(job)
+
+    def _poll(self) -> list[tuple[int, int]]:
+        deadline = min(self.alarms.values(), default=_NEVER)
+        if self._bell is None and not self._open_bell():
+            deadline = min(deadline, _deadline(0.01))
+        self._asleep = True  # Before the look at the inbox, or a job in between would wait.
+        ready: list[tuple[int, int]] = self._poller.poll(
+            0 if self._inbox else _left(deadline) * 1e3
+        )
+        self._asleep = False
+        return ready
+
+    def _open_bell(self) -> bool:
+        with _Ignoring(OSError), _forks.lock:  # We may be out of descriptors.
+            first, second = _socket_pair()
+            self._bell = _private(first), _private(second)
+            self.watch(first.fileno(), _READABLE, self._hear_bell)
+        return self._bell is not None
+
+    def _hear_bell(self) -> None:
+        with _Ignoring(OSError):
+            if self._bell is not None:
+                self._bell[0].recv(4096)
+
+    def _run_job(self, job: Any, *args: Any) -> None:
         try:
-            if self.reply is not None and self.reply.kind == _VALUE:
-                self.value = self.reply.decode()
-            elif self.reply is not None:
-                self.error = _decode_error(self.reply)
-        except (Exception, SystemExit) as error:
-            error.add_note("The child's result could not be loaded in the parent.")
-            self.error = error
-        self.reply = self.message = self.child = None
-
-    def publish(self) -> None:
-        self.done = True
-
-    def drop(self, error: BaseException) -> None:
-        self.error = error
-        self.publish()
+            job(*args)
+        except BaseException as error:
+            with _Ignoring(Exception):  # The other groups must go on, whatever happens.
+                job.__self__.crash(error)
+            if args and isinstance(args[0], _Request):
+                args[0].end(error=error)
 
 
-class _Child:
-    """One child of a crew: its process, its connection, and the request it has been given."""
-
-    request: _Request | None = None
-    sent = True  # All of the request is in the socket.
-    served = 0
-    time_limit = kill_time = _NEVER
-    leaving = False  # It gets no more requests.
-    dismissed = False  # We told it so, in good order.
-    silent = False  # Its connection has ended.
-    cancelled = False  # The user asked for its end.
-    interrupted = False  # We sent SIGINT, and the user's grace counts.
-    verdict: BaseException | None = None  # Why we killed it.
-    declared: int | None = None  # The status with which it said it would exit.
-
-    def __init__(self, name: str, index: int) -> None:
-        self.name, self.index, self.process = name, index, _Process()
-        ours, self._theirs = _private_pair()
-        self.conn, self.fd = _private(Connection(ours)), ours.fileno()
-
-    def start(self, env: _Env, forked_call: Callable[[], Any] | None) -> None:
-        _flush_prints()
-        with contextlib.closing(self._theirs) as theirs:  # A copy left here would hide EOF.
-            if forked_call is not None:
-                _identify_classes()
-                self.process.fork(functools.partial(_serve_forked, theirs, forked_call))
-            else:
-                settings = {
-                    "name": _own_name(),
-                    "file": str(globals().get("__file__", _BYTECODE.co_filename)),
-                    "path": _search_path(),
-                    "argv": list(map(str, sys.argv)),
-                    "family": (_Here.depth + 1, _Here.top),
-                }
-                self.process.spawn(theirs, settings, env)
-
-    def write(self, request: _Request) -> None:
-        """Send as much of the request as the socket takes."""
-        if request.timeout is not None and not request.counts:
-            self.time_limit = _deadline(request.timeout)
-        try:
-            message = request.message
-            self.sent = message is None or message.write(self.conn._socket, request.counts)
-        except OSError:
-            self.sent = True
-            self.expect_exit(_GRACE)
-
-    def read(self) -> _Incoming | None:
-        """Return the next frame if it is whole, and leave it in place."""
-        try:
-            return None if self.silent else self.conn._read()
-        except OSError:
-            self.silent = True
-            self.expect_exit(_GRACE)
-            return None
-
-    def awaits(self, frame: _Incoming) -> bool:
-        """Tell whether this reply is due. An interrupted `take_reply` leaves an old one behind."""
-        return self.request is not None and self.request.number == frame.number and not self.verdict
-
-    def take_reply(self, request: _Request, frame: _Incoming) -> None:
-        request.reply, self.request, self.time_limit = frame, None, _NEVER
-        self.sent, self.served = True, self.served + 1
-        self.conn._take()
-
-    def expect_exit(self, grace: float) -> None:
-        if not (self.leaving or self.interrupted):
-            self.kill_time = _deadline(grace)
-        self.leaving = True
-
-    def dismiss(self, grace: float) -> None:
-        """Tell an idle child that no more requests will come."""
-        self.dismissed = True
-        self.expect_exit(grace)
-        self.conn._socket.hang_up(socket.SHUT_WR)
-        self.process.resume()
-
-    def cancel(self, kill_time: float) -> None:
-        if not (self.interrupted or self.leaving):
-            self.process.interrupt()
-            self.process.resume()
-        self.cancelled = self.interrupted = True
-        self.kill_time = min(self.kill_time, kill_time)
-
-    def kill(self, verdict: BaseException | None = None) -> None:
-        self.leaving, self.verdict = True, self.verdict or verdict
-        self.time_limit = self.kill_time = _NEVER
-        self.process.kill()
-
-    def time_out(self, request: _Request) -> None:
-        """Kill the child once it has shown its stack. A thread waits for that, and not the crew."""
-
-        def show_and_kill() -> None:
-            self.process.resume()
-            if stack := self.process.began() and self.process.stack():
-                text = f"{message}. It was here:\n{stack.rstrip()}"
-                self.verdict = ProcTimeout(text, self.process.pid, stack)
-            self.process.kill()
-
-        message = f"{self._label()} was killed after its timeout of {request.timeout} s"
-        self.verdict, self.time_limit = ProcTimeout(message, self.process.pid), _NEVER
-        self.leaving, self.kill_time = True, min(self.kill_time, _deadline(2 * _GRACE))
-        _start_thread(show_and_kill)  # With no thread to be had, `kill_time` does it.
-
-    def death(self) -> ProcDied:
-        """Describe how the child ended."""
-        code = self.process.exitcode if self.declared is None else self.declared
-        stack = self.process.new_stacks()
-        when = "before it returned" if self.request else "while idle"
-        if not self.process.began():
-            when = "while starting" + (f"; can {sys.executable} run?" if (code or 0) > 0 else "")
-        elif code == -9 and not self.process.killed:
-            when += "; was it out of memory?"
-        message = f"{self._label()} {_describe_exit(code)} {when}\n{stack}".rstrip()
-        return ProcDied(message, self.process.pid, stack, code)
-
-    def _label(self) -> str:
-        return f"{self.request.name if self.request else self.name!r} (pid {self.process.pid})"
-
-    def close(self) -> None:
-        """Kill and reap the child if it still lives, and release all that it held."""
-        self.process.close()
-        self.conn.close()
-        self._theirs.close()
-
-
-def _search_path() -> list[str]:
-    return [str(entry) for entry in sys.path if isinstance(entry, str)]
+_hub = _Hub()
 
 
 class _Serving(threading.local):
-    crews: tuple[_Supervisor, ...] = ()  # Those that wait for this thread.
+    groups: tuple[object, ...] = ()  # Those that wait for this thread.
 
 
 _serving = _Serving()
 
 
+class _Delivery(_OnDemandThread):
+    """Runs users' code for one group, in order: unpickling, callbacks and `env_update`."""
+
+    def __init__(self, group: _Group) -> None:
+        super().__init__()
+        self._group = weakref.ref(group)
+        self.jobs: deque[Callable[[], object]] = deque()  # Each stays until it has run.
+
+    def put(self, job: Callable[..., object], *args: Any) -> None:
+        self.jobs.append(functools.partial(job, *args))
+        try:
+            self.wake()
+        except RuntimeError as error:
+            if _is_interrupt(error):
+                raise
+            if self._running.acquire(blocking=False):  # No thread is to be had, as during our exit.
+                self._run()
+
+    def _has_work(self) -> bool:
+        return bool(self.jobs)
+
+    def _serve(self) -> None:
+        while self.jobs or self._sleep(0.02):  # Waiting a little spares a thread for each result.
+            if self.jobs:
+                self._run_next()
+
+    def _run_next(self) -> None:
+        group, outer = self._group(), _serving.groups
+        _serving.groups = (*outer, group)
+        try:
+            self.jobs[0]()
+        except BaseException as error:
+            if group is not None:
+                _hub.post(group.crash, error)
+        _serving.groups = outer
+        self.jobs.popleft()
+        if group is not None and not (self.jobs or group.lends or group.state == _CLOSED):
+            _hub.post(group.advance)  # Its end may be waiting for us.
+
+
+class _Upcall:
+    """A child's call to the top process, waiting for a thread to serve it."""
+
+    begun = False
+
+    def __init__(self, frame: _Frame, channels: dict[int, _Wire], blocked: Sequence[object]):
+        self._frame, self._channels, self._blocked = frame, channels, blocked
+
+    def serve(self) -> None:
+        outer, number = _serving.groups, self._frame.number
+        try:
+            self.begun, _serving.groups = True, (*outer, *self._blocked)
+            if number not in self._channels:
+                self._channels[number] = _private(self._frame.decode())
+            wire = self._channels[number]
+            wire.await_frame()
+            _answer(wire, wire.take(), _run_upcall)
+        except BaseException as error:
+            self.refuse()
+            if _is_interrupt(error) or not isinstance(error, OSError | ProcConnectionDied):
+                raise
+        finally:
+            _serving.groups = outer
+
+    def serve_in_new_thread(self) -> None:
+        if self.begun or not _start_thread(self.serve):
+            self.refuse()
+
+    def refuse(self) -> None:
+        """Have the child's call raise ProcConnectionDied."""
+        self._frame.close()
+        if wire := self._channels.pop(self._frame.number, None):
+            wire.close()
+
+
+class _Lease:
+    """A caller's use of an idle child's wire, for one request.
+
+    `child.slot` is empty while the child may be borrowed, and whoever fills it has the wire. A
+    lease there is parked, except while a thread has made itself its driver in order to send or
+    read. The driver ends the lease with its reply, or gives it back; the hub can take a parked
+    one. Both ways, `socks` is emptied, and the hub goes on from `sent` and `frame`.
+
+    A signal handler that waits for the hub gives back the lease of the code that it interrupted.
+    That code may go on later, so all it does must be harmless by then: it uses the wire and frees
+    the slot only through `socks`, and ending a request may be repeated.
+    """
+
+    __slots__ = ("child", "driver", "frame", "sent", "socks")
+
+    def __init__(self, child: _Child) -> None:
+        self.child, self.socks = child, [child.wire.sock]
+        self.sent, self.frame = [0], _Frame(_SMALLEST_OTHER)
+        self.driver: dict[None, int] = {}
+
+    def drive(self, step: Callable[..., bool], *args: Any) -> None:
+        """Take `step` as the driver, and give the lease back unless that returns True."""
+        me, borrowers = _thread.get_ident(), _hub.borrowers
+        if me in borrowers:  # We are a signal handler or a finalizer.
+            borrowers[me].give_back()
+            return self.give_back()
+        try:
+            borrowers[me] = self
+            if self.driver.setdefault(None, me) == me and self.socks:
+                if step(self, *args):
+                    self.driver.clear()
+                else:
+                    self.give_back()
+            del borrowers[me]
+        except BaseException as error:
+            borrowers.pop(me, None)
+            self.give_back()
+            if _is_interrupt(error) or not isinstance(error, OSError):  # The hub sees that too.
+                raise
+
+    def send(self, request: _Request, keep_message: bool) -> bool:
+        """If the child is still idle, take it, set `request.lease`, and send the request."""
+        claim, message = (request, self), request.message
+        if message is None or self.child.slot.setdefault(self.child.wire.sock, claim) is not claim:
+            return True
+        request.lease, request.child, self.child.last_number = self, self.child, request.number
+        request.begin()
+        if not message.write(self.socks, self.sent):
+            return False
+        if not keep_message:  # It may hold descriptors whose peers wait for EOF.
+            request.message = None
+        return True
+
+    def collect(self, request: _Request, group: _Group, deadline: float, spin: bool) -> bool:
+        """Read the request's reply, end the request, and free the child."""
+        frame, sock = self.frame, self.child.wire.sock
+        if group.delivery.jobs:  # Earlier outcomes come first.
+            return False
+        deadline = min(deadline, time.monotonic() + _LEASE_PATIENCE)
+        if spin and not sock.wait(deadline, spin=True):
+            return False
+        while not frame.fill(self.socks):
+            if not sock.wait(deadline):
+                return False
+        # After an interrupt the hub loads the frame again, which descriptors would not survive.
+        if frame.kind not in (_VALUE, _ERROR) or frame.file_count:
+            return False
+        group.settle(request, frame)
+        any(map(self.child.slot.pop, self.socks))
+        self.socks.clear()
+        if group.queue or not group.lends:
+            _hub.post(group.advance)
+        return True
+
+    def revoke(self) -> bool:
+        """End the callers' use of it, and return False if another thread is its driver."""
+        if self.driver.setdefault(None, me := _thread.get_ident()) == me:
+            self.socks.clear()
+        return not self.socks
+
+    def give_back(self) -> None:
+        if self.revoke():
+            _hub.post(self.child.transfer)
+
+    @staticmethod
+    def give_back_ours() -> None:
+        if lease := _hub.borrowers.get(_thread.get_ident()):
+            lease.give_back()
+
+
+class _StackQuery:
+    """In the hub: asks a child for its stacks, and gives what comes within a second to `takers`."""
+
+    def __init__(self, child: _Child, *, urgent: bool) -> None:
+        self._process, self.crash, self.text = child.process, child.crash, ""
+        self._deadline, self._urgent_at = _deadline(1.0), _NEVER if urgent else _deadline(0.3)
+        self.takers: list[Callable[[str], None]] = []
+        self._process.new_stacks()  # A late answer to an earlier query.
+        self._process.ask_for_stack(urgently=urgent)
+        _hub.alarms[self._look] = _deadline(0.02)
+
+    def _look(self) -> None:
+        self.text += (new := self._process.new_stacks())
+        # The dump has no end mark; it is whole once it stops growing.
+        if (self.text and not new) or not _left(self._deadline):
+            return self.finish(self.text)
+        if not (self.text or _left(self._urgent_at)):  # Some call holds the GIL or the main thread.
+            self._urgent_at = _NEVER
+            self._process.ask_for_stack(urgently=True)
+        _hub.alarms[self._look] = _deadline(0.02)
+
+    def finish(self, text: str) -> None:
+        _hub.alarms.pop(self._look, None)
+        while self.takers:
+            self.takers.pop()(text)
+
+
+# Why a child is stopping.
+_DISMISSED, _LOST, _CANCELLED, _TIMED_OUT, _ABORTED = range(1, 6)
+
+
+class _Child:
+    """One process, its wire and its request. Only the hub may use it, apart from `_Lease`."""
+
+    request: _Request | None = None
+    reason: int | None = None  # Once it has one, it gets no more requests.
+    end_wanted = False  # The user has asked for its end, so that is no failure.
+    declared: int | None = None  # The status with which it said it would exit.
+    served = 0
+    closed = False
+    lent = False  # The wire is open to leases.
+    muted = False  # The wire is lent and we do not poll it, since callers read their own replies.
+    last_number = 0  # That of the last request which a borrower sent.
+    _number_at_tick = 0
+    _last_transfer = 0.0
+    _at_eof = False
+    _query: _StackQuery | None = None
+
+    def __init__(self, group: _Group, name: str, index: int = 0) -> None:
+        self._group: _Group = weakref.proxy(group)
+        self.name, self.index, self.process = name, index, _Process()
+        ours, self._theirs = _private_pair()
+        self.wire, self._fd = _private(_Wire(ours)), ours.fileno()
+        self.slot: dict[_Socket, tuple[_Request, _Lease] | None] = {ours: None}
+        self.knows: weakref.WeakSet[_Notice] = weakref.WeakSet()
+        self.channels: dict[int, _Wire] = {}
+        self._outbox: deque[tuple[_Message, list[int]]] = deque()
+
+    def crash(self, error: BaseException) -> None:
+        self._group.crash(error)
+
+    # ---- Starting
+
+    def _role(self) -> dict[str, Any]:
+        title = str(self.name)[:200].replace("\0", " ").encode(errors="replace").decode()
+        return {"title": title, "timed": self._group.timeout is not None, "logs": _Logs.forwarded}
+
+    def spawn(self, launch: _Launch, env: _Env) -> None:
+        try:
+            self.process.spawn(self._theirs, launch, self._role(), env)
+        except BaseException:
+            self.close()
+            raise
+
+    def fork(self, call: Callable[[], Any]) -> None:
+        """In the caller's thread, which is the one that the copy is to have."""
+        _identify_classes()
+        self.process.fork(functools.partial(_serve_forked, self._theirs, call, self._role()))
+
+    def begin(self, first: _Request) -> None:
+        """Take charge of the started process, and give it its first request."""
+        self._theirs.close()  # A copy left here would hide EOF.
+        self.process.watch()
+        if self.process.exit_watch is not None:
+            _hub.watch(self.process.exit_watch.fileno(), _READABLE, self._check_exit)
+        self._expect_exit()
+        self.run(first)
+
+    # ---- Frames
+
+    def run(self, request: _Request) -> None:
+        request.child = self
+        for notice in request.notices:
+            if notice not in self.knows:
+                self.knows.add(notice)
+                self._outbox.append((notice.message, [0]))
+        self._take_on(request, [0])
+        self._write()
+
+    def _take_on(self, request: _Request, sent: list[int]) -> None:
+        self.request, self._last_transfer = request, time.monotonic()
+        if (message := request.message) is not None:
+            self._outbox.append((message, sent))
+        if request.timeout is not None:
+            _hub.alarms[self._check_clock] = _deadline(request.timeout)
+
+    def transfer(self) -> None:
+        """Move frames as far as the socket allows."""
+        if not self.closed and self.reclaim():
+            self._last_transfer = time.monotonic()
+            self._write()
+            self._read()
+            self._group.on_change(self)
+
+    def _write(self) -> None:
+        try:
+            while self._outbox and self._outbox[0][0].write((self.wire.sock,), self._outbox[0][1]):
+                self._outbox.popleft()
+        except OSError:
+            self._outbox.clear()
+            self.stop(_LOST, _GRACE)
+        if self.request is not None and not (self._outbox or self._group.retries):
+            self.request.message = None  # It may hold descriptors whose peers wait for EOF.
+        self._watch_wire()
+
+    def _read(self) -> bool:
+        """Act on the next frame, and return False if none is whole."""
+        try:
+            if self._at_eof or not self.wire.read():
+                return False
+        except OSError:
+            self._at_eof = True
+            self.stop(_LOST, _GRACE)
+            self._watch_wire()
+            self._expect_exit()
+            return False
+        frame, request = self.wire.take(), self.request
+        if frame.kind == _UPCALL:
+            self._group.on_upcall(self, frame)
+        elif frame.kind == _EXIT:
+            self.declared = frame.number
+            self.stop(_LOST, _GRACE)
+        elif request is not None and self.reason != _TIMED_OUT:
+            self.request, self.served = None, self.served + 1
+            _hub.alarms.pop(self._check_clock, None)
+            self._group.on_reply(self, request, frame)
+        return True
+
+    def _watch_wire(self) -> None:
+        events = _READABLE | _WRITABLE if self._outbox else _READABLE
+        _hub.watch(self._fd, 0 if self.muted or self._at_eof else events, self.transfer)
+
+    # ---- Lending
+
+    def lend(self) -> None:
+        """Open an idle child's wire to leases."""
+        if not self.wire.has_begun():
+            self.lent = True
+            self.slot.clear()
+
+    def mute(self) -> None:
+        """Leave replies to the borrowers, and look only at each tick whether they still come."""
+        if self.lent and not (self.muted or self.closed):
+            self.muted, self._number_at_tick = True, self.last_number
+            self._watch_wire()
+            _hub.alarms[self._tick] = _deadline(_TICK)
+
+    def _tick(self) -> None:
+        _hub.alarms[self._tick] = _deadline(_TICK)
+        if self._number_at_tick == self.last_number:
+            self.transfer()
+        self._number_at_tick = self.last_number
+
+    def reclaim(self) -> bool:
+        """Take the wire back, with a lease's request. If a driver has it, a tick will try again."""
+        while self.lent and (claim := self.slot.setdefault(self.wire.sock, None)):
+            request, lease = claim
+            if not lease.revoke():
+                self.mute()
+                return False
+            if self.slot.get(self.wire.sock) is claim:  # Or else it has ended just now.
+                self.slot[self.wire.sock], self.wire.incoming = None, lease.frame
+                request.child = self
+                request.begin()
+                self._take_on(request, lease.sent)
+                _hub.post(self.transfer)  # What the borrower has read raises no more event.
+        if self.lent:
+            self.lent = self.muted = False
+            _hub.alarms.pop(self._tick, None)
+            self._watch_wire()
+        return True
+
+    # ---- Timeouts and stacks
+
+    def _check_clock(self) -> None:
+        """Time the request by the child's own notes, since we may have been busy or stopped."""
+        request, now = self.request, time.monotonic()
+        if request is None or request.timeout is None or self.reason is not None:
+            return
+        number, phase, since = self.process.progress()
+        if number != request.number:
+            phase, since = _LOADING, 0.0
+        limit = float(request.timeout)
+        if phase != _RUNNING:
+            since = max(since, self._last_transfer)
+            self.process.reap()
+            if not self.process.stopped:
+                limit = max(limit, self._group.load_allowance if phase == _LOADING else _ALLOWANCE)
+        if now < since + limit:  # It may begin to run at any moment.
+            _hub.alarms[self._check_clock] = min(since + limit, now + max(request.timeout, 0.01))
+            return
+        self.stop(_TIMED_OUT, 2 * _GRACE)
+        self.process.resume()
+        if not self.process.progress()[0]:  # It has no handler yet.
+            return self.kill()
+        self._query = _StackQuery(self, urgent=True)
+        self._query.takers.append(lambda _: self.kill())
+
+    def fetch_stack(self, answer: _Request) -> None:
+        if self.closed:
+            return answer.end("")
+        if self._query is None or not self._query.takers:
+            self._query = _StackQuery(self, urgent=False)
+        self._query.takers.append(answer.end)
+
+    # ---- Ending
+
+    def stop(self, reason: int, grace: float) -> None:
+        """Give it no more requests, and kill it after `grace`. Only the first reason counts."""
+        if self.reason is None:
+            self.reason, _hub.alarms[self.kill] = reason, _deadline(grace)
+
+    def dismiss(self) -> None:
+        """Tell an idle child that no more requests will come."""
+        self.stop(_DISMISSED, self._group.exit_grace())
+        self.wire.sock.hang_up(socket.SHUT_WR)
+        self.process.resume()
+
+    def cancel(self, kill_time: float) -> None:
+        if self.reason is None:
+            self.reason = _CANCELLED
+            self.process.interrupt()
+            self.process.resume()
+        self.end_wanted = True
+        _hub.alarms[self.kill] = min(_hub.alarms.get(self.kill, _NEVER), kill_time)
+
+    def kill(self) -> None:
+        self.process.kill()
+
+    def end_on_request(self, answer: _Request, gently: bool) -> None:
+        self.end_wanted = True
+        if gently:
+            self.process.terminate()
+        else:
+            self.process.kill()
+        answer.end()
+
+    def _expect_exit(self) -> None:
+        if self.process.exit_watch is None:
+            _hub.alarms[self._check_exit] = _deadline(0.002 if self._at_eof else 0.1)
+
+    def _check_exit(self) -> None:
+        if not self.process.reap():
+            return self._expect_exit()
+        if self.process.exit_watch is not None:
+            _hub.watch(self.process.exit_watch.fileno(), 0, self._check_exit)
+        if not self.reclaim():
+            _hub.alarms[self._check_exit] = _deadline(_TICK)
+            return
+        while self._read():
+            pass
+        group = self._group
+        if self.reason != _DISMISSED or self.end_wanted:
+            self.process.sweep()
+            group.on_death(self)
+        self.close()
+        group.children = tuple(child for child in group.children if child is not self)
+        group.advance()
+
+    def death(self) -> ProcDied | ProcTimeout:
+        """Describe how the child ended."""
+        label = f"{self.request.name if self.request else self.name!r} (pid {self.process.pid})"
+        stack = self.process.new_stacks()
+        if self.reason == _TIMED_OUT:
+            stack = (self._query.text if self._query else "") + stack
+            where = f". It was here:\n{stack.rstrip()}" if stack else ""
+            message = f"{label} was killed after its timeout of {self._group.timeout} s{where}"
+            return ProcTimeout(message, self.process.pid, stack)
+        code = self.process.exitcode if self.declared is None else self.declared
+        when = "before it returned" if self.request else "while idle"
+        if not self.process.progress()[0]:
+            when = "while starting" + (f"; can {sys.executable} run?" if (code or 0) > 0 else "")
+        elif code == -9 and not self.process.killed:
+            when += "; was it out of memory?"
+        message = f"{label} {_describe_exit(code)} {when}\n{stack}".rstrip()
+        return ProcDied(message, self.process.pid, stack, code)
+
+    def close(self) -> None:
+        """Kill and reap the child if it still lives, and release all that it held."""
+        if self.closed:
+            return
+        self.closed, self.request, self.channels = True, None, {}
+        self.slot.setdefault(self.wire.sock, None)
+        self._outbox.clear()
+        if self._query is not None:
+            self._query.finish("")
+            self._query = None
+        for job in self._tick, self._check_clock, self._check_exit, self.kill:
+            _hub.alarms.pop(job, None)
+        _hub.watch(self._fd, 0, self.transfer)
+        if self.process.exit_watch is not None:
+            _hub.watch(self.process.exit_watch.fileno(), 0, self._check_exit)
+        self.process.close()
+        self.wire.close()
+        self._theirs.close()
+
+
+_OPEN, _DRAINING, _CANCELLING, _CLOSED = range(4)
+
+
 class _Service:
-    """What a handle stands for. It is open, then closing, then ended, and may fail on the way."""
+    """What a handle stands for: a group, or an object in this process."""
 
     name: str
+    state = _OPEN
+    accepting = True  # Any thread may clear this, so that it counts at once. `state` follows.
     failure: _Failure | None = None
-    closing = ended = False
     foreign = False  # This process is a forked copy of the owner.
 
     def check_owner(self) -> None:
@@ -3649,10 +5715,13 @@ class _Service:
             raise self.failure.take()
 
     def check_open(self) -> None:
-        if self.closing:
+        if not self.accepting:
             self.check_owner()
             self.check_failure()
-            raise RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
+            raise self._shut_down()
+
+    def _shut_down(self) -> Exception:
+        return RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
 
     def finish(self, *, cancel: bool = False) -> None:
         raise NotImplementedError
@@ -3664,531 +5733,577 @@ class _Service:
             self.check_failure()
 
 
-class _Supervisor(_Service):
-    """A queue of requests, the children that serve them, and the thread that looks after both.
+class _Group(_Service):
+    """A queue of requests and the children that serve it. Subclasses say how children come."""
 
-    The thread does all that must happen unasked: it finishes sends, reads replies, keeps time,
-    and buries the dead. It works from the state alone, so whoever leaves a job half done, even
-    on KeyboardInterrupt, need only wake it.
-    """
+    lends = True  # Callers may borrow wires. Once this is cleared, they report each one they free.
+    retries = False  # A request may go to a second child, so it keeps its message.
+    load_allowance = _ALLOWANCE
 
-    running: set[Any] = set()
-    exit_grace = 5.0  # A stray thread in a dismissed child must not hang us.
-    calls_report_death = True  # So a death between calls is no error for `with` to raise.
-    cancel_time = _alarm = _NEVER
-    _watch: _Watch
-    _turns_to_stream = 0
-
-    def __init__(self, name: str, spares: int = 4) -> None:
-        self.name, self.spares, self.waiters = name, _Spares(spares), _Waiters()
-        self.lock = _Lock()
-        self.queue: deque[_Request] = deque()
-        self.children: list[_Child] = []
-        self._finished: deque[_Request] = deque()
-        self._settlers: set[int] = set()  # Callers that are settling a request of their own.
-        self._path = list(sys.path)
-        self._owner = threading.Lock()  # Taken by whoever is to clean up.
-
-    def _run(self) -> None:
-        if not self._owner.acquire(blocking=False):
-            return
-        try:
-            _serving.crews = (self,)  # For done-callbacks.
-            ready: dict[int, int] = {}
-            while self._turn(ready):
-                ready = self._watch.wait(self._alarm)
-        except BaseException as error:
-            failure = RuntimeError(f"the thread that looks after {self.name!r} failed: {error!r}")
-            failure.__cause__ = error
-            with self.lock:
-                self._fail(failure)
-                for child in self.children:
-                    self._end_request(child, failure)
-            for request in self._finished:
-                with contextlib.suppress(BaseException):
-                    request.error = failure
-                    request.publish()
-        finally:
-            self._end()
-
-    def _turn(self, ready: dict[int, int]) -> bool:
-        """Do all that is due, and return whether the crew goes on."""
-        now = time.monotonic()
-        self._tend_all(ready, now)
-        if self.queue and self._finished and self.children:
-            self._stream(self.children[0])
-        while True:
-            if self.cancel_time < _NEVER:
-                self.drop_queue()
-            self._settle_all()
-            with self.lock:
-                alarm = self._plan()
-                if not self._finished:
-                    # An alarm stays until it is due, which spares later requests waking us.
-                    if alarm < self._alarm or self._alarm <= now:
-                        self._alarm = alarm
-                    self.waiters.ring()
-                    return bool(self.children or self.queue or self._settlers) or not self.closing
-
-    def _stream(self, child: _Child) -> None:
-        """Feed one child for a while if it replies within a spin, so nobody has to be woken."""
-        self._turns_to_stream -= 1
-        until = _deadline(0.004)
-        while self._turns_to_stream <= 0 and self._finished and time.monotonic() < until:
-            with self.lock:
-                if self._dispatch() or not self.queue:
-                    return
-            self._settle_all()
-            if not child.conn._socket.wait(0, spin=True):
-                self._turns_to_stream = 8  # The tasks are too long for this; try again later.
-            elif not child.process.ended:
-                with self.lock:
-                    self._tend(child, {child.fd: 0}, time.monotonic())
-
-    def _tend_all(self, ready: dict[int, int], now: float) -> None:
-        with self.lock:
-            for child in self.children.copy():
-                self._tend(child, ready, now)
-
-    def _tend(self, child: _Child, ready: dict[int, int], now: float) -> None:
-        """Move one child's frames along, and act on its end or its deadlines."""
-        exit_fd = child.process.exit_fd
-        ended = (exit_fd is None or exit_fd in ready) and child.process.reap()
-        if not child.sent and child.request is not None:
-            self._send(child, child.request)
-        if ended or child.fd in ready or child.conn._incoming.tell():
-            while frame := child.read():
-                self._receive(child, frame)
-                if not ended:  # The rest can wait for the next turn.
-                    break
-        if ended:
-            self._bury(child)
-        elif now >= child.kill_time:
-            child.kill()
-        elif now >= child.time_limit and child.request is not None:
-            child.time_out(child.request)
-
-    def _receive(self, child: _Child, frame: _Incoming) -> None:
-        request = child.request
-        if frame.kind == _UPCALL:
-            self._pass_upcall(frame, [request, *itertools.islice(self.queue, 1)])
-        elif frame.kind == _EXIT:
-            child.declared = frame.number
-            child.expect_exit(_GRACE)
-        elif request is not None and child.awaits(frame):
-            self._take_reply(child, request, frame)
-            return self._finished.append(request)
-        child.conn._take()
-
-    def _bury(self, child: _Child) -> None:
-        if not child.dismissed or child.cancelled:
-            child.process.sweep()
-            self._on_death(child)
-        self._watch.remove(child.fd)
-        self._watch.remove(child.process.exit_fd)
-        self.children.remove(child)
-        child.close()
-
-    def _plan(self) -> float:
-        """Hand out work, dismiss whom we no longer need, and return when to look again."""
-        closing = self.closing  # Read first, or `_on_turn` could miss what the loop below sees.
-        self._dispatch()
-        alarm = self._on_turn()
-        for child in self.children:
-            if self.cancel_time < _NEVER:
-                child.cancel(self.cancel_time)
-            if closing and not (self.queue or child.request or child.leaving):
-                child.dismiss(self.exit_grace)
-        return min(alarm, self._watch_children())
-
-    def _watch_children(self) -> float:
-        """Watch what each child needs watched, and return the first of their deadlines."""
-        alarm = _NEVER
-        for child in self.children:
-            self._watch_child(child)
-            if child.process.exit_fd is None:
-                alarm = min(alarm, _deadline(0.002 if child.silent else 0.1))
-            else:
-                self._watch.set(child.process.exit_fd, "read")
-            alarm = min(alarm, child.time_limit, child.kill_time)
-        return alarm
-
-    def _hire(self, first: _Request, env: _Env, index: int = 0, forked_call: Any = None) -> _Child:
-        """Start a child and give it its first request, which is vital. A failure leaves nothing."""
-        with contextlib.ExitStack() as undo:
-            child = undo.enter_context(contextlib.closing(_Child(first.name, index)))
-            child.start(env, forked_call)
-            self.children.append(child)
-            undo.pop_all()
-        child.request, first.vital, first.counts = first, True, []
-        self._send(child, first)
-        return child
-
-    def _dispatch(self) -> bool:
-        """Give queued requests to idle children. Return whether the thread has to follow up."""
-        if self.cancel_time < _NEVER:
-            return True
-        if self._finished and any(request.vital for request in self._finished.copy()):
-            return True  # That outcome may yet end the crew.
-        follow_up = False
-        for child in self.children:
-            while self.queue and child.request is None and not child.leaving:
-                request = self.queue[0]
-                if not request.begin():
-                    del self.queue[0]
-                    continue
-                child.request, request.child, request.counts, child.sent = request, child, [], False
-                del self.queue[0]  # No call lies between these lines, so no interrupt does.
-                self._send(child, request)
-                if child.time_limit < self._alarm:
-                    self._alarm, follow_up = child.time_limit, True
-                follow_up = follow_up or child.leaving or not child.sent
-        return follow_up or (bool(self.queue) and self._understaffed())
-
-    def _watch_child(self, child: _Child, *, muted: bool = False) -> None:
-        if child.silent:
-            self._watch.remove(child.fd)
-        elif not child.process.ended:
-            self._watch.set(child.fd, "mute" if muted else "read" if child.sent else "write")
-
-    def _pass_upcall(self, frame: _Incoming, requests: Iterable[_Request | None]) -> None:
-        """Give an upcall to a thread that attends one of the requests, or else to a new one."""
-        for request in requests:
-            if request is not None and request.upcalls is not None:
-                return request.upcalls.append(frame)
-        _start_thread(self._serve_upcall, frame)  # With no thread to be had, the child sees EOF.
-
-    def _serve_upcall(self, frame: _Incoming) -> None:
-        outer = _serving.crews
-        try:
-            _serving.crews = (*outer, self)
-            with contextlib.suppress(OSError, ProcConnectionDied), frame.decode() as conn:
-                conn._await_frame()
-                _answer(conn, conn._take(), "home")
-        finally:
-            _serving.crews = outer
-
-    def _settle_all(self) -> None:
-        while self._finished:
-            self._settle(self._finished[0])
-            self._finished.popleft()
-
-    def _settle(self, request: _Request) -> None:
-        if not request.done:
-            if request.upcalls is None:  # Else its caller decodes: it may hold an import lock.
-                request.decode()
-            self._on_outcome(request)
-            request.publish()
-
-    def _end_request(self, child: _Child, error: BaseException) -> None:
-        if (request := child.request) is not None:
-            request.error, child.request = error, None
-            self._finished.append(request)
-
-    def _fail_next(self, error: BaseException) -> None:
-        if self.queue:
-            self.queue[0].error = error
-            self._finished.append(self.queue.popleft())
-
-    def _fail(self, error: BaseException, *, seen: bool = False) -> None:
-        """Take no more work, and fail what is queued. A waiter there counts as having seen it."""
-        with self.lock:
-            seen = seen or any(request.is_awaited() for request in self.queue)
-            self.failure, self.closing = self.failure or _Failure(self.name, error, seen), True
-            while self.queue:
-                self._fail_next(self.failure.error)
-
-    def drop_queue(self) -> None:
-        with self.lock:
-            dropped, self.queue = self.queue, deque()
-        for request in dropped:
-            request.drop(ProcDied(f"{self.name!r} was cancelled before this call began"))
-
-    def _end(self) -> None:
-        try:
-            with self.lock:
-                self._finished.clear()
-                while self.children:
-                    self.children.pop().close()
-                self._watch.close()
-                self.spares.close()
-        finally:
-            self.closing = self.ended = True
-            self.running.discard(self)
-            self.waiters.ring()
-
-    # ---- The policy for one child that is never replaced. Subclasses change it.
-
-    def _understaffed(self) -> bool:
-        return False
-
-    def _send(self, child: _Child, request: _Request) -> None:
-        child.write(request)
-        if child.sent:
-            request.message = None
-
-    def _take_reply(self, child: _Child, request: _Request, frame: _Incoming) -> None:
-        child.take_reply(request, frame)
-
-    def _on_turn(self) -> float:
-        """Add requests or children, and return when to be asked again."""
-        return _NEVER
-
-    def _on_outcome(self, request: _Request) -> None:
-        if request.vital and request.error is not None:
-            self._fail(request.error, seen=request.is_awaited())
-
-    def _on_death(self, child: _Child) -> None:
-        death, request = child.death(), child.request
-        # A vital request reports the death as its own outcome, and a finished crew lost nothing.
-        covered = request.vital if request else self.closing and not self.queue
-        if request is not None and child.cancelled:
-            request.vital = False  # The user asked for its end.
-        elif not (covered or child.cancelled):
-            self._fail(death, seen=self.calls_report_death)
-        self._end_request(child, child.verdict or death)
-
-
-class _Crew(_Supervisor):
-    """What the users' threads do with a supervisor: start it, feed it, wait for it and end it."""
-
-    first: _Request  # These two are for a crew of one child.
-    child: _Child
-
-    def request(
-        self,
-        kind: int,
-        call: Sequence[Any],
-        timeout: float | None = None,
-        make: type[_Request] = _Request,
-    ) -> Any:
-        """Copy a (function, args, kwargs) call into a request."""
-        path = None if sys.path == self._path else _Step(_extend_path, _search_path())
-        number = next(_numbers)
-        message = _encode((path, *call), self.spares, kind, number)
-        return make(message, number, _name_of(call[0]), timeout)
-
-    def start(self, first: _Request | None, env: _Env, forked_call: Any = None) -> None:
-        """Start the thread and, given its first request, the child. A failure leaves nothing."""
+    def __init__(self, name: str, timeout: float | None = None, buffers: int = 4) -> None:
+        _refuse_gevent()
         if _Here.depth >= _MAX_DEPTH:
             cause = "does a module start a child when it is imported?"
             raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
-        self._watch = _Watch()
-        self._thread = threading.Thread(target=self._run, name=f"taskproc {self.name}", daemon=True)
-        try:
-            _end_children_at_exit()
-            self.running.add(_forks.call(self, "_after_fork"))
-            if first is not None:
-                self.first, first.name = first, self.name
-                self.child = self._hire(first, env, forked_call=forked_call)
-            self._thread.start()
-        except BaseException:
-            if self._owner.acquire(blocking=False):
-                self._end()
-            self.cancel(0.0)
-            raise
+        self.name, self.timeout = name, timeout
+        self.queue: deque[_Request] = deque()
+        self.children: tuple[_Child, ...] = ()
+        self.delivery, self.buffers = _Delivery(self), _BufferPool(buffers)
+        self._ended = _Waiters()
+        self._owned = _Inventory()  # What came with each child's first request, and stays there.
+        self._definitions: list[tuple[dict[str, Any], str, object]] = []
+        self._quiet_waiters: list[_Request] = []
 
-    def _after_fork(self) -> None:
-        self.foreign = self.closing = True
-        self.lock = _Lock()
-        self.running.discard(self)
+    # ---- In the callers' threads: making requests
+
+    def packer(self) -> _Packer:
+        packer = _Packer(self.buffers)
+        packer.known_globals, packer.known_classes = self._owned.globals, (self._owned.classes,)
+        return packer
+
+    def redefinitions(self) -> list[_Redefinition]:
+        """Return what has replaced the functions and classes that the children keep."""
+        return [
+            _Redefinition(variables, name)
+            for variables, name, old in self._definitions
+            if variables.get(name, old) is not old and _is_code(variables[name])
+        ]
+
+    def request(self, kind: int, call: Sequence[Any], head: _Head | None = None) -> _Request:
+        """Copy a (function, args, kwargs) call into a request."""
+        packer = self.packer()
+        if head is not None:
+            packer.continue_from(head)
+        if _hub.last_collected == id(self):
+            packer.flags |= _LONE
+        _hub.last_collected = 0
+        changes = self.redefinitions() if self._definitions and head is None else None
+        return self.wrap(kind, (changes, *call), packer, _name_of(call[0]))
+
+    def wrap(self, kind: int, payload: object, packer: _Packer, name: str) -> _Request:
+        request = _Request(_encode(payload, packer, kind, next(_numbers)), name)
+        request.notices, request.keeps, request.timeout = (
+            (_Context.now(),),
+            packer.sent,
+            self.timeout,
+        )
+        return request
+
+    def keep_request(self, call: Sequence[Any], packer: _Packer) -> _Request:
+        """Copy the call that builds each child's object. Later requests leave its globals out."""
+        request = self.wrap(_KEEP, (None, *call), packer, self.name)
+        request.timeout, self._owned = None, packer.inventory()
+        for (_, name), variables in self._owned.globals.items():
+            if _is_code(variables.get(name)):
+                self._definitions.append((variables, name, variables[name]))
+        return request
 
     def submit(self, request: _Request) -> None:
-        """Queue a request, and send it at once if a child is idle. Never waits for a child."""
+        """Send a request if a child is idle, or else queue it. Never waits."""
+        if not self.accepting:
+            self.check_open()
         try:
-            with self.lock:
-                self.check_open()
-                self.queue.append(request)
-                behind_others = len(self.queue) > 1  # Then no child is idle.
-                follow_up = self._understaffed() if behind_others else self._dispatch()
-            if follow_up:
-                self._watch.wake()
+            if self.queue or not self.lends or not self._borrow(request):
+                self._enqueue(request)
         except BaseException:
-            self._watch.wake()
+            _hub.post(self.advance)
             raise
 
+    def _borrow(self, request: _Request) -> bool:
+        for child in self.children:
+            if not child.slot and all(map(child.knows.__contains__, request.notices)):
+                _Lease(child).drive(_Lease.send, request, self.retries)
+                if request.lease is not None:
+                    if request.timeout is not None and not child.muted:
+                        _hub.post(child.mute)  # Its ticks start the clock if no reply comes.
+                    return True
+        return False
+
+    def _enqueue(self, request: _Request) -> None:
+        _Lease.give_back_ours()
+        self.queue.append(request)
+        with _Ignoring(IndexError):  # The hub has taken it already.
+            # Whoever queued the first request has told the hub, which goes on from there.
+            if self.queue[0] is request or self._wants_children():
+                _hub.post(self.advance)
+
+    # ---- In the callers' threads: waiting and ending
+
+    def collect(self, request: _Request, deadline: float = _NEVER, spin: bool = False) -> None:
+        """If the request was sent on a lease, try to read its reply in this thread."""
+        if (lease := request.lease) is not None and not self.foreign:
+            request.lease = None
+            if not lease.child.muted and self.state == _OPEN:
+                _hub.post(lease.child.mute)
+            lease.drive(_Lease.collect, request, self, deadline, spin)
+            _hub.last_collected = id(self)
+
+    def leave_to_hub(self, request: _Request) -> None:
+        """Say that no caller will collect the request's reply."""
+        if (lease := request.lease) is not None and not self.foreign:
+            request.lease = None
+            if lease.child.muted:
+                lease.give_back()
+
     def attend(self, request: _Request, *, submit: bool) -> Any:
-        """Serve a request's upcalls until its outcome can be returned or raised."""
-        upcalls = request.upcalls
+        """Serve a raw request's upcalls until its outcome can be returned or raised.
+
+        The reply is loaded in this thread, which may hold the import lock of its classes' module.
+        """
         try:
             if submit:
                 self.submit(request)
-                self.glance(request)
-            while not request.done:
-                self.wait(lambda: request.done or upcalls)
-                while upcalls:
-                    self._serve_upcall(upcalls.pop(0))
-            request.decode()
-            if request.error is not None:
-                raise request.error
-            return request.value
-        finally:
-            with self.lock:
-                request.upcalls = None
-            for frame in upcalls or ():
-                self._pass_upcall(frame, [])
-            if request.done:
-                request.error = None  # Its traceback holds the request, and with it the handle.
-
-    def glance(self, request: _Request) -> None:
-        """Read a quick reply in this thread, which spares two hand-overs between threads."""
-        child, me, mine = request.child, threading.get_ident(), False
-        if child is None or self.queue or self.foreign or not child.sent:
-            return
-        try:
-            with self.lock:
-                self._watch_child(child, muted=child.request is request)
-            arrived = request.done or child.conn._socket.wait(_deadline(_GLANCE), spin=True)
-            with self.lock:
-                alone = not (self.queue or self._finished or self.closing)
-                frame = child.read() if arrived and alone and child.request is request else None
-                # Descriptors would not survive a second decoding after an interrupt.
-                if frame and frame.kind == _VALUE and not frame.file_count and child.awaits(frame):
-                    mine = True
-                    self._settlers.add(me)
-                    self._take_reply(child, request, frame)
-                self._watch_child(child)
-            if mine:
-                self._settle(request)
-                self._settlers.discard(me)
-                self.waiters.ring()
-            if (arrived and not mine) or child.leaving or self.closing:
-                self._watch.wake()
+                self.collect(request, spin=True)
+            if request.outcome is None or request.upcalls:
+                self._serve_upcalls(request)
         except BaseException:
-            if mine and child.request is not request:
-                self._finished.append(request)  # Settling may be repeated.
-            if mine:
-                self._settlers.discard(me)
-            self._watch.wake()
+            if not self.foreign:
+                _hub.post(self._abandon, request)
             raise
+        return _open_reply(_value_of(request))
+
+    def _serve_upcalls(self, request: _Request) -> None:
+        while request.outcome is None or request.upcalls:
+            _wait(request.waiters, lambda: request.outcome or request.upcalls)
+            if request.upcalls:
+                request.upcalls[0].serve()
+                del request.upcalls[0]
 
     def check_can_wait(self) -> None:
-        if self.foreign or self in _serving.crews:
+        if self.foreign or self in _serving.groups:
             self.check_owner()
             raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
 
-    def wait(self, ready: Callable[[], object], timeout: float | None = None) -> bool:
-        """Wait until `ready()`, which is asked again after each outcome and at the crew's end."""
-        if ready():
-            return True
-        self.check_can_wait()
-        # A signal handler or a done-callback may have called us from inside `glance`. The thread
-        # would then wait for our lock or our settling, while we wait for the thread.
-        if threading.get_ident() in self._settlers:
-            self._settlers.discard(threading.get_ident())
-            self._watch.wake()
-        return self.lock.without(self.waiters.wait, ready, _deadline(timeout))
+    def wait_for(self, request: _Request, timeout: float | None = None) -> bool:
+        if request.outcome is None:
+            self.check_can_wait()
+        return request.wait(_deadline(timeout))
 
     def join(self, timeout: float | None = None) -> None:
         """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
-        if self.foreign or threading.current_thread() is self._thread:
-            return
-        if self.wait(lambda: self.ended, timeout) and self._thread.is_alive():
-            self._thread.join()
+        deadline = _deadline(timeout)
+        if not (
+            self.state == _CLOSED or self.foreign or self.delivery.ident == _thread.get_ident()
+        ):
+            self.check_can_wait()
+            _wait(self._ended, lambda: self.state == _CLOSED, deadline)
+
+    def open(self) -> None:
+        _end_children_at_exit()
+        _forks.call(_hub, "_after_fork").groups.add(self)
+        _hub.wake()
+
+    def disown(self) -> None:
+        self.foreign, self.accepting, self.lends = True, False, False
 
     def close(self) -> None:
-        """End the crew once its queue is done. Takes no lock, so finalizers may call it."""
-        self.closing = True
-        self._watch.wake()
+        """End the group once its queue is done. Never blocks, so finalizers may call it."""
+        self.accepting = self.lends = False
+        if not (self.foreign or self.state == _CLOSED):
+            _hub.post(self.advance)
 
     def cancel(self, grace: float = _GRACE) -> None:
         """Drop the queue, interrupt the children, and kill them after `grace`. Does not wait."""
-        self.cancel_time = min(self.cancel_time, _deadline(grace))
-        self.close()
+        self.accepting = self.lends = False
+        if not (self.foreign or self.state == _CLOSED):
+            _hub.post(self._cancel, _deadline(grace))
 
     def finish(self, *, cancel: bool = False, grace: float = _GRACE) -> None:
-        """Close or cancel the crew and wait for its end. An interrupted wait cancels it."""
+        """Close or cancel the group and wait for its end. An interrupted wait cancels it."""
         try:
-            if cancel:
-                self.cancel(grace)
-            self.close()
+            self.cancel(grace) if cancel else self.close()
             self.join()
         except KeyboardInterrupt:
             self.cancel()
             self.join()
             raise
 
-    def owes_work(self) -> bool:
-        """Tell whether a normal exit of this process must wait for the crew."""
+    def finish_work(self) -> bool:
+        """At our exit: wait for the work that is owed, and tell whether there was any."""
         return False
 
+    # ---- In the hub, the delivery thread or a lease's driver: outcomes
 
-def _end_children(interrupted: bool | None = None) -> None:
-    """Wait for the work that is owed, unless we were interrupted; then end every child."""
-    if interrupted is None:
-        last = getattr(sys, "last_value", None)
-        interrupted = isinstance(last, KeyboardInterrupt) and not hasattr(sys, "ps1")
+    def settle(self, request: _Request, frame: _Frame) -> None:
+        if request.raw or request.outcome is not None:
+            request.end(frame)
+        else:
+            self.end_request(request, *_load_reply(frame))
+
+    def end_request(self, request: _Request, value: Any, error: BaseException | None) -> None:
+        if error is not None and request.vital:
+            self.fail(error, seen=request.awaited)
+        request.end(value, error)
+
+    def fail(self, error: BaseException, seen: bool = False) -> None:
+        """Take no more work, and fail what is queued."""
+        if self.failure is None:
+            self.failure = _Failure(self.name, error, seen)
+        self.close()
+
+    # ---- In the hub
+
+    def _in_order(self, job: Callable[..., None], *args: Any) -> None:
+        """Run a job that holds no users' code, but after those that the delivery thread has."""
+        if self.delivery.jobs:
+            self.delivery.put(job, *args)
+        else:
+            job(*args)
+
+    def on_reply(self, child: _Child, request: _Request, frame: _Frame) -> None:
+        if request.vital and frame.kind == _ERROR:
+            child.dismiss()  # It must not go on while the error is being loaded.
+        is_plain = not frame.flags or (frame.flags == _NEEDS_NUMPY and "numpy" in sys.modules)
+        if request.raw or (is_plain and frame.kind == _VALUE):
+            self._in_order(self.settle, request, frame)
+        else:
+            self.delivery.put(self.settle, request, frame)
+
+    def on_upcall(self, child: _Child, frame: _Frame) -> None:
+        """Give an upcall to a thread that waits for this child, or else to a new one."""
+        # In a pool, a call from one child does not hold up the others.
+        upcall = _Upcall(frame, child.channels, () if self.retries else (self,))
+        for request in child.request, self.queue[0] if self.queue else None:
+            if request is not None and request.upcalls is not None and request.outcome is None:
+                request.upcalls.append(upcall)
+                return request.waiters.ring()
+        upcall.serve_in_new_thread()
+
+    def _abandon(self, request: _Request) -> None:
+        upcalls, request.upcalls = request.upcalls, None
+        for upcall in upcalls or ():
+            upcall.serve_in_new_thread()
+
+    def _cancel(self, kill_time: float) -> None:
+        self.state = max(self.state, _CANCELLING)
+        for child in self.children:
+            child.cancel(kill_time)
+        self.advance()
+
+    def advance(self) -> None:
+        """Bring the group in line with its state. Any change may be followed by this alone."""
+        if not self.accepting:
+            self.state = max(self.state, _DRAINING)
+        if self.failure is not None or self.state >= _CANCELLING:
+            self._drop_queue()
+        for child in self.children:
+            self._assign(child)
+        self._provide()
+        self._check_end()
+
+    def on_change(self, child: _Child) -> None:
+        """Do the same after one child's frames."""
+        if not self.lends:
+            return self.advance()
+        self._assign(child)
+        self._provide()
+
+    def _assign(self, child: _Child) -> None:
+        if child.lent and ((self.lends and not self.queue) or not child.reclaim()):
+            return
+        if child.request is not None:
+            return
+        if child.reason is None and (request := self._next_request()):
+            child.run(request)
+        elif child.reason is not None or self.state != _OPEN:
+            child.dismiss()
+        elif self.lends:
+            child.lend()
+
+    def _next_request(self) -> _Request | None:
+        while self.queue and self.failure is None:
+            if (request := self.queue.popleft()).begin():
+                return request
+            request.end()
+        return None
+
+    def _drop_queue(self) -> None:
+        while self.queue:
+            request = self.queue.popleft()
+            error: BaseException = self._shut_down()
+            if self.failure is not None:
+                error = self.failure.take() if request.awaited else self.failure.error
+            elif self.state == _CANCELLING:
+                request.cancel()
+                error = ProcDied(f"{self.name!r} was cancelled before this call began")
+            self._in_order(request.end, None, error)
+
+    def _check_end(self) -> None:
+        if self.delivery.jobs:  # A callback may yet submit.
+            return
+        if self._quiet_waiters and not (self.queue or any(map(self._is_working, self.children))):
+            self._tell_quiet(True)
+        if self.state in (_DRAINING, _CANCELLING) and not (self.children or self._wants_children()):
+            self._close()
+
+    def _is_working(self, child: _Child) -> bool:
+        return child.lent or (child.request is not None and not child.request.vital)
+
+    def _tell_quiet(self, waited: bool) -> None:
+        while self._quiet_waiters:
+            self._quiet_waiters.pop().end(waited)
+
+    def _close(self) -> None:
+        try:
+            self._drop_queue()
+            self._release()
+        finally:
+            self.state = _CLOSED
+            _hub.groups.discard(self)
+            self._tell_quiet(False)
+            self._ended.ring()
+
+    def _release(self) -> None:
+        self.buffers.close()
+        self._owned, self._definitions = _Inventory(), []
+
+    def crash(self, error: BaseException) -> None:
+        """End the group after an error of our own, by as few steps as will do."""
+        failure = RuntimeError(f"the thread that looks after {self.name!r} failed: {error!r}")
+        failure.__cause__ = error
+        self.accepting = self.lends = False
+        self.failure = self.failure or _Failure(self.name, failure)
+        children, self.children = self.children, ()
+        for child in children:
+            child.reclaim()
+            request = child.request
+            child.close()
+            if request is not None:
+                request.end(error=self.failure.take() if request.awaited else failure)
+        self._close()
+
+    # ---- The policy
+
+    def exit_grace(self) -> float:
+        return 5.0  # A stray thread in a dismissed child must not hang us.
+
+    def _wants_children(self) -> bool:
+        """Tell whether a child is to be started for the queue. Any thread may ask."""
+        return False
+
+    def _provide(self) -> None:
+        """Add requests or children."""
+
+    def on_death(self, child: _Child) -> None:
+        """Deal with the request of a child that has ended, other than in good order."""
+        raise NotImplementedError
+
+
+def _is_code(value: object) -> bool:
+    return type(value) is types.FunctionType or isinstance(value, type | _LRU_CACHE)
+
+
+_LRU_CACHE: Any = type(functools.cache(int))
+
+
+def _value_of(request: _Request) -> Any:
+    value, error = request.outcome or (None, None)
+    if error is not None:
+        raise error
+    return value
+
+
+def _new_launch() -> _Launch:
+    _flush_prints()
+    settings = {
+        "name": _own_name(),
+        "file": str(globals().get("__file__", _BYTECODE.co_filename)),
+        "path": _search_path(),
+        "argv": list(map(str, sys.argv)),
+        "recursion limit": sys.getrecursionlimit(),
+        "family": (_Here.depth + 1, _Here.top),
+    }
+    return _Launch(settings)
+
+
+class _SingleGroup(_Group):
+    """A group with one child for life."""
+
+    first: _Request
+    child: _Child | None = None
+    last: _Request | None = None  # Follows the queue at an orderly end.
+    calls_report_death = True  # So a death between calls is no error for `with` to raise.
+
+    @property
+    def pid(self) -> int:
+        return self.child.process.pid if self.child else 0
+
+    def start(self, first: _Request, env: _Env, forked_call: Any = None) -> None:
+        """Start the child and give it its first request. After a failure, `cancel` must follow."""
+        self.first, first.name, first.vital = first, self.name, True
+        first.awaited = first.raw
+        launch = _new_launch()
+        self.open()
+        if forked_call is not None:
+            self.child = _Child(self, self.name)
+            self.child.fork(forked_call)
+        _hub.ask(self._start, launch, env)
+
+    def _start(self, answer: _Request, launch: _Launch, env: _Env) -> None:
+        try:
+            if self.state != _OPEN:  # Our exit has cancelled it.
+                raise self._shut_down()
+            if self.child is None:
+                self.child = _Child(self, self.name)
+                self.child.spawn(launch, env)
+        except Exception as error:
+            return answer.end(error=error)
+        self.children = (self.child,)
+        self.child.begin(self.first)
+        answer.end()
+
+    def _next_request(self) -> _Request | None:
+        request = super()._next_request()
+        if request is None and self.state == _DRAINING and self.failure is None:
+            request, self.last = self.last, None
+        return request
+
+    def on_death(self, child: _Child) -> None:
+        error, request = child.death(), child.request
+        # A vital request reports the death as its own outcome, and a finished group lost nothing.
+        is_covered = request.vital if request else not (self.accepting or self.queue)
+        if not (is_covered or child.end_wanted):
+            later = error
+            if isinstance(error, ProcTimeout):
+                text = (
+                    f"{self.name!r} (pid {self.pid}) timed out in an earlier call, and was killed"
+                )
+                later = ProcDied(
+                    f"{text} at its timeout", self.pid, error.stack, child.process.exitcode
+                )
+            self._in_order(self.fail, later, self.calls_report_death)
+        if request is not None:
+            request.vital = request.vital and not child.end_wanted
+            self._in_order(self.end_request, request, None, error)
+
+    def _release(self) -> None:
+        super()._release()
+        if self.child is not None:  # It is still open if its start was interrupted.
+            self.child.close()
+
+
+class _OneCall(_SingleGroup):
+    """A group that makes its first call and ends."""
+
+    accepting = lends = False
+
+    def __init__(self, name: str, timeout: float | None = None) -> None:
+        super().__init__(name, timeout)
+        self.load_allowance = 0.0  # Whoever times one call wants a limit for a stuck import too.
+        self._limit = _deadline(timeout)
+
+    def exit_grace(self) -> float:
+        return self._limit - time.monotonic()  # A timeout covers the child's exit too.
+
+    def take_error(self) -> BaseException | None:
+        """Return the call's error, if it has one, and count it as seen."""
+        return self.failure.take() if self.failure else (self.first.outcome or (None, None))[1]
+
+
+# ---- Our own exit
+
+
+def _was_interrupted() -> bool:
+    last = getattr(sys, "last_exc" if sys.version_info >= (3, 12) else "last_value", None)
+    return isinstance(last, KeyboardInterrupt) and not hasattr(sys, "ps1")
+
+
+def _finish_pools() -> None:
+    """Wait for the work that pools owe, and for what their callbacks add to it."""
+    while any([group.finish_work() for group in list(_hub.groups)]):
+        pass
+
+
+def _before_joining_threads() -> None:
     try:
-        while not interrupted and (busy := [c for c in list(_Crew.running) if c.owes_work()]):
-            busy[0].wait(lambda: not busy[0].owes_work())
+        if not _was_interrupted():
+            _finish_pools()
+    except KeyboardInterrupt:
+        _end_children(interrupted=True)
+        raise
+    # A process that `multiprocessing` has forked may run no `atexit` handlers.
+    is_theirs = getattr(sys.modules.get("multiprocessing"), "parent_process", int)()
+    if is_theirs and sum(not thread.daemon for thread in threading.enumerate()) <= 1:
+        _end_children()
+
+
+def _end_children(interrupted: bool = False) -> None:
+    """Wait for the work that is owed, unless we were interrupted; then end every child."""
+    try:
+        if not (interrupted or _was_interrupted()):
+            _finish_pools()
     finally:
-        crews, deadline = list(_Crew.running), _deadline(_GRACE + 0.5)
-        for crew in crews:
-            crew.cancel()
-        for crew in crews:
-            crew.join(deadline - time.monotonic())
+        groups, deadline = list(_hub.groups), _deadline(_GRACE + 0.5)
+        for group in groups:
+            group.cancel()
+        for group in groups:
+            group.join(deadline - time.monotonic())
         for ref in _Failure.alive.valuerefs():
             if failure := ref():
                 failure.report()
 
 
-_end_children_at_exit = functools.cache(lambda: atexit.register(_end_children))
+@functools.cache
+def _end_children_at_exit() -> None:
+    atexit.register(_end_children)
+    with _Ignoring(RuntimeError):  # Our exit has begun.
+        # Only this private hook runs before `atexit`'s handlers. `concurrent.futures` uses it too.
+        threading._register_atexit(_before_joining_threads)  # type: ignore[attr-defined]
 
 
-class _OneCall(_Crew):
-    """A crew that makes its first call and ends."""
-
-    closing = True
-    limit = _NEVER
-
-    def take_error(self) -> BaseException | None:
-        """Return the call's error, if it has one, and count it as seen."""
-        return self.failure.take() if self.failure else self.first.error
-
-    def _on_outcome(self, request: _Request) -> None:
-        super()._on_outcome(request)
-        self.exit_grace = self.limit - time.monotonic()  # A timeout covers the child's exit too.
+# ---- Handles
 
 
 class _Handle:
-    """The users' hold on a crew. When it is dropped, the crew finishes its work and ends."""
+    """The users' hold on a group. When it is dropped, the group finishes its work and ends."""
 
-    _crew: Any = None
+    _group: Any = None
     start: Callable[..., None]  # For the handles that do not start at once.
 
     def __enter__(self) -> Self:
-        if self._crew is None:
+        if self._group is None:
             self.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._crew is not None:
-            self._crew.conclude(cancel=kind is not None)
+        if self._group is not None:
+            self._group.conclude(cancel=kind is not None)
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._crew is not None and not _exiting():  # By then, the module's names are gone.
-            self._crew.close()
+        if self._group is not None and not _exiting():  # By then, the module's names are gone.
+            self._group.close()
 
     def __getstate__(self) -> object:
-        if self._crew is not None:
+        if self._group is not None:
             raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
         return super().__getstate__()
 
+    def _start_group(self, group: _SingleGroup, first: _Request, *args: Any) -> None:
+        try:
+            self._group = group  # First, so that no interrupt can leave a child without a handle.
+            group.start(first, *args)
+        except BaseException:
+            self._group = None
+            group.cancel(0.0)
+            raise
+
     def _check_unstarted(self) -> None:
-        if self._crew is not None:
-            raise RuntimeError(f"{self._crew.name!r} has been started already")
+        if self._group is not None:
+            raise RuntimeError(f"{self._group.name!r} has been started already")
 
     def _status(self) -> str:
-        if self._crew is None:
+        if self._group is None:
             return "not started"
-        return "failed" if self._crew.failure else "ended" if self._crew.ended else "running"
+        if self._group.failure:
+            return "failed"
+        return "ended" if self._group.state == _CLOSED else "running"
 
 
-def _started(crew: _CrewT | None) -> _CrewT:
-    if crew is None:
+def _started(group: _GroupT | None) -> _GroupT:
+    if group is None:
         raise RuntimeError("this has not been started; call start() first")
-    crew.check_owner()
-    return crew
+    group.check_owner()
+    return group
 
 
 class ExecingProcess(_Handle, Generic["_T"]):
@@ -4200,8 +6315,7 @@ class ExecingProcess(_Handle, Generic["_T"]):
     exception it cancels the child. A dropped process runs on, and its error is printed.
     """
 
-    _crew: _OneCall | None
-    __getstate__ = object.__getstate__  # Dropping a copy of this handle ends nothing.
+    _group: _OneCall | None
 
     def __init__(
         self,
@@ -4224,51 +6338,48 @@ class ExecingProcess(_Handle, Generic["_T"]):
         """Copy the arguments and start the child, without waiting for it. Works once."""
         self._start(_OneCall(self.name))
 
-    def _start(self, crew: _OneCall, timeout: float | None = None, attended: bool = False) -> None:
+    def _start(self, group: _OneCall, attended: bool = False) -> None:
         self._check_unstarted()
         target, args, kwargs = self._call
         if self._fork:
-            request = crew.request(_METHOD, ("__call__", (), {}), timeout)
+            request = group.request(_METHOD, ("__call__", (), {}))
         else:
-            request = crew.request(_CALL, self._call, timeout)
-        request.upcalls, crew.limit = [] if attended else None, _deadline(timeout)
+            request = group.request(_CALL, self._call)
+        if attended:
+            request.raw, request.upcalls = True, []
         forked_call = functools.partial(target, *args, **kwargs) if self._fork else None
-        crew.start(request, self._env, forked_call)
-        self._crew, self._call = crew, None
+        self._start_group(group, request, self._env, forked_call)
+        self._call = None
 
     def result(self, timeout: float | None = None) -> _T:
         """Return the target's result or raise its exception, or ProcDied if there is neither.
 
         After `timeout` seconds, raise TimeoutError and leave the child running.
         """
-        crew, deadline = _started(self._crew), _deadline(timeout)
-        if not crew.wait(lambda: crew.first.done, timeout):
+        group, deadline = _started(self._group), _deadline(timeout)
+        if not group.wait_for(group.first, timeout):
             raise TimeoutError(f"{self.name!r} has no result after {timeout} s")
-        crew.join(min(_GRACE, deadline - time.monotonic()))  # Its threads may keep it for longer.
-        if crew.first.error is not None and (error := crew.take_error()) is not None:
+        group.join(min(_GRACE, deadline - time.monotonic()))  # Its threads may keep it for longer.
+        if (error := group.take_error()) is not None:
             raise error
-        result: _T = crew.first.value
+        result: _T = _value_of(group.first)
         return result
 
     def join(self, timeout: float | None = None) -> None:
         """Wait until the child has ended, or for `timeout` seconds. Raises no outcome."""
-        _started(self._crew).join(timeout)
+        _started(self._group).join(timeout)
 
     def is_alive(self) -> bool:
         """Tell whether the child has been started and has not ended."""
-        return self._crew is not None and not _started(self._crew).ended
+        return self._group is not None and _started(self._group).state != _CLOSED
 
     def terminate(self) -> None:
-        """Send SIGTERM to the child, without waiting."""
-        child = _started(self._crew).child
-        child.cancelled = True
-        child.process.terminate()
+        """Send SIGTERM to the child, without waiting for its end."""
+        self._ask_child(_Child.end_on_request, True)
 
     def kill(self) -> None:
-        """Kill the child and what it started, without waiting."""
-        child = _started(self._crew).child
-        child.cancelled = True
-        child.process.kill()
+        """Kill the child and what it started, without waiting for its end."""
+        self._ask_child(_Child.end_on_request, False)
 
     def cancel(self, grace: float = 1.0) -> None:
         """Raise KeyboardInterrupt in the child, and wait for its end.
@@ -4276,74 +6387,102 @@ class ExecingProcess(_Handle, Generic["_T"]):
         After `grace` seconds, kill it and what it started.
         """
         _check_seconds("grace", grace)
-        _started(self._crew).finish(cancel=True, grace=grace)
+        _started(self._group).finish(cancel=True, grace=grace)
 
     def stack(self) -> str:
         """Return the live child's Python stacks, or "" if they cannot be had within a second."""
-        return _started(self._crew).child.process.stack()
+        return self._ask_child(_Child.fetch_stack) or ""
+
+    def _ask_child(self, method: Callable[..., None], *args: Any) -> Any:
+        group = _started(self._group)
+        if group.child is None or group.state == _CLOSED:
+            return None
+        return _hub.ask(types.MethodType(method, group.child), *args)
 
     @property
     def pid(self) -> int | None:
         """The child's process id, or None before `start()`."""
-        return self._crew.child.process.pid if self._crew else None
+        return (self._group and self._group.pid) or None
 
     @property
     def exitcode(self) -> int | None:
         """The exit status: -N after signal N, and None while it runs or if it is unknown."""
-        return self._crew.child.process.exitcode if self._crew else None
+        return self._group.child.process.exitcode if self._group and self._group.child else None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self._status()}, pid={self.pid}>"
 
 
 # ==== Calls =======================================================================================
+#
+# One call in one child, as thin uses of ExecingProcess, and the ways from a child back to the top.
+
+if TYPE_CHECKING:
+
+    @overload
+    def async_call(
+        func: Callable[[*_Ts], Coroutine[Any, Any, _T]],
+        /,
+        *args: *_Ts,
+        timeout: float | None = None,
+        name: str | None = None,
+        env_update: Mapping[str, str | None] | None = None,
+        fork: bool = False,
+    ) -> _T: ...
+
+    @overload
+    def async_call(
+        func: Callable[[*_Ts], _T],
+        /,
+        *args: *_Ts,
+        timeout: float | None = None,
+        name: str | None = None,
+        env_update: Mapping[str, str | None] | None = None,
+        fork: bool = False,
+    ) -> _T: ...
 
 
-def async_call(
-    func: Callable[..., _T],
+def async_call(  # type: ignore[misc]
+    func: Callable[..., Any],
     /,
     *args: Any,
     timeout: float | None = None,
     name: str | None = None,
     env_update: Mapping[str, str | None] | None = None,
     fork: bool = False,
-) -> _T:
+) -> Any:
     """Return `func(*args)` from a fresh interpreter, or raise its exception. Blocks until it ends.
 
-    After `timeout` seconds, kill the child and what it started, and raise ProcTimeout. If the child
-    ends with no result, raise ProcDied. The other keywords are those of ExecingProcess.
+    If the call runs for `timeout` seconds, or the child takes as long to start and load it, kill
+    the child and what it started, and raise ProcTimeout. If the child ends with no result, raise
+    ProcDied. The other keywords are those of ExecingProcess.
     """
     _check_seconds("timeout", timeout)
     process = ExecingProcess(func, args, name=name, env_update=env_update, fork=fork)
-    crew = _OneCall(process.name)
+    group = _OneCall(process.name, timeout)
     try:
-        process._start(crew, timeout, attended=True)
-        result: _T = crew.attend(crew.first, submit=False)
-        return result
+        process._start(group, attended=True)
+        return group.attend(group.first, submit=False)
     finally:
-        if crew in crew.running:
-            crew.finish(cancel=not crew.first.done)
+        if group in _hub.groups:
+            group.finish(cancel=group.first.outcome is None)
 
 
-class _TaskCrew(_OneCall):
+class _TaskGroup(_OneCall):
     """A single call that also has a connection to its caller."""
 
-    conn: weakref.ref[Connection]
+    def __init__(self, name: str, wire: _Wire) -> None:
+        super().__init__(name)
+        self._wire, wire.find_cause = weakref.ref(wire), self._find_cause
 
-    def _end(self) -> None:
-        if conn := self.conn():
-            _cut_off(conn._socket)  # Something that the child started may hold its end open.
-        super()._end()
+    def _find_cause(self) -> BaseException | None:
+        self.wait_for(self.first, _GRACE)  # EOF can outrun the outcome.
+        return self.take_error()
 
-
-class _TaskConnection(Connection):
-    """The parent's end of a task's connection, which knows why the child is gone."""
-
-    crew: _TaskCrew
-
-    def _cause(self) -> BaseException | None:
-        self.crew.wait(lambda: self.crew.first.done, _GRACE)  # EOF can outrun the outcome.
-        return self.crew.take_error()
+    def _release(self) -> None:
+        super()._release()
+        if wire := self._wire():
+            _cut_off(wire.sock)  # Something that the child started may hold its end open.
 
 
 class _Task:
@@ -4353,9 +6492,10 @@ class _Task:
         self.name, self.conn, self.put, self.get = name, conn, conn.send, conn.recv
 
 
-def _run_task(func: Callable[[_Task], _T], name: str, conn: Connection) -> _T:
-    _Here.ties += (_private(conn),)
-    return func(_Task(name, conn))
+def _run_task(func: Callable[[_Task], _T], name: str, wire: _Wire) -> _T:
+    _Here.ties += (_private(wire),)
+    _close_at_exit(wire.sock)
+    return func(_Task(name, Connection(wire)))
 
 
 class AsyncTask(ExecingProcess["_T"]):
@@ -4363,6 +6503,9 @@ class AsyncTask(ExecingProcess["_T"]):
 
     The child's `task` has `put`, `get`, `conn` and `name`. Our `conn` stays readable after the
     child has ended. The keywords and the other methods are those of ExecingProcess.
+
+    Leaving `with` waits for the child, which may itself be waiting in `put`. To stop it early, call
+    `cancel()`. For a child that only produces items, `stream` does that by itself.
     """
 
     conn: Connection
@@ -4376,14 +6519,12 @@ class AsyncTask(ExecingProcess["_T"]):
         fork: bool = False,
     ) -> None:
         super().__init__(func, name=name, env_update=env_update, fork=fork)
-        ours, theirs = _private_pair()
-        self.conn = conn = _private(_TaskConnection(ours))
-        with Connection(theirs) as far_end, contextlib.ExitStack() as undo:
-            undo.enter_context(conn)
-            conn.crew = crew = _TaskCrew(self.name)
-            crew.conn = weakref.ref(conn)
-            self._call = _run_task, (func, self.name, far_end), {}
-            self._start(crew)
+        ours, theirs = (_Wire(sock, _SMALLEST_DATA) for sock in _private_pair())
+        self.conn = Connection(_private(ours))
+        with contextlib.closing(theirs), contextlib.ExitStack() as undo:
+            undo.enter_context(self.conn)
+            self._call = _run_task, (func, self.name, theirs), {}
+            self._start(_TaskGroup(self.name, ours))
             undo.pop_all()
 
     def put(self, obj: object) -> None:
@@ -4415,23 +6556,21 @@ def exec_in_main_proc(func: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kw
     `os.fork` of a child, which has no way up, it raises ProcConnectionDied.
     """
     _check_callable("func", func)
-    if _Here.parent is None:
-        return func(*args, **kwargs)
-    if _Here.parent.closed:
-        raise ProcConnectionDied("a plain fork of a child cannot call the top process")
-    ours, theirs = Pipe()  # Each call has its own, so that no call waits for another.
-    with ours:
-        with theirs:
-            call = None, exec_in_main_proc, (func, *args), kwargs
-            message = _encode(call, ours._spares, _CALL, home=_Here.top)
-            _flush_prints()
-            _Here.parent._write(_encode(theirs, None, _UPCALL))
-        ours._write(message)
-        ours._await_frame()
-        if (reply := ours._take()).kind == _ERROR:
-            raise _decode_error(reply)
-        result: _T = reply.decode()
-        return result
+    return _call_top(func, args, kwargs)
+
+
+def forward_logs() -> None:
+    """Have the children that start from now on, at any depth, log through the top process.
+
+    Each record goes to the logger of the same name there, and is handled before the child goes on.
+    The children's loggers follow the levels that ours have. Calling this again changes nothing.
+    """
+    import logging  # noqa: F401
+
+    if is_main_proc():
+        _Logs.forwarded = True
+    elif not _Logs.forwarded:
+        _Logs.begin()
 
 
 class _MainFunction(_Attachable):
@@ -4494,41 +6633,69 @@ def must_not_be_in_fork(func: Callable[_P, _T]) -> Callable[_P, _T | None]:
 
 
 # ==== Workers =====================================================================================
+#
+# Handles for children that serve many requests. A Worker, a stream and a BackgroundTask each have
+# one child, and differ in their first request, their last, and where the results go. A Pool has
+# children that are replaced. Futures are views of requests.
+
+# ---- Futures
 
 
-class _Latch(_Lock):  # type: ignore[misc]
-    """A future's condition. Ctrl-C inside `threading.Condition` can leave it locked for good."""
+class _Observers:
+    """Those who wait for a future other than through `result()`."""
 
-    _open = False
-    _waiters: _Waiters | None = None
+    announced = False
 
-    def wait(self, timeout: float | None = None) -> None:
-        self._waiters = self._waiters or _Waiters()
-        self.without(self._waiters.wait, lambda: self._open, _deadline(timeout))
-
-    def notify_all(self) -> None:
-        self._open = True
-        if self._waiters is not None:
-            self._waiters.ring()
+    def __init__(self) -> None:
+        self.lock = _Lock()
+        self.waiters: list[Any] = []  # Those of `concurrent.futures.wait` and `as_completed`.
+        self.callbacks: deque[Callable[[Any], object]] = deque()
 
 
-class _TaskFuture(Future["Any"]):
-    """A future whose waiter reads a quick reply itself."""
+class _FutureMethods:
+    """A future that reads its request's outcome and takes no lock, so no interrupt can harm it.
 
-    _request: _Request | None = None
-    _state, _result = "PENDING", None
-    _exception: Any = None
+    `concurrent.futures.wait` and asyncio use a future's private attributes. The properties below
+    serve them: under `_condition`, `_state` changes only together with the call of `_waiters`.
+    """
 
-    def __init__(self, crew: _FutureCrew) -> None:  # The base's builds a Condition, which is slow.
-        self._crew = crew
-        self._condition: Any = _Latch()
-        self._done_callbacks: list[Any] = []
-        self._waiters = []
+    _observers: _Observers | None = None
+
+    def __init__(self, group: _Group, request: _Request) -> None:
+        self._group, self._request = group, request
+        self._is_lone = bool(request.message and request.message.flags & _LONE)
+
+    def done(self) -> bool:
+        return self._request.outcome is not None or self._request.is_cancelled()
+
+    def running(self) -> bool:
+        return self._request.has_begun() and self._request.outcome is None
+
+    def cancelled(self) -> bool:
+        return self._request.is_cancelled()
+
+    def cancel(self) -> bool:
+        request = self._request
+        try:
+            if not request.cancel():
+                return False
+            request.on_end = None  # As in the standard library, the callbacks run in this thread.
+            request.end()
+            self._publish()
+        except BaseException:
+            if request.is_cancelled():
+                self._group.delivery.put(request.end)
+                self._group.delivery.put(self._publish)
+            raise
+        return True
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        if (request := self._request) and timeout != 0:
-            self._crew.glance(request)
-        return super().exception(timeout)
+        request = self._request
+        if request.lease is not None or request.outcome is None:
+            self._await(timeout)
+        if request.outcome is None or request.is_cancelled():
+            raise _futures().CancelledError
+        return request.outcome[1]
 
     def result(self, timeout: float | None = None) -> Any:
         try:
@@ -4538,9 +6705,108 @@ class _TaskFuture(Future["Any"]):
         finally:
             del self  # An exception's traceback would hold the future that holds it.
 
-    def _invoke_callbacks(self) -> None:
-        if self._done_callbacks:
-            self._crew.run_callbacks(super()._invoke_callbacks)  # type: ignore[misc]
+    def _await(self, timeout: float | None) -> None:
+        deadline = _deadline(timeout)
+        self._group.collect(self._request, deadline, self._is_lone)
+        if not self.done():
+            if timeout is None:
+                self._group.check_can_wait()
+            if not self._request.wait(deadline):
+                raise TimeoutError
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        if self.done():
+            self._run_callback(fn)
+        else:
+            self._observe().callbacks.append(fn)
+            if self.done():  # It may have been published before our callback was there.
+                self._group.delivery.put(self._publish)
+
+    def set_result(self, result: object) -> None:
+        self._set_outcome(result, None)
+
+    def set_exception(self, exception: BaseException | None) -> None:
+        self._set_outcome(None, exception)
+
+    def _set_outcome(self, value: object, error: BaseException | None) -> None:
+        if self.done():
+            raise _futures().InvalidStateError(repr(self))
+        self._request.end(value, error)
+
+    def _observe(self) -> _Observers:
+        observers: _Observers = self._observers or vars(self).setdefault("_observers", _Observers())
+        request = self._request
+        if request.outcome is None and request.on_end is None:
+            request.on_end = functools.partial(self._group.delivery.put, self._publish)
+            self._group.leave_to_hub(request)
+            if request.outcome is not None:  # It ended without seeing `on_end`.
+                self._group.delivery.put(self._publish)
+        return observers
+
+    def _publish(self) -> None:
+        self._request.on_end = None  # It holds this future in a cycle.
+        if (observers := self._observers) is not None:
+            self._announce(observers)
+            while callback := next(_popping(observers.callbacks), None):
+                self._run_callback(callback)
+
+    def _announce(self, observers: _Observers) -> None:
+        with observers.lock:
+            if not observers.announced:
+                observers.announced = True
+                self._tell(observers.waiters)
+
+    def _tell(self, waiters: list[Any]) -> None:
+        for waiter in waiters:
+            if self.cancelled():
+                waiter.add_cancelled(self)
+            elif self._exception is None:
+                waiter.add_result(self)
+            else:
+                waiter.add_exception(self)
+
+    def _run_callback(self, callback: Callable[[Any], object]) -> None:
+        try:
+            callback(self)
+        except Exception as error:
+            if _is_interrupt(error):
+                raise
+            logger = sys.modules["logging"].getLogger("concurrent.futures")
+            logger.exception("exception calling callback for %r", self)
+
+    @property
+    def _condition(self) -> Any:
+        observers = self._observe()
+        if self.done():
+            self._announce(observers)
+        return observers.lock
+
+    @property
+    def _state(self) -> str:
+        if self._observe().announced:
+            return "CANCELLED_AND_NOTIFIED" if self.cancelled() else "FINISHED"
+        return "RUNNING" if self._request.has_begun() else "PENDING"
+
+    @property
+    def _waiters(self) -> Any:
+        return self._observe().waiters
+
+    @property
+    def _result(self) -> Any:
+        return (self._request.outcome or (None, None))[0]
+
+    @property
+    def _exception(self) -> Any:
+        return (self._request.outcome or (None, None))[1]
+
+
+def _popping(items: deque[_T]) -> Iterator[_T]:
+    """Take items from the left until there are none, though other threads take some too."""
+    while True:
+        try:
+            yield items.popleft()
+        except IndexError:
+            return
 
 
 @functools.cache
@@ -4548,123 +6814,85 @@ def _futures() -> Any:
     """Return `concurrent.futures`, which would add half to a child's start-up if we imported it."""
     import concurrent.futures
 
-    _TaskFuture.__bases__ = (concurrent.futures.Future,)
-    _Pool.__bases__ = _Handle, concurrent.futures.Executor
     return concurrent.futures
 
 
-class _FutureRequest(_Request):
-    """A request whose outcome goes to a future."""
-
-    future: _TaskFuture
-
-    def is_awaited(self) -> bool:
-        return True
-
-    def begin(self) -> bool:
-        if self.future._state in ("PENDING", "CANCELLED"):
-            self.future.set_running_or_notify_cancel()
-        return self.future._state == "RUNNING"
-
-    def publish(self) -> None:
-        future, error = self.future, self.error
-        if self.begin():
-            future.set_result(self.value) if error is None else future.set_exception(error)
-        self.done, future._request = True, None
-
-    def drop(self, error: BaseException) -> None:
-        self.future.cancel()
-        super().drop(error)
+@functools.cache
+def _future_class() -> Any:
+    return type("Future", (_FutureMethods, _futures().Future), {"__module__": __name__})
 
 
-class _FutureCrew(_Crew):
-    """A crew that hands out futures."""
-
-    _deputy: threading.Thread | None = None
-
-    def __init__(self, name: str, timeout: float | None, spares: int = 4) -> None:
-        super().__init__(name, spares)
-        self._timeout = timeout
-
-    def submit_call(self, kind: int, *call: Any) -> Future[Any]:
-        """Return the future of a call. A call that cannot be pickled costs only that future."""
-        self.check_open()
-        _futures()
-        future = _TaskFuture(self)
-        try:
-            request = self.request(kind, call, self._timeout, _FutureRequest)
-        except Exception as error:
-            future.set_exception(error)
-        else:
-            request.future, future._request = future, request
-            self.submit(request)
-        return future
-
-    def run_callbacks(self, run: Callable[[], None]) -> None:
-        """Run done-callbacks. If they hold up our own thread, a deputy keeps time meanwhile."""
-        if self._timeout is None or self._deputy or threading.current_thread() is not self._thread:
-            return run()
-        relieved = threading.Event()
-        self._deputy = _start_thread(self._deputize, relieved)
-        try:
-            run()
-        finally:
-            relieved.set()
-            self._watch.wake()
-            if self._deputy is not None:
-                self._deputy.join()
-            self._deputy = None
-            self._watch.wake()  # The deputy may have taken a wake-up that was meant for us.
-
-    def _deputize(self, relieved: threading.Event) -> None:
-        while not relieved.is_set():
-            with self.lock:
-                self._alarm = self._watch_children()
-            ready = self._watch.wait(self._alarm)
-            self._tend_all(ready, time.monotonic())
+def _submit(group: _Group, kind: int, call: Sequence[Any], head: _Head | None = None) -> Any:
+    """Return the future of a call. A call that cannot be pickled costs only that future."""
+    group.check_open()
+    try:
+        if head is None and group.queue and not isinstance(call[0], str):
+            head = _shared_head(group, call[0])
+        request = group.request(kind, call, head)
+    except Exception as error:
+        if _is_interrupt(error):
+            raise
+        request = _Request()
+        request.end(error=error)
+    future = _future_class()(group, request)
+    if request.outcome is None:
+        group.submit(request)
+    return future
 
 
-class _WorkerCrew(_FutureCrew):
-    """A crew whose child keeps an object, and closes it as its last request."""
+def _shared_head(group: _Group, func: object) -> _Head:
+    """Pickle a function for requests that will wait, sharing what it can with the last one's."""
+    head = _Head(group.packer(), (group.redefinitions(), func))
+    with _Ignoring(IndexError):
+        if message := group.queue[-1].message:
+            head.share_with(message.parts[1:])
+    return head
 
-    def __init__(self, name: str, timeout: float | None) -> None:
-        super().__init__(name, timeout)
-        self._farewells = [self.request(_CALL, (_close_kept, (), {}), timeout)]
-        self._farewells[0].name, self._farewells[0].vital = "close", True
+
+# ---- Worker
+
+
+class _WorkerGroup(_SingleGroup):
+    """A group whose child keeps an object, and closes it as its last request."""
+
+    def begin(self, factory: Callable[..., Any], args: Sequence[Any]) -> _Request:
+        """Return the first request."""
+        self.last = last = self.request(_CALL, (_close_kept, (), {}))
+        last.name, last.vital, last.awaited = "close", True, False
+        return self.keep_request((factory, args, {}), self.packer())
 
     def call(self, *call: Any) -> Any:
         self.check_can_wait()
-        request = self.request(_METHOD, call, self._timeout)
-        request.upcalls = []
+        request = self.request(_METHOD, call)
+        request.raw, request.upcalls = True, []
         return self.attend(request, submit=True)
 
     def call_later(self, *call: Any) -> Future[Any]:
-        if threading.current_thread() is not self._thread:  # A done-callback may submit.
+        if _serving.groups and self.delivery.ident != _thread.get_ident():  # A callback may submit.
             self.check_can_wait()
-        return self.submit_call(_METHOD, *call)
+        future: Future[Any] = _submit(self, _METHOD, call)
+        return future
 
     def wait_ready(self, timeout: float | None) -> None:
-        if not self.wait(lambda: self.first.done, timeout):
+        if not self.wait_for(self.first, timeout):
             raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
         self.check_failure()
 
-    def _on_turn(self) -> float:
-        if self.closing and self._farewells and not self.failure and self.cancel_time == _NEVER:
-            self.queue.append(self._farewells.pop())
-            self._dispatch()
-        return _NEVER
 
-
-class _NoCrew(_Service):
-    """Does a _WorkerCrew's work in this process."""
+class _InProcess(_Service):
+    """Does a _WorkerGroup's work in this process."""
 
     def __init__(self, name: str, factory: Callable[..., Any], args: Sequence[Any]) -> None:
-        self.name, self._lock, self._kept = name, _Lock(), []
+        self.name, self._lock, self._loop, self._kept = name, _Lock(), _EventLoop(), []
         try:
-            self._kept.append(factory(*args))
+            self._kept.append(self._loop.finish(factory(*args)))
         except Exception as error:
-            self.failure, self.closing = _Failure(name, error), True
+            self.failure, self.accepting = _Failure(name, error), False
             _end_children_at_exit()  # Which also prints it.
+
+    @property
+    def pid(self) -> int:
+        return os.getpid()
 
     def wait_ready(self, timeout: float | None) -> None:
         self.check_failure()
@@ -4672,7 +6900,7 @@ class _NoCrew(_Service):
     def call(self, *call: Any) -> Any:
         with self._lock:
             self.check_open()
-            return _call_method(self._kept[0], *call)
+            return self._loop.finish(_call_method(self._kept[0], *call))
 
     def call_later(self, *call: Any) -> Future[Any]:
         self.check_open()
@@ -4684,8 +6912,9 @@ class _NoCrew(_Service):
         return future
 
     def close(self) -> None:
-        self.closing = self.ended = True
-        _close_kept(self._kept)
+        self.accepting, self.state = False, _CLOSED
+        with contextlib.closing(self._loop):
+            self._loop.finish(_close_kept(self._kept))
 
     def finish(self, *, cancel: bool = False) -> None:
         with self._lock:
@@ -4697,7 +6926,7 @@ class _Proxy:
 
     __slots__ = ("target",)
 
-    def __init__(self, worker: Worker, path: str) -> None:
+    def __init__(self, worker: Worker[Any], path: str) -> None:
         _set_target(self, (worker, path))
 
     def __getattribute__(self, name: str) -> Any:
@@ -4708,7 +6937,7 @@ class _Proxy:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         worker, path = _target_of(self)
-        return worker._crew.call(path or "__call__", args, kwargs)
+        return worker._group.call(path or "__call__", args, kwargs)
 
     def __bool__(self) -> NoReturn:
         advice = f"read the value with worker.call(lambda obj: obj.{_target_of(self)[1]})"
@@ -4728,7 +6957,7 @@ class _Proxy:
 _target_of, _set_target = vars(_Proxy)["target"].__get__, vars(_Proxy)["target"].__set__
 
 
-class Worker(_Handle):
+class Worker(_Handle, Generic["_T"]):
     """Builds `factory(*args)` in a child, keeps it there, and runs its methods one at a time.
 
     The constructor does not wait; `wait_ready()` or the first call raises what the factory raised.
@@ -4738,11 +6967,11 @@ class Worker(_Handle):
     finishes its calls and ends.
     """
 
-    _crew: _WorkerCrew | _NoCrew
+    _group: _WorkerGroup | _InProcess
 
     def __init__(
         self,
-        factory: Callable[..., Any],
+        factory: Callable[..., _T],
         /,
         *args: Any,
         name: str | None = None,
@@ -4754,31 +6983,68 @@ class Worker(_Handle):
         _check_seconds("timeout", timeout)
         env, name = _check_env(env_update), _name_of(factory) if name is None else name
         if in_process:
-            self._crew = _NoCrew(name, factory, args)
+            self._group = _InProcess(name, factory, args)
         else:
-            crew = _WorkerCrew(name, timeout)
-            crew.start(crew.request(_KEEP, (factory, args, {})), env)
-            self._crew = crew
+            group = _WorkerGroup(name, timeout)
+            self._start_group(group, group.begin(factory, args), env)
 
     @property
     def proxy(self) -> Any:
         """Calls methods by attribute: `proxy.net.reset(x)` is `call("net.reset", x)`."""
         return _Proxy(self, "")
 
+    if TYPE_CHECKING:
+
+        @overload
+        def call(
+            self,
+            method: Callable[Concatenate[_T, _P], Coroutine[Any, Any, _R]],
+            /,
+            *args: _P.args,
+            **kwargs: _P.kwargs,
+        ) -> _R: ...
+
+        @overload
+        def call(
+            self, method: Callable[Concatenate[_T, _P], _R], /, *args: _P.args, **kwargs: _P.kwargs
+        ) -> _R: ...
+
+        @overload
+        def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any: ...
+
     def call(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run a method, given by its dotted name or as a function of the object, and wait for it.
 
         An exception, or Ctrl-C while waiting, leaves the worker usable.
         """
-        return self._crew.call(method, args, kwargs)
+        return self._group.call(method, args, kwargs)
+
+    if TYPE_CHECKING:
+
+        @overload
+        def submit(
+            self,
+            method: Callable[Concatenate[_T, _P], Coroutine[Any, Any, _R]],
+            /,
+            *args: _P.args,
+            **kwargs: _P.kwargs,
+        ) -> Future[_R]: ...
+
+        @overload
+        def submit(
+            self, method: Callable[Concatenate[_T, _P], _R], /, *args: _P.args, **kwargs: _P.kwargs
+        ) -> Future[_R]: ...
+
+        @overload
+        def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]: ...
 
     def submit(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue what `call` would run, and return its future without waiting."""
-        return self._crew.call_later(method, args, kwargs)
+        return self._group.call_later(method, args, kwargs)
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Wait until the object is built. Raises the factory's error, or TimeoutError."""
-        self._crew.wait_ready(timeout)
+        self._group.wait_ready(timeout)
 
     def close(self, wait: bool = True) -> None:
         """Finish the submitted calls, call the object's `close()` if it has one, and end the child.
@@ -4786,9 +7052,9 @@ class Worker(_Handle):
         With `wait`, block until then, and raise an unseen error of the factory or of `close()`.
         """
         if wait:
-            self._crew.conclude()
+            self._group.conclude()
         else:
-            self._crew.close()
+            self._group.close()
 
     def is_alive(self) -> bool:
         """Tell whether the worker has neither failed nor ended."""
@@ -4797,53 +7063,186 @@ class Worker(_Handle):
     @property
     def pid(self) -> int:
         """The id of the process that holds the object."""
-        return os.getpid() if isinstance(self._crew, _NoCrew) else self._crew.child.process.pid
+        return self._group.pid
 
     def __repr__(self) -> str:
-        return f"<Worker {self._crew.name!r} {self._status()}, pid={self.pid}>"
+        return f"<Worker {self._group.name!r} {self._status()}, pid={self.pid}>"
+
+
+# ---- stream
+
+
+class _Producer:
+    """In a stream's child: the object whose `next` is called for each item."""
+
+    def __init__(self, func: Callable[..., Any], args: Sequence[Any]) -> None:
+        self._start: Callable[[], Any] | None = functools.partial(func, *args)
+        self._items: Any = iter(())
+
+    def next(self) -> Any:
+        """Return the next item in a list, or an empty list at the end."""
+        if (start := self._start) is not None:  # Not in `__init__`, which no timeout covers.
+            self._start = None
+            source = _Here.loop.finish(start())
+            self._items = source if type(source) is types.AsyncGeneratorType else iter(source)
+        if type(self._items) is types.AsyncGeneratorType:
+            return self._next_async()
+        return list(itertools.islice(self._items, 1))
+
+    async def _next_async(self) -> list[Any]:
+        async for item in self._items:
+            return [item]
+        return []
+
+    def close(self) -> None:
+        if type(self._items) is types.GeneratorType:  # The event loop closes an async one.
+            self._items.close()
+
+
+class _StreamGroup(_WorkerGroup):
+    """A worker's group whose end waits for an item that nobody wants, but only briefly."""
+
+    def close(self) -> None:
+        for request in self.queue.copy():
+            request.cancel()
+        super().close()
+
+    def _provide(self) -> None:
+        if self.state == _DRAINING and self.children:
+            _hub.alarms.setdefault(self._lose_patience, _deadline(_GRACE / 2))
+
+    def _lose_patience(self) -> None:
+        if self.last is not None:  # Once that has begun, the `finally` blocks may take their time.
+            self.cancel()
+
+    def _release(self) -> None:
+        super()._release()
+        _hub.alarms.pop(self._lose_patience, None)
+
+
+class _Stream(_Handle, Generic["_T"]):
+    """The iterator that `stream` returns."""
+
+    _group: _StreamGroup
+
+    def __init__(self, group: _StreamGroup, first: _Request, env: _Env, max_pending: int) -> None:
+        self._pending: deque[_Request] = deque()
+        self._start_group(group, first, env)
+        for _ in range(max_pending):
+            self._ask_for_item()
+
+    def _ask_for_item(self) -> None:
+        request = self._group.request(_METHOD, ("next", (), {}))
+        request.name, request.raw = self._group.name, True
+        try:
+            self._group.submit(request)
+        except Exception as error:  # The child has failed, which comes after its earlier items.
+            if _is_interrupt(error):
+                raise
+            request.end(error=error)
+        self._group.leave_to_hub(request)
+        self._pending.append(request)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> _T:
+        if not self._pending:
+            raise StopIteration
+        self._group.wait_for(self._pending[0])
+        try:
+            items: list[_T] = _open_reply(_value_of(self._pending.popleft()))
+            if items:
+                self._ask_for_item()
+                return items[0]
+        except BaseException:
+            self._pending.clear()
+            self._group.finish()
+            raise
+        self.close()
+        raise StopIteration
+
+    def close(self) -> None:
+        """Run the generator's `finally` blocks, and wait for the child's end."""
+        self._pending.clear()
+        self._group.conclude()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._pending.clear()
+        super().__exit__(kind)
+
+    def __repr__(self) -> str:
+        return f"<stream {self._group.name!r} {self._status()}, pid={self._group.pid}>"
+
+
+def stream(
+    func: Callable[[*_Ts], Iterable[_T]],
+    /,
+    *args: *_Ts,
+    max_pending: int = 2,
+    timeout: float | None = None,
+    name: str | None = None,
+    env_update: Mapping[str, str | None] | None = None,
+) -> _Stream[_T]:
+    """Iterate over `func(*args)` in a child, which stays at most `max_pending` items ahead.
+
+    The child's exception is raised after its earlier items, and `timeout` is for each item.
+    `close()`, leaving `with` or dropping the iterator runs the generator's `finally` blocks and
+    ends the child. An item that is still being made gets KeyboardInterrupt after half a second.
+    """
+    _check_callable("func", func)
+    _check_count("max_pending", max_pending)
+    _check_seconds("timeout", timeout)
+    env, count = _check_env(env_update), operator.index(max_pending)
+    group = _StreamGroup(_name_of(func) if name is None else name, timeout)
+    return _Stream(group, group.begin(_Producer, (func, args)), env, count)
+
+
+# ---- BackgroundTask
 
 
 def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) -> Any:
-    return functools.partial(process_fn, init_fn(*init_args))
+    return functools.partial(process_fn, _Here.loop.finish(init_fn(*init_args)))
 
 
-class _BackgroundCrew(_Crew):
-    """A crew that keeps its results in order, and may make a call whenever it has been idle."""
+class _BackgroundGroup(_SingleGroup):
+    """A group that keeps its results in order, and may make a call whenever it has been idle."""
 
     calls_report_death = False
 
     def __init__(self, name: str, exec_empty: bool) -> None:
         super().__init__(name)
         self.results: deque[Any] = deque()
+        self.readers = self._ended  # They also wait for the end.
+        self.inputs: deque[_Request] = deque()  # The last ones, as far as `put` may wait for them.
         self.put_lock = _Lock()
-        self._exec_empty, self._idle_time = exec_empty, _NEVER
+        self._idle_step = self.step(()).message if exec_empty else None
+        self.lends = not exec_empty  # The hub has to see each input in order to time the pauses.
 
-    def step(self, args: Sequence[Any], name: str) -> _Request:
-        request: _Request = self.request(_METHOD, ("__call__", args, {}))
-        request.name, request.vital = name, True
+    def step(self, args: Sequence[Any]) -> _Request:
+        request = self.request(_METHOD, ("__call__", args, {}))
+        request.name, request.vital, request.awaited = self.name, True, False
         return request
 
-    def unprocessed(self) -> int:
-        running = self.child.request
-        return len(self.queue) + bool(running and self._is_input(running))
+    def end_request(self, request: _Request, value: Any, error: BaseException | None) -> None:
+        is_input = request is not self.first and request.name == self.name
+        if error is None and self.failure is None and (is_input or value is not None):
+            self.results.append(value)
+            self.readers.ring()
+        super().end_request(request, None, error)
 
-    def _is_input(self, request: _Request) -> bool:
-        return request is not self.first and request.name == self.name
+    def _provide(self) -> None:
+        if self._idle_step and self.accepting and not any(child.request for child in self.children):
+            _hub.alarms.setdefault(self._run_idle_step, _deadline(0.03))
+        else:
+            _hub.alarms.pop(self._run_idle_step, None)
 
-    def _on_turn(self) -> float:
-        if not self._exec_empty or self.closing or self.queue or self.child.request:
-            return _NEVER
-        if _left(self._idle_time):
-            return self._idle_time
-        self.queue.append(self.step((), f"{self.name}, with no input"))
-        self._dispatch()
-        return _NEVER
-
-    def _on_outcome(self, request: _Request) -> None:
-        super()._on_outcome(request)
-        if request.error is None and (self._is_input(request) or request.value is not None):
-            self.results.append(request.value)
-        self._idle_time = _deadline(0.03)
+    def _run_idle_step(self) -> None:
+        if self.accepting and not self.queue:
+            request = _Request(self._idle_step, f"{self.name}, with no input")
+            request.vital, request.awaited = True, False
+            self.queue.append(request)
+        self.advance()
 
 
 class BackgroundTask(_Handle):
@@ -4854,7 +7253,7 @@ class BackgroundTask(_Handle):
     starts the task; leaving it stops the task, or cancels it on an exception.
     """
 
-    _crew: _BackgroundCrew | None
+    _group: _BackgroundGroup | None
 
     def __init__(
         self,
@@ -4880,26 +7279,36 @@ class BackgroundTask(_Handle):
         what it returns joins the results unless it is None.
         """
         self._check_unstarted()
-        crew = _BackgroundCrew(self._name, exec_empty)
-        crew.start(crew.request(_KEEP, (_background_step, self._recipe, {})), self._env)
-        self._crew = crew
+        group = _BackgroundGroup(self._name, exec_empty)
+        first = group.keep_request((_background_step, self._recipe, {}), group.packer())
+        self._start_group(group, first, self._env)
 
     def put(self, *args: Any) -> None:
         """Queue a copy of the arguments. Never waits for results to be read."""
-        crew = _started(self._crew)
-        with crew.put_lock:
-            crew.wait(lambda: crew.unprocessed() < self._max_pending or crew.closing)
-            crew.submit(crew.step(args, crew.name))
+        group = _started(self._group)
+        with group.put_lock:
+            if group.accepting and len(group.inputs) >= self._max_pending:
+                group.wait_for(group.inputs[0])
+                group.inputs.popleft()
+            group.submit(request := group.step(args))
+            group.leave_to_hub(request)
+            if self._max_pending < _NEVER:
+                group.inputs.append(request)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Return the next result. Raises queue.Empty if none comes in time, or the task is over."""
-        crew, deadline = _started(self._crew), _deadline(timeout if block else 0)
-        while crew.wait(lambda: crew.results or crew.ended, deadline - time.monotonic()):
-            with contextlib.suppress(IndexError):  # Another thread may have been quicker.
-                return crew.results.popleft()
-            if crew.ended and not crew.results:
-                break
-        raise crew.failure.take() if crew.failure and not crew.results else queue.Empty
+        group, deadline = _started(self._group), _deadline(timeout if block else 0)
+        while True:
+            is_over = group.state == _CLOSED or not _left(deadline)
+            failure = group.failure  # Read first, since the earlier results come before it.
+            with _Ignoring(IndexError):  # Another thread may have been quicker.
+                return group.results.popleft()
+            if is_over and failure is not None:
+                raise failure.take()
+            if is_over:
+                raise queue.Empty
+            group.check_can_wait()
+            _wait(group.readers, lambda: group.results or group.state == _CLOSED, deadline)
 
     def get_nowait(self) -> Any:
         """Return the next result if there is one, or raise queue.Empty."""
@@ -4907,22 +7316,22 @@ class BackgroundTask(_Handle):
 
     def stop(self) -> None:
         """Let the queued input finish, and wait for the child's end. Results stay readable."""
-        _started(self._crew).finish()
+        _started(self._group).finish()
         self.join()
 
     def cancel(self) -> None:
         """Drop the queued input, interrupt the child, and wait for its end."""
-        _started(self._crew).finish(cancel=True)
+        _started(self._group).finish(cancel=True)
 
     def join(self, timeout: float | None = None) -> None:
         """Wait until the task has ended, or for `timeout` seconds."""
-        crew = _started(self._crew)
-        crew.join(timeout)
-        crew.check_failure()
+        group = _started(self._group)
+        group.join(timeout)
+        group.check_failure()
 
     def __iter__(self) -> Iterator[Any]:
         """Yield results until the task has ended."""
-        with contextlib.suppress(queue.Empty):
+        with _Ignoring(queue.Empty):
             while True:
                 yield self.get()
         self.join()  # The failure itself may be a queue.Empty.
@@ -4931,108 +7340,162 @@ class BackgroundTask(_Handle):
         return f"<BackgroundTask {self._name!r} {self._status()}>"
 
 
+# ---- Pool
+
+
 def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
     if initializer is not None:
-        initializer(*args)
+        _Here.loop.finish(initializer(*args))
 
 
-def _thread_caps(workers: int, env: _Env) -> dict[str, str]:
-    """Return the variables that hold BLAS and OpenMP to a worker's share of the CPUs."""
-    share, given = max(1, _usable_cpus() // workers), {**os.environ, **env}
-    with contextlib.suppress(ValueError):  # BLAS would have obeyed it, so ours must not be higher.
+def _thread_caps(workers: int, given: _Env) -> dict[str, str]:
+    """Return the variables that hold libraries' threads to a worker's share of the CPUs."""
+    share = max(1, _usable_cpus() // workers)
+    with _Ignoring(ValueError):  # BLAS would have obeyed it, so ours must not be higher.
         share = min(share, int(given.get("OMP_NUM_THREADS") or "") or share)
-    names = [f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR")]
-    return {name: str(share) for name in [*names, "VECLIB_MAXIMUM_THREADS"] if name not in given}
+    libraries = "OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "NUMBA"
+    names = [f"{library}_NUM_THREADS" for library in libraries]
+    names += ["VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS"]
+    return {name: str(share) for name in names if name not in given}
 
 
-class _PoolCrew(_FutureCrew):
-    """A crew that hires children as work comes, and replaces those that it loses."""
+def _broken_pool_class() -> Any:
+    with _Ignoring(RuntimeError):  # This module cannot be imported once our exit has begun.
+        return _rebuild_import("concurrent.futures.process").BrokenProcessPool
+    return _futures().BrokenExecutor
 
-    _greeting: _Outgoing  # Each child's first request, which runs the initializer.
+
+class _PoolGroup(_Group):
+    """A group that starts children as work comes, and replaces those that it loses."""
+
+    retries = True
+    _greeting: _Request  # The model of each child's first request, which runs the initializer.
+    _launch: _Launch | None = None  # The same for all children.
     _proven = False  # Some child has come through the greeting.
+    _breaking = False  # Some child has failed in it, and the error is on its way.
     _lost_in_a_row = 0
 
     def __init__(self, size: int, timeout: float | None, env_for: Any, tasks_each: float) -> None:
-        super().__init__("Pool", timeout, spares=size + 3)
-        self._size, self._env_for, self._tasks_each = size, env_for, tasks_each
+        super().__init__("Pool", timeout, buffers=2 * size + 2)
+        self.size, self._env_for, self._tasks_each = size, env_for, tasks_each
+        self._broken_class = _broken_pool_class()
+        self._awaiting_env: set[int] = set()  # The indices of children that are about to start.
+        self.lends = tasks_each == _NEVER  # The hub has to see each task in order to count it.
 
-    def open(self, initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
-        # The path may be another when a child starts. A carrier would serve only one child.
-        path, self._number = _Step(_extend_path, _search_path()), next(_numbers)
-        call: Any = path, _initialize, (initializer, args), {}
-        self._greeting = _encode(call, None, _KEEP, self._number)
-        self.start(None, {})
+    def prepare(self, initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
+        packer = _Packer()
+        packer.for_many = True
+        self._greeting = self.keep_request((_initialize, (initializer, args), {}), packer)
 
-    def check_can_wait(self) -> None:
-        self.check_owner()  # A call from one child does not hold up the whole pool.
+    def _enqueue(self, request: _Request) -> None:
+        if self._launch is None:
+            self._launch = _new_launch()
+        super()._enqueue(request)
 
-    def owes_work(self) -> bool:
-        with self.lock:
-            busy = any(child.request and not child.request.vital for child in self.children)
-            return not self.ended and bool(self.queue or busy or self._finished or self._settlers)
+    def finish_work(self) -> bool:
+        return bool(_hub.ask(self._await_quiet))
 
-    def abort(self, request: _Request) -> bool:
-        error = _futures().CancelledError()
-        with self.lock:
-            if (child := request.child) and child.request is request:
-                child.kill(error)
-                child.request = None
-            elif request in self.queue:  # It was waiting for another try.
-                self.queue.remove(request)
-            else:
-                return False
-            request.error = error
-        self._watch.wake()
-        self._settle(request)
-        return True
+    def _await_quiet(self, answer: _Request) -> None:
+        self.lends = False
+        for child in self.children:
+            child.reclaim()
+        if not (self.delivery.jobs or self.queue or any(map(self._is_working, self.children))):
+            return answer.end(False)
+        self._quiet_waiters.append(answer)
+        self.advance()
 
-    def _understaffed(self) -> bool:
-        return len(self.children) < self._size
+    def abort(self, answer: _Request, request: _Request) -> None:
+        """In the hub: end a request that has begun, and answer whether it was in time."""
+        child, error = request.child, _futures().CancelledError()
+        if child is not None and not child.closed and not child.reclaim():
+            _hub.alarms[functools.partial(self.abort, answer, request)] = _deadline(_TICK)
+            return
+        if child is not None and child.request is request and request.outcome is None:
+            child.request = None
+            child.stop(_ABORTED, 0.0)
+            request.end(error=error)
+        elif request in self.queue.copy():  # It was waiting for another try.
+            request.end(error=error)
+        answer.end(request.outcome is not None and request.outcome[1] is error)
+        self.advance()
 
-    def _send(self, child: _Child, request: _Request) -> None:
-        child.write(request)  # Its message stays, in case this child dies before it begins.
+    # ---- Starting children
 
-    def _take_reply(self, child: _Child, request: _Request, frame: _Incoming) -> None:
-        child.take_reply(request, frame)
-        if child.served > self._tasks_each:  # The greeting counts as one.
-            child.dismiss(self.exit_grace)
+    def _wants_children(self) -> bool:
+        has_room = len(self.children) + len(self._awaiting_env) < self.size
+        return bool(self.queue) and (has_room or not self.children) and self.state < _CANCELLING
 
-    def _on_turn(self) -> float:
-        while self._understaffed() and self.cancel_time == _NEVER and not self._finished:
-            if len(self.queue) <= sum(not child.served for child in self.children):
-                break
-            try:
-                self._hire_worker()
-            except OSError as error:
-                if not self.children:  # Else the others do the work, and we try again later.
-                    self._fail_next(error)
-                break
-            except Exception as error:
-                self._break(error)
-        return _NEVER
+    def _provide(self) -> None:
+        """Start at most one child, so that the hub's other work need not wait for many."""
+        if not self.queue or len(self.children) + len(self._awaiting_env) >= self.size:
+            return
+        starting = sum(not child.served for child in self.children) + len(self._awaiting_env)
+        if len(self.queue) <= starting or self._breaking or self.state >= _CANCELLING:
+            return
+        taken = {child.index for child in self.children} | self._awaiting_env
+        index = next(index for index in itertools.count() if index not in taken)
+        self._awaiting_env.add(index)
+        if callable(self._env_for):
+            self.delivery.put(self._ask_for_env, index)
+        else:
+            _hub.post(self._spawn, index, self._env_for)
 
-    def _hire_worker(self) -> None:
-        index = min(set(range(self._size)) - {child.index for child in self.children})
-        env = _check_env(self._env_for(index) if callable(self._env_for) else self._env_for)
-        first = _Request(self._greeting, self._number, "pool worker", None)
-        self._hire(first, {**_thread_caps(self._size, env), **env}, index)
+    def _ask_for_env(self, index: int) -> None:
+        try:
+            _hub.post(self._spawn, index, _check_env(self._env_for(index)))
+        except Exception as error:
+            self.fail(error)
+
+    def _spawn(self, index: int, env: _Env) -> None:
+        self._awaiting_env.discard(index)
+        if self._launch is None or self.failure or self.state >= _CANCELLING or not self.queue:
+            return self.advance()
+        try:
+            child = _Child(self, "pool worker", index)
+            caps = _thread_caps(self.size, {**self._launch.environ, **env})
+            child.spawn(self._launch, {**caps, **env})
+        except OSError as error:
+            if self.children:  # They do the work, and we try again after their next reply.
+                return
+            self._fail_next(error)
+        except Exception as error:
+            self._break(error)
+        else:
+            self.children += (child,)
+            first = _Request(self._greeting.message, child.name)
+            first.notices, first.vital, first.awaited = self._greeting.notices, True, False
+            child.begin(first)
+        self.advance()
+
+    def _fail_next(self, error: BaseException) -> None:
+        if request := self._next_request():
+            self._in_order(request.end, None, error)
 
     def _break(self, cause: BaseException) -> None:
-        text = f"a worker could not start: {type(cause).__name__}: {cause}"
-        error = _futures().BrokenExecutor(text)
-        error.__cause__ = cause
-        self._fail(error)
+        self._breaking = True
+        self._in_order(self.fail, cause)
 
-    def _on_outcome(self, request: _Request) -> None:
-        if request.vital and request.error is not None:
-            self._break(request.error)
+    def fail(self, error: BaseException, seen: bool = False) -> None:
+        broken = self._broken_class(f"a worker could not start: {type(error).__name__}: {error}")
+        broken.__cause__ = error
+        super().fail(broken, seen)
+
+    # ---- Replies and deaths
+
+    def on_reply(self, child: _Child, request: _Request, frame: _Frame) -> None:
+        if request.vital and frame.kind == _ERROR:
+            self._breaking = True
         elif request.vital:
             self._proven, self._lost_in_a_row = True, 0
+        elif child.served > self._tasks_each:  # The greeting counts as one.
+            child.dismiss()
+        super().on_reply(child, request, frame)
 
-    def _on_death(self, child: _Child) -> None:
-        if (request := child.request) is None or (child.cancelled and request.vital):
+    def on_death(self, child: _Child) -> None:
+        if (request := child.request) is None or (child.end_wanted and request.vital):
             return
-        error, began = child.verdict or child.death(), child.process.began() == request.number
+        error: BaseException = child.death()
+        began = child.process.progress()[0] == request.number
         if request.vital:
             # A kill from outside says nothing about the initializer, unless it never succeeds.
             self._lost_in_a_row += 1
@@ -5040,27 +7503,332 @@ class _PoolCrew(_FutureCrew):
                 self._break(error)
             elif self._lost_in_a_row >= 10:
                 self._fail_next(error)
-        elif began or child.verdict or child.cancelled or request.retries > self._size:
-            self._end_request(child, _futures().CancelledError() if child.cancelled else error)
+        elif child.end_wanted:
+            self._in_order(request.end, None, _futures().CancelledError())
+        elif began or child.reason == _TIMED_OUT or request.retries > self.size:
+            self._in_order(request.end, None, error)
         else:  # It was dead or stopped before it read the task, which has not run at all.
             request.retries, request.child = request.retries + 1, None
             self.queue.appendleft(request)
 
-    def _end(self) -> None:
-        del self._greeting  # It may hold descriptors.
-        super()._end()
+    def _release(self) -> None:
+        super()._release()
+        self._greeting = _Request()  # It may hold descriptors.
 
 
-class Pool(_Handle, Executor):
+def _run_chunk(func: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
+    return [_Here.loop.finish(func(*args)) for args in chunk]
+
+
+def _map_results(
+    futures: deque[Future[Any]], unsent: Iterator[Future[Any]], deadline: float, *, chunked: bool
+) -> Iterator[Any]:
+    try:
+        while futures:
+            if not futures[0].done():
+                # Waking for each quick result would take the GIL from the thread that gets them.
+                if len(futures) > 256:
+                    with _Ignoring(Exception):
+                        futures[256].exception(min(0.005, _left(deadline)))
+                futures[0].exception(None if deadline == _NEVER else deadline - time.monotonic())
+            futures.extend(itertools.islice(unsent, 1))
+            if chunked:
+                yield from futures.popleft().result()
+            else:
+                yield futures.popleft().result()
+    finally:
+        while futures:
+            futures.pop().cancel()
+
+
+# ---- Pool.imap
+#
+# The function goes to each worker once, in a notice. The items go in batches, which are sized by
+# how long earlier ones took. A worker stops a batch that runs long, and the rest is sent again.
+
+_BATCH_SECONDS, _BATCH_BYTES, _BATCH_ITEMS = 0.02, 1 << 20, 4096
+_WINDOW_BYTES = 64 << 20
+
+
+class _Items:
+    """Copies of the items or results of one batch. Each is itself, or else its pickle."""
+
+    def __init__(self, packer: _Packer) -> None:
+        self.packer, self._pickled_bytes = packer, 0
+        self.entries: list[Any] = []  # A bytearray here is always a pickle.
+
+    def add(self, obj: Any) -> None:
+        kind = type(obj)
+        if kind in (str, bytes):
+            self._pickled_bytes += len(obj)
+        elif not (kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, obj)))):
+            obj = bytearray().join(self.packer.pack(obj))
+            self._pickled_bytes += len(obj)
+        self.entries.append(obj)
+
+    def size(self) -> int:
+        return self._pickled_bytes + self.packer.buffered_bytes
+
+
+class _MappedFunction:
+    """In a worker: the function of one `imap`, and the classes that its items need."""
+
+    func: Any = None
+
+    def __init__(self) -> None:
+        self.unloaded: deque[tuple[_Frame, bytes]] = deque()
+        self.classes: dict[int, type] = {}
+        self._globals: dict[tuple[types.ModuleType, str], Any] = {}
+
+    def resume(self) -> None:
+        """Load what has come, and put back the globals that other tasks may have replaced."""
+        for (module, name), value in self._globals.items():
+            vars(module)[_STAND_IN].admit(vars(module), name, value)
+        while self.unloaded:
+            frame, data = self.unloaded[0]
+            frame.arrivals = []
+            _, func, _ = frame.load(data, "task")
+            self.func = func if self.func is None else self.func
+            self.classes.update(frame.classes)
+            for module, name in frame.arrivals:
+                self._globals[module, name] = vars(module).get(name, _MISSING)
+            frame.close()
+            self.unloaded.popleft()
+
+
+def _receive_for_map(frame: _Frame, serial: int, data: bytes) -> None:
+    # It is loaded with the first batch, which has a reply to carry the error.
+    _Here.copies.setdefault(serial, _MappedFunction()).unloaded.append((frame, data))
+
+
+def _run_batch(
+    frame: _Frame, packer: _Packer, serial: int, entries: list[Any], spread: bool, timed: bool
+) -> _Message:
+    """Reply with the first items' results, their seconds and bytes, and an error or None."""
+    mapped = _Here.copies[serial]
+    mapped.resume()
+    packer.known_classes = (*packer.known_classes, mapped.classes)
+    results, start, error = _Items(packer), time.monotonic(), None
+    try:
+        _run_items(frame, mapped.func, entries, results, spread, timed)
+    except BaseException as failure:
+        if _ends_child(failure):
+            raise
+        error = _pack_error(packer, failure)
+    _note_progress(frame.number, _REPLYING)
+    frame.close()
+    reply = results.entries, time.monotonic() - start, results.size(), error
+    return _encode(reply, packer, _VALUE, frame.number)
+
+
+def _run_items(
+    frame: _Frame, func: Any, entries: list[Any], results: _Items, spread: bool, timed: bool
+) -> None:
+    now, keep = time.monotonic, results.entries.append
+    until = now() + 2 * _BATCH_SECONDS
+    for item in entries:
+        if type(item) is bytearray:
+            _note_progress(frame.number, _LOADING)
+            item = frame.load(item, "task")
+        if timed:
+            _note_progress(frame.number, _RUNNING)
+        result = func(*item) if spread else func(item)
+        if type(result) in _SCALARS:
+            keep(result)
+        else:
+            result = _Here.loop.finish(result)
+            _note_progress(frame.number, _REPLYING)
+            results.add(result)
+            if results.size() > _BATCH_BYTES:
+                return
+        if now() > until:
+            return
+
+
+class _Batch:
+    """A stretch of drawn items, which gets its request when its turn is near."""
+
+    request: _Request | None = None
+
+    def __init__(self, items: _Items, start: int, stop: int) -> None:
+        self.items, self.start, self.stop = items, start, stop
+
+    def is_done(self) -> bool:
+        return self.request is not None and self.request.outcome is not None
+
+
+class _LazyMap(_Life):
+    """One `imap`. All of it runs in the reader's thread."""
+
+    _length = 1  # Of the next batch.
+    _result_bytes = 0  # Of the last batch.
+    _input_error: Exception | None = None
+
+    def __init__(self, pool: _PoolMethods, func: Any, sources: list[Iterator[Any]], ordered: bool):
+        super().__init__()
+        self._pool, self._group = pool, pool._group  # A dropped pool would shut down.
+        self._name, self._ordered, self._spread = _name_of(func), ordered, len(sources) != 1
+        self._source: Iterator[Any] | None = (
+            zip(*sources, strict=False) if self._spread else sources[0]
+        )
+        self._window: list[_Batch] = []  # What is drawn and not yet read, in order.
+        self._waiters, self._sent = _Waiters(), _Inventory()
+        self._sent.globals.update(self._group.packer().known_globals)  # type: ignore[arg-type]
+        self._notices: list[_Notice] = []
+        self._announce(self._group.redefinitions(), func, ())
+
+    def _packer(self) -> _Packer:
+        packer = self._group.packer()
+        packer.known_globals = self._sent.globals
+        packer.known_classes = (*packer.known_classes, self._sent.classes)
+        return packer
+
+    def _announce(self, changes: object, func: object, classes: Iterable[type]) -> None:
+        """Have each worker load these once, and leave them out of the items from now on."""
+        packer = self._packer()
+        packer.buffers, packer.for_many = None, True
+        data = b"".join(packer.pack((changes, func, list(classes))))
+        self._notices.append(_Notice(packer, _receive_for_map, self.serial, data))
+        self._sent.classes.update(packer.inventory().classes)
+        self._sent.globals.update(packer.inventory().globals)
+
+    def results(self) -> Generator[Any, None, None]:
+        try:
+            while self._fill_window():
+                values, error = self._read(self._await_batch())
+                yield from values
+                if error is not None:
+                    raise error
+            if self._input_error is not None:
+                raise self._input_error
+        finally:
+            for batch in self._window:
+                if batch.request is not None and batch.request.cancel():
+                    batch.request.end()
+            self._window.clear()
+
+    def _fill_window(self) -> bool:
+        """Submit batches from the front, as far as the bounds allow. Return False at the end."""
+        workers = min(self._group.size, 1024)
+        running = size = 0
+        for position in range(4 * workers):
+            if position >= workers and (running >= 2 * workers or size > _WINDOW_BYTES):
+                break
+            was_slow = position == len(self._window) and not self._draw()
+            if position == len(self._window):
+                break
+            batch = self._window[position]
+            if batch.request is None:
+                self._submit(position)
+            running += not batch.is_done()
+            size += batch.items.size() + self._result_bytes
+            if was_slow and self._ready_batch() is not None:  # The reader must not wait for input.
+                break
+        return bool(self._window)
+
+    def _draw(self) -> bool:
+        """Add a batch to the window if items are left. Return False if they were slow to come."""
+        items, until = _Items(self._packer()), _deadline(_BATCH_SECONDS)
+        try:
+            if self._source is not None and not self._draw_into(items, self._source, until):
+                self._source = None
+        except Exception as error:
+            if _is_interrupt(error):
+                raise
+            self._source, self._input_error = None, error
+        if items.entries:
+            self._window.append(_Batch(items, 0, len(items.entries)))
+        return time.monotonic() < until
+
+    def _draw_into(self, items: _Items, source: Iterator[Any], until: float) -> bool:
+        """Tell whether more items may follow."""
+        now, keep = time.monotonic, items.entries.append
+        for item in itertools.islice(source, self._length):
+            if type(item) in _SCALARS:
+                keep(item)
+            else:
+                items.add(item)
+                sent = items.packer.sent
+                is_new = sent is not None and not sent.classes.keys() <= self._sent.classes.keys()
+                if sent is not None and is_new and len(self._notices) < 32:
+                    self._announce(None, None, sent.classes.values())
+                if items.size() > _BATCH_BYTES:
+                    return True
+            if now() > until:
+                return True
+        return len(items.entries) == self._length
+
+    def _submit(self, position: int) -> None:
+        batch = self._window[position]
+        if batch.stop - batch.start > self._length:  # It is the rest of one that ran long.
+            rest = _Batch(batch.items, batch.start + self._length, batch.stop)
+            batch.stop = rest.start
+            self._window.insert(position + 1, rest)
+        packer, entries = _Packer(), batch.items.entries[batch.start : batch.stop]
+        packer.files = batch.items.packer.files
+        args = self.serial, entries, self._spread, self._group.timeout is not None
+        request = self._group.wrap(_CUSTOM, (_run_batch, args), packer, self._name)
+        request.notices, request.keeps = (*request.notices, *self._notices), self
+        request.raw, request.waiters = True, self._waiters
+        batch.request = request
+        self._group.submit(request)
+        self._group.leave_to_hub(request)
+
+    def _ready_batch(self) -> _Batch | None:
+        candidates = self._window[:1] if self._ordered else self._window
+        return next(filter(_Batch.is_done, candidates), None)
+
+    def _await_batch(self) -> _Batch:
+        while (batch := self._ready_batch()) is None:
+            self._group.check_can_wait()
+            _wait(self._waiters, self._ready_batch)
+        return batch
+
+    def _read(self, batch: _Batch) -> tuple[list[Any], BaseException | None]:
+        """Return a batch's results and the error that follows them. Its rest takes its place."""
+        request, position = batch.request or _Request(), self._window.index(batch)
+        del self._window[position]
+        if request.is_cancelled():
+            raise _futures().CancelledError
+        frame = _value_of(request)
+        if frame.kind == _ERROR:
+            _open_reply(frame)
+        with contextlib.closing(frame):
+            entries, seconds, self._result_bytes, failure = frame.load(frame.payload())
+            values, error = _load_entries(frame, entries)
+            if error is None and failure is not None:
+                error = _unpack_error(frame, *failure)
+        if batch.start + (count := len(entries)) < batch.stop:
+            self._window.insert(position, _Batch(batch.items, batch.start + count, batch.stop))
+        fullness = max(seconds / _BATCH_SECONDS, self._result_bytes / _BATCH_BYTES, 1 / 8)
+        self._length = max(1, min(_BATCH_ITEMS, int(count / fullness)))
+        return values, error
+
+
+def _load_entries(frame: _Frame, entries: list[Any]) -> tuple[list[Any], BaseException | None]:
+    if bytearray not in set(map(type, entries)):
+        return entries, None
+    values = []
+    try:
+        for entry in entries:
+            values.append(frame.load(entry) if type(entry) is bytearray else entry)
+    except Exception as error:
+        if _is_interrupt(error):
+            raise
+        return values, error
+    return values, None
+
+
+class _PoolMethods(_Handle):
     """A `concurrent.futures.Executor` whose workers start on demand and are replaced when lost.
 
     A crash (ProcDied), a `task_timeout` (ProcTimeout), an `abort` or a pickling failure costs only
-    that one future. A failing initializer breaks the pool with BrokenExecutor. `env_update` may be
-    a function of the worker's index. BLAS and OpenMP threads are capped at each worker's share of
+    that one future. A failing initializer breaks the pool with BrokenProcessPool. `env_update` may
+    be a function of the worker's index. Libraries' threads are capped at each worker's share of
     the CPUs, unless their variables are set. Leaving `with` on KeyboardInterrupt cancels all work.
     """
 
-    _crew: _PoolCrew
+    _group: _PoolGroup
 
     def __init__(
         self,
@@ -5079,13 +7847,15 @@ class Pool(_Handle, Executor):
             _check_callable("the initializer", initializer)
         env_for = env_update if callable(env_update) else _check_env(env_update)
         self._max_workers = int(max_workers or _usable_cpus())  # Dask reads this attribute.
-        crew = _PoolCrew(self._max_workers, task_timeout, env_for, max_tasks_per_child or _NEVER)
-        crew.open(initializer, tuple(initargs))
-        self._crew = crew
+        group = _PoolGroup(self._max_workers, task_timeout, env_for, max_tasks_per_child or _NEVER)
+        group.prepare(initializer, tuple(initargs))
+        self._group = group
+        group.open()
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
         """Copy the arguments, queue `fn(*args, **kwargs)`, and return its future. Never blocks."""
-        return self._crew.submit_call(_CALL, fn, args, kwargs)
+        future: Future[_T] = _submit(self._group, _CALL, (fn, args, kwargs))
+        return future
 
     def map(
         self,
@@ -5097,74 +7867,90 @@ class Pool(_Handle, Executor):
     ) -> Iterator[_T]:
         """Submit `fn` for each item, and return an iterator over the results in order.
 
-        Items are copied and sent `chunksize` at a time. With `buffersize`, only that many chunks
-        are submitted ahead of the reader. `timeout` counts from this call, and only stops waiting.
+        Items are copied and sent `chunksize` at a time, and each task gets its own copy of `fn`'s
+        globals as they are now. With `buffersize`, only that many chunks are submitted ahead of the
+        reader. `timeout` counts from this call, and only stops waiting. For many items, use `imap`.
         """
         _check_count("chunksize", chunksize)
         _check_count("buffersize", buffersize)
-        self._crew.check_open()
-        deadline, items = _deadline(timeout), zip(*iterables, strict=False)
-        chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
-        unsent: Iterator[Future[Any]] = (self.submit(fn, *args) for args in items)
+        self._group.check_open()
+        deadline, items, head = _deadline(timeout), zip(*iterables, strict=False), None
+        with _Ignoring(Exception):  # Then each task fails in its own future.
+            head = _shared_head(self._group, fn)
+        calls: Iterator[Any] = ((fn, args, {}) for args in items)
         if chunksize > 1:
-            unsent = (self.submit(_run_chunk, fn, chunk) for chunk in chunks)
+            chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
+            calls = ((_run_chunk, (fn, chunk), {}) for chunk in chunks)
+        unsent = (_submit(self._group, _CALL, call, head) for call in calls)
         futures = deque(itertools.islice(unsent, buffersize))
         return _map_results(futures, unsent, deadline, chunked=chunksize > 1)
+
+    def imap(
+        self, fn: Callable[..., _T], /, *iterables: Iterable[Any], ordered: bool = True
+    ) -> Generator[_T, None, None]:
+        """Return an iterator over `fn`'s results for many items, in order or else as they come.
+
+        The items are drawn and copied as the reader goes, in its thread, and are sent in batches.
+        `fn` and its globals reach each worker once, so changes to them last from item to item
+        there. An exception is raised at its item's place, and a crash or timeout at its batch's.
+        No item runs twice. Closing or dropping the iterator cancels the batches that still wait.
+        """
+        _check_callable("fn", fn)
+        sources = list(map(iter, iterables))
+        self._group.check_open()
+        return _LazyMap(self, fn, sources, ordered).results()
 
     def abort(self, future: Future[Any]) -> bool:
         """Cancel a future even if it runs, by killing its worker. Return False if it was done.
 
         Its `result()` then raises CancelledError.
         """
-        if getattr(future, "_crew", None) is not _started(self._crew) and not future.done():
+        if getattr(future, "_group", None) is not _started(self._group) and not future.done():
             raise ValueError("this future does not belong to this pool")
-        request = getattr(future, "_request", None)
-        return future.cancel() or bool(request and self._crew.abort(request))
+        if future.cancel():
+            return True
+        return not future.done() and _hub.ask(self._group.abort, vars(future)["_request"])
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and end the workers when it is done; with `wait`, block until then.
 
         `cancel_futures` cancels the futures that have not started.
         """
-        self._crew.close()
-        if cancel_futures and not self._crew.foreign:
-            self._crew.drop_queue()
+        self._group.accepting = False
+        if cancel_futures and not self._group.foreign:
+            for request in [request for request in self._group.queue.copy() if request.cancel()]:
+                request.end()
         if wait:
-            self._crew.finish()
+            self._group.finish()
         else:
-            self._crew.close()  # Again, now that the queue may be empty.
+            self._group.close()
 
     def __exit__(self, exc_type: type[BaseException] | None, *_: object, **__: object) -> None:
-        self._crew.finish(cancel=exc_type is not None and issubclass(exc_type, KeyboardInterrupt))
+        self._group.finish(cancel=exc_type is not None and issubclass(exc_type, KeyboardInterrupt))
 
     def __repr__(self) -> str:
-        workers = f"{len(self._crew.children)}/{self._max_workers} workers"
-        return f"<Pool {self._status()}, {workers}, {len(self._crew.queue)} queued>"
+        workers = f"{len(self._group.children)}/{self._max_workers} workers"
+        return f"<Pool {self._status()}, {workers}, {len(self._group.queue)} queued>"
 
 
-def _run_chunk(func: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
-    return [func(*args) for args in chunk]
+if TYPE_CHECKING:
+
+    class Pool(_PoolMethods, Executor):
+        pass
+
+else:  # The class is made on first use, since its base is too costly for every child to import.
+
+    def __getattr__(name):
+        if name != "Pool":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        body = {"__doc__": _PoolMethods.__doc__, "__module__": __name__}
+        return globals().setdefault(name, type(name, (_PoolMethods, _futures().Executor), body))
+
+    def __dir__():
+        return sorted({*globals(), "Pool"})
 
 
-def _map_results(
-    futures: deque[Future[Any]], unsent: Iterator[Future[Any]], deadline: float, *, chunked: bool
-) -> Iterator[Any]:
-    try:
-        while futures:
-            if not futures[0].done():
-                # Waking for each quick result would take the GIL from the thread that gets them.
-                if len(futures) > 256:
-                    with contextlib.suppress(Exception):
-                        futures[256].exception(min(0.005, _left(deadline)))
-                futures[0].exception(None if deadline == _NEVER else deadline - time.monotonic())
-            futures.extend(itertools.islice(unsent, 1))
-            if chunked:
-                yield from futures.popleft().result()
-            else:
-                yield futures.popleft().result()
-    finally:
-        while futures:
-            futures.pop().cancel()
+# ---- PropagatingThread
 
 
 class PropagatingThread(threading.Thread):
@@ -5202,27 +7988,16 @@ class PropagatingThread(threading.Thread):
         return self._result
 
 
-_Pool: Any = Pool
-if not TYPE_CHECKING:  # Pool gets its base class on first use.
-    del Pool
-
-    def __getattr__(name):
-        if name != "Pool":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        _futures()
-        return globals().setdefault(name, _Pool)
-
-    def __dir__():
-        return sorted({*globals(), "Pool"})
-
-
 # ==== Child entry =================================================================================
+#
+# A child runs this file as its `__main__`: `python taskproc.py --forkExecProc FD [NAME]`. The name
+# is only there for `ps`; all that the child needs comes in the file that is its standard input.
 
 
 def _read_settings() -> tuple[_File, dict[str, Any]]:
     """Return what the parent passed, or exit with status 2 if no parent started us."""
-    if len(sys.argv) == 3 and sys.argv[1] == "--forkExecProc":
-        with contextlib.suppress(ValueError, OSError, EOFError, TypeError):
+    if len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc":
+        with _Ignoring(ValueError, OSError, EOFError, TypeError):
             return _boot_settings()
     purpose = "is a library that runs Python callables in child processes"
     print(f"{sys.argv[0]} {purpose}. Import it; only its children run it.", file=sys.stderr)
@@ -5236,6 +8011,7 @@ def _main() -> None:
     control, lifeline = map(_inherit_socket, settings["sockets"])
     sys.path[:], sys.argv = settings["path"], settings["argv"]
     _Here.depth, _Here.top = settings["family"]
+    sys.setrecursionlimit(settings["recursion limit"])
     module, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     package, _, leaf = settings["name"].rpartition(".")
     vars(module).update(__file__=settings["file"], __package__=package)
@@ -5246,7 +8022,10 @@ def _main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A crash must not take prints with it.
     gc.freeze()  # The collections at exit can skip all that came before the user's code.
-    status = _serve(Connection(control), lifeline, scratch)
+    status = _serve(_Wire(control), lifeline, scratch, settings)
+    # What only this module holds would be finalized last, when `os` and the like are gone.
+    for held in _StandIn.shared, _Here.copies, _Identity.in_parent, _Identity.kept_for_children:
+        held.clear()
     if status < 0:
         sys.excepthook = lambda *_: None  # Only the parent shows a traceback.
         raise KeyboardInterrupt

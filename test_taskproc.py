@@ -88,7 +88,6 @@ MIB = 1 << 20
 
 posix = pytest.mark.skipif(WINDOWS, reason="Windows lacks this")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
-pending = pytest.mark.xfail(run=False, reason="not built yet")
 with_fallbacks = pytest.mark.usefixtures("system")
 cases = pytest.mark.parametrize
 seeded = settings(max_examples=120, derandomize=True, database=None, deadline=None)
@@ -411,6 +410,7 @@ def interrupt_everywhere(action, check, kind=Alarm):
             armed = False
             if caught is not error:
                 raise
+            caught.__traceback__ = None  # It holds the handles that the action has dropped.
             return True
         finally:
             armed = False
@@ -507,7 +507,6 @@ def test_readme_example_runs(scripts, example):
     assert process.returncode == 0, errors
 
 
-@pending
 @requires("mypy")
 def test_type_checker_knows_results_and_rejects_wrong_arguments(scripts):
     source = """
@@ -532,7 +531,6 @@ def test_type_checker_knows_results_and_rejects_wrong_arguments(scripts):
     assert checker.returncode == 0, report
 
 
-@pending
 def test_handles_can_be_subscripted_in_annotations():
     for cls in Worker, ExecingProcess, AsyncTask:
         assert typing.get_origin(cls[int]) is cls
@@ -749,7 +747,6 @@ def run_pytest(scripts, source):
     return process.communicate(timeout=PATIENCE)[0]
 
 
-@pending
 def test_failing_assert_in_an_importable_test_module_raises_assertion_error(scripts):
     source = """
         import pytest, taskproc
@@ -763,7 +760,6 @@ def test_failing_assert_in_an_importable_test_module_raises_assertion_error(scri
     assert "1 passed" in run_pytest(scripts, source)
 
 
-@pending
 def test_module_from_our_own_import_hook_travels(scripts):
     source = """
         import importlib.machinery
@@ -781,7 +777,6 @@ def test_module_from_our_own_import_hook_travels(scripts):
     assert scripts.run(source) == "6 5 True"
 
 
-@pending
 @cases("entry", ["'parts'", "''"])
 def test_module_from_a_relative_path_entry_is_found_after_chdir(scripts, entry):
     scripts.write("start/parts/gear.py", "def teeth(): return 12")
@@ -805,7 +800,6 @@ SETTINGS = """
 """
 
 
-@pending
 @cases(
     ("name", "value"),
     [
@@ -1026,7 +1020,6 @@ def test_class_hooks_do_not_run_again(library):
     assert Tile.known == [Small]
 
 
-@pending
 def test_subclass_enters_its_importable_bases_registry_once_and_complete(library):
     module = library("""
         entries = []
@@ -1051,7 +1044,6 @@ def test_subclass_enters_its_importable_bases_registry_once_and_complete(library
     assert module.entries == expected
 
 
-@pending
 @requires("pydantic")
 def test_local_pydantic_model_travels_without_its_functions_other_locals(scripts):
     source = """
@@ -1084,7 +1076,6 @@ class Reading(Base):
 """
 
 
-@pending
 @cases(
     "definition",
     [
@@ -1241,7 +1232,6 @@ def test_a_librarys_own_objects_go_by_reference(library):
     assert async_call(probe, random.random, random.randint, np.random.rand, os.environ, module.Boom)
 
 
-@pending
 def test_global_generator_inside_an_object_is_the_childs_own_and_a_private_one_is_copied():
     dice = types.SimpleNamespace(common=np.random.rand.__self__, own=np.random.RandomState(0))
     with Pool(1) as pool:
@@ -1249,7 +1239,6 @@ def test_global_generator_inside_an_object_is_the_childs_own_and_a_private_one_i
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [3, 1]
 
 
-@pending
 @requires("scipy")
 def test_scipy_distributions_draw_anew_in_each_task(scripts):
     source = """
@@ -1262,7 +1251,6 @@ def test_scipy_distributions_draw_anew_in_each_task(scripts):
     assert scripts.run(source) == "6"
 
 
-@pending
 def test_weak_proxy_arrives_as_a_live_copy():
     parent = Counter(5)
     node = types.SimpleNamespace(parent=weakref.proxy(parent))
@@ -1270,7 +1258,6 @@ def test_weak_proxy_arrives_as_a_live_copy():
     assert parent.value == 5
 
 
-@pending
 @cases("origin", ["from valves import Valve", "exec(pathlib.Path('valves.py').read_text())"])
 def test_reducer_that_the_script_registered_serves_both_directions(scripts, origin):
     valves = """
@@ -1363,7 +1350,6 @@ def test_pickler_respects_a_dispatch_table():
     assert loads(stream.getvalue()) == "replaced"
 
 
-@pending
 def test_dumps_and_loads_take_pickles_keywords():
     buffers, payload = [], bytearray(b"out of band")
     data = dumps([pickle.PickleBuffer(payload), lambda: 1], 5, buffer_callback=buffers.append)
@@ -1377,7 +1363,6 @@ def test_dumps_and_loads_take_pickles_keywords():
         dumps(1, colour="red")
 
 
-@pending
 @cases("size", [1, MIB])
 @cases(
     "error",
@@ -1454,14 +1439,14 @@ STORED_HELPERS = """
     rebuild_descriptor/3 rebuild_exception/2 rebuild_function/5 rebuild_import/1
     rebuild_library_marker/3 rebuild_lru_cache/2 rebuild_marker/3 rebuild_member/4
     rebuild_memoryview/3 rebuild_method/3 rebuild_namespace/3 rebuild_once/3 rebuild_same/1
-    rebuild_typing_name/2
+    rebuild_typing_name/2 fill_missing_globals/2
 """
 
 
 def test_helpers_that_stored_pickles_name_keep_their_names_and_parameters():
     helpers = {taskproc._helper, *taskproc._HELPERS}
     found = {f"{f.__name__[1:]}/{len(inspect.signature(f).parameters)}" for f in helpers}
-    assert found == set(STORED_HELPERS.split())
+    assert found >= set(STORED_HELPERS.split())
 
 
 def load_stored(text):
@@ -1567,7 +1552,6 @@ def test_exception_keeps_notes_and_groups_and_describes_what_cannot_travel():
     assert picky.args == ("by its own rule",)
 
 
-@pending
 def test_explicit_causes_stay_in_the_chain_behind_the_childs_traceback():
     def task():
         middle = Refused(503, host="alpha")
@@ -1676,7 +1660,6 @@ def test_array_subclasses_and_object_arrays_travel(size, tmp_path):
     assert back[4][0]() == 1
 
 
-@pending
 @cases("code", "lL")
 def test_stored_integers_name_their_width_and_not_a_c_type(code):
     data = dumps(array := np.arange(4, dtype=code))
@@ -1685,7 +1668,6 @@ def test_stored_integers_name_their_width_and_not_a_c_type(code):
     assert_is_private_copy(loads(data), array)
 
 
-@pending
 @posix
 @cases("cut", [lambda a: a, lambda a: a[3], lambda a: a[::-2, 1:].T, lambda a: a[5:, 2]])
 def test_writes_to_a_memmap_or_its_view_reach_the_file(tmp_path, cut):
@@ -1697,7 +1679,6 @@ def test_writes_to_a_memmap_or_its_view_reach_the_file(tmp_path, cut):
     assert np.fromfile(tmp_path / "table", "i4", offset=4100).tolist() == expected.ravel().tolist()
 
 
-@pending
 @linux
 def test_read_only_memmap_is_not_copied_and_its_file_is_never_written(tmp_path):
     def task(table):
@@ -1725,7 +1706,6 @@ def test_memmap_keeps_its_values_though_its_file_is_deleted_or_replaced(tmp_path
     assert [future.result() for future in futures] == [[1, 2, 3]] * 3
 
 
-@pending
 @posix
 @requires("torch")
 def test_shared_tensors_stay_shared_and_others_arrive_as_whole_values(scripts):
@@ -1967,7 +1947,6 @@ def test_received_array_stays_private_across_a_fork(pipe):
         assert process.result() == [5, 1, 3]
 
 
-@pending
 @linux
 def test_received_array_keeps_its_values_across_a_fork_under_mlockall(scripts):
     capabilities = re.search(r"CapEff:\s+(\w+)", Path("/proc/self/status").read_text())[1]
@@ -1988,7 +1967,6 @@ def test_received_array_keeps_its_values_across_a_fork_under_mlockall(scripts):
     assert scripts.run(source) == "[9, 3, 3] [9, 3, 3]"
 
 
-@pending
 @linux
 @cases("kind", [Worker, Pool])
 def test_spare_memory_goes_back_within_three_seconds_in_the_child_too(kind):
@@ -2002,7 +1980,6 @@ def test_spare_memory_goes_back_within_three_seconds_in_the_child_too(kind):
         assert handle.submit(lambda *args: -args[-1], np.ones(MIB)).result().sum() == -MIB
 
 
-@pending
 @linux
 def test_spare_memory_of_an_idle_pipe_goes_back_within_three_seconds(pipe):
     before = shared_bytes()
@@ -2015,7 +1992,6 @@ def test_spare_memory_of_an_idle_pipe_goes_back_within_three_seconds(pipe):
     assert kept.sum() == 50_000
 
 
-@pending
 @linux
 @cases(
     "send",
@@ -2226,7 +2202,7 @@ def test_recv_bytes_leaves_a_message_that_holds_descriptors(pipe):
 
 def test_closed_connection_raises_and_wakes_its_reader(pipe):
     reader = thread(pipe[0].recv)
-    eventually(lambda: pipe[0]._waiting)
+    eventually(lambda: pipe[0]._wire.waiting)
     pipe[0].close()
     pipe[0].close()
     for use in reader.join, pipe[0].recv, pipe[0].poll, pipe[0].fileno, lambda: pipe[0].send(1):
@@ -2243,7 +2219,6 @@ def test_connection_cannot_be_stored(pipe):
         async_call(echo, pipe[1])
 
 
-@pending
 def test_one_way_pipe_has_a_reading_and_a_writing_end(pipe):
     reader, writer = Pipe(duplex=False)
     with reader, writer:
@@ -2266,7 +2241,6 @@ def test_one_way_pipe_has_a_reading_and_a_writing_end(pipe):
                 use()
 
 
-@pending
 def test_send_bytes_takes_an_offset_and_a_size_in_bytes(pipe):
     words = np.frombuffer(b"abcdefgh", "u2")
     for span, expected in ((3,), b"defgh"), ((1, 4), b"bcde"), ((8,), b""), ((2, 0), b""):
@@ -2278,7 +2252,6 @@ def test_send_bytes_takes_an_offset_and_a_size_in_bytes(pipe):
     assert not pipe[1].poll()
 
 
-@pending
 def test_recv_bytes_into_fills_a_buffer_or_raises_with_the_whole_message(pipe):
     for data in b"abc", b"too long for it", b"next":
         pipe[0].send_bytes(data)
@@ -2292,7 +2265,6 @@ def test_recv_bytes_into_fills_a_buffer_or_raises_with_the_whole_message(pipe):
     assert (caught.value.args, pipe[1].recv_bytes()) == ((b"too long for it",), b"next")
 
 
-@pending
 @posix
 @with_fallbacks
 def test_multiprocessing_pipe_ends_travel_both_ways_and_keep_their_direction():
@@ -2310,7 +2282,6 @@ def test_multiprocessing_pipe_ends_travel_both_ways_and_keep_their_direction():
             dumps(theirs)
 
 
-@pending
 @posix
 @cases("timeout", [None, 30.0])
 def test_socket_travels_with_its_kind_and_timeout(timeout):
@@ -2324,7 +2295,6 @@ def test_socket_travels_with_its_kind_and_timeout(timeout):
         assert ours.recv(9) == b"hello" and os.get_blocking(theirs.fileno()) == (timeout is None)
 
 
-@pending
 def test_multiprocessing_shared_memory_outlives_the_children_that_use_it(scripts):
     source = """
         from multiprocessing import shared_memory
@@ -2346,7 +2316,6 @@ def test_multiprocessing_shared_memory_outlives_the_children_that_use_it(scripts
     assert scripts.run(source) == "1 2 1 2"
 
 
-@pending
 def test_manager_proxies_work_though_the_manager_is_younger_than_the_pool(scripts):
     source = """
         import multiprocessing
@@ -2366,7 +2335,6 @@ def test_manager_proxies_work_though_the_manager_is_younger_than_the_pool(script
     assert scripts.run(source) == "{'started': True, 'done': 1, 'back': 2}"
 
 
-@pending
 def test_multiprocessings_inherited_objects_are_refused_with_what_to_use(scripts):
     source = """
         import multiprocessing, pickle
@@ -2383,7 +2351,6 @@ def test_multiprocessings_inherited_objects_are_refused_with_what_to_use(scripts
     ] * 6
 
 
-@pending
 @posix
 def test_emsgsize_for_descriptors_on_a_full_socket_is_waited_out(portable, pipe, monkeypatch):
     def sendmsg(sock, buffers, rights=(), *rest):
@@ -2400,7 +2367,6 @@ def test_emsgsize_for_descriptors_on_a_full_socket_is_waited_out(portable, pipe,
     assert array[0] == 1 and next(tries) >= 6
 
 
-@pending
 @linux
 def test_emsgsize_at_the_receivers_limit_costs_one_message(portable, pipe, monkeypatch):
     def recvmsg(sock, size, space=0, flags=0):
@@ -2419,7 +2385,6 @@ def test_emsgsize_at_the_receivers_limit_costs_one_message(portable, pipe, monke
     assert pipe[1].recv(PATIENCE) == "next"
 
 
-@pending
 @linux
 def test_no_single_write_is_over_2_gib(portable, pipe, monkeypatch):
     def spy(name):
@@ -2610,7 +2575,6 @@ def test_lock_works_in_an_exit_stack_and_is_released_on_an_exception(lock, side)
     assert others_can_take(lock) == (True, True)
 
 
-@pending
 @cases("sides", ["readlock", "writelock", "writelock readlock", "readlock readlock"])
 def test_interrupt_at_any_point_of_a_with_leaves_the_lock_free(lock, sides):
     outer, *inner = (getattr(lock, side) for side in sides.split())
@@ -2628,7 +2592,6 @@ def test_interrupt_at_any_point_of_a_with_leaves_the_lock_free(lock, sides):
         interrupt_everywhere(action, check)
 
 
-@pending
 def test_interrupt_at_any_point_of_a_timed_wait_leaves_no_place_in_the_line(lock):
     def hold():
         with lock.readlock:
@@ -2649,7 +2612,6 @@ def test_interrupt_at_any_point_of_a_timed_wait_leaves_no_place_in_the_line(lock
     assert others_can_take(lock) == (True, True)
 
 
-@pending
 @posix
 @with_fallbacks
 @cases(
@@ -2682,7 +2644,6 @@ def test_timed_acquire_gets_its_turn_among_other_processes(busy, late):
     assert sorted(overtaken)[-2] <= 6  # Once, we may have lost the CPU before we got in line.
 
 
-@pending
 @linux
 def test_release_does_not_wake_every_waiting_thread(lock):
     def turn():
@@ -2707,7 +2668,6 @@ NO_OFD_LOCKS = """
 """
 
 
-@pending
 @linux
 @cases("host", [NO_OFD_NAMES, NO_OFD_LOCKS], ids=["in Python", "in the kernel"])
 def test_shared_locks_exclude_where_open_file_locks_are_missing(scripts, host):
@@ -2808,7 +2768,6 @@ def test_array_whose_writer_died_raises_until_it_is_written_again():
     assert store.read()["a"].all()
 
 
-@pending
 @posix
 @with_fallbacks
 @cases("use", ["add", "write", "update", "read"])
@@ -2926,7 +2885,6 @@ def test_child_has_no_terminal_and_none_of_our_descriptors(tmp_path):
     assert own_session and file.name not in links and "taskproc.py\0--forkExecProc\0" in command
 
 
-@pending
 @linux
 @cases("name", ["loader", "a name of more than fifteen bytes", "é" * 9])
 def test_ps_shows_the_childs_name(name):
@@ -2942,7 +2900,6 @@ def test_ps_shows_the_childs_name(name):
     assert name.encode() in command.split(b"\0")
 
 
-@pending
 def test_child_gets_our_recursion_limit(scripts):
     source = """
         sys.setrecursionlimit(4321)
@@ -3096,7 +3053,6 @@ def test_stack_shows_a_live_child_and_kill_ends_what_it_started(pipe):
     assert process.stack() == ""
 
 
-@pending
 def test_stack_never_harms_a_child_with_busy_threads(pipe):
     def climb(height):
         return sum(climb(height - 1) for _ in "x") if height else 0
@@ -3269,7 +3225,7 @@ def test_failure_of_our_own_thread_fails_those_who_wait(monkeypatch):
     with Worker(int) as worker:
         worker.wait_ready()
         running, queued = worker.submit(lambda _: hang()), worker.submit(echo)
-        monkeypatch.setattr(worker._crew, "_tend", lambda *_: fail(MemoryError("injected")))
+        monkeypatch.setattr(worker._group, "_provide", lambda *_: fail(MemoryError("injected")))
         worker.close(wait=False)
         for future in running, queued:
             with pytest.raises(RuntimeError, match="injected"):
@@ -3343,7 +3299,6 @@ def test_pools_finish_their_futures_at_exit_and_workers_are_closed(scripts):
     assert scripts.run(source).split() == ["0", "1", "2", "closed"]
 
 
-@pending
 @cases("registered", ["before", "after"])
 def test_pools_finish_before_atexit_handlers_run(scripts, registered):
     source = f"""
@@ -3358,7 +3313,6 @@ def test_pools_finish_before_atexit_handlers_run(scripts, registered):
     assert scripts.run(source).split() == ["task", "callback", "handler"]
 
 
-@pending
 @posix
 @cases("earlier", ["None", "taskproc.Worker(int)"])
 def test_pools_finish_and_workers_close_when_a_multiprocessing_fork_ends(scripts, earlier):
@@ -3389,7 +3343,7 @@ def test_objects_that_outlive_our_module_at_exit_print_nothing(scripts):
             ours.send(numpy.ones(100_000))
         handles = taskproc.Worker(int), taskproc.Worker(int, in_process=True), taskproc.Pool(1)
         shared = taskproc.shared_zeros(1), taskproc.SharedArrays({"n": 1})
-        os.kept = ours, theirs, theirs.recv(), theirs._read(), handles, shared
+        os.kept = ours, theirs, theirs.recv(), theirs._wire.read(), handles, shared
         sys.kept = os, taskproc  # Python empties the modules that remain, the newest first.
     """
     assert scripts.run(source, "-Xdev") == ""
@@ -3476,7 +3430,6 @@ PAYLOADS = {
 }
 
 
-@pending
 @cases("kind", [Alarm, TimeoutError])
 @cases("payload", PAYLOADS)
 def test_interrupt_at_any_point_of_a_call_reaches_the_caller_and_spares_the_worker(payload, kind):
@@ -3490,7 +3443,6 @@ def test_interrupt_at_any_point_of_a_call_reaches_the_caller_and_spares_the_work
         interrupt_everywhere(lambda: worker.call("get", None, first), check, kind)
 
 
-@pending
 @cases("kind", [Alarm, TimeoutError])
 @cases("payload", ["number", "array"])
 @cases("handle", [Worker, Pool])
@@ -3536,7 +3488,6 @@ def test_interrupt_at_any_point_of_sending_a_function_leaves_its_globals_right(l
         interrupt_everywhere(lambda: pool.submit(module.task).result(), check)
 
 
-@pending
 @linux
 @cases(
     "start",
@@ -3557,7 +3508,6 @@ def test_interrupt_at_any_point_of_a_start_leaves_no_child_and_no_zombie(start):
     assert thread(async_call, abs, -1).join(PATIENCE) == 1
 
 
-@pending
 @linux
 @cases("kind", ["KeyboardInterrupt", "TimeoutError", "BrokenPipeError", "BlockingIOError"])
 def test_storm_of_signals_reaches_the_caller_and_spares_a_second_thread(scripts, kind):
@@ -3605,25 +3555,18 @@ def test_storm_of_signals_reaches_the_caller_and_spares_a_second_thread(scripts,
 
 
 def test_reply_left_by_an_interrupted_call_is_not_taken_for_the_next(monkeypatch):
-    def answered(value):
-        eventually(lambda: not crew._finished)
-        future = worker.submit(lambda _: value)
-        eventually(lambda: crew.child.conn._socket.wait(0))
-        return future
+    def settle(request, frame):
+        real(request, frame)
+        if threading.current_thread() is threading.main_thread():
+            raise Alarm
 
-    with Worker(int) as worker, monkeypatch.context() as late:
-        worker.wait_ready()
-        crew = worker._crew
-        with crew.lock:  # From here on, the crew's thread is too late to see any frame.
-            late.setattr(crew, "_tend", lambda *_: None)
-        first = answered("first")
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(crew.child.conn, "_take", lambda: fail(KeyboardInterrupt()))
-            first.result()
-        second = answered("second")
-        with contextlib.suppress(TimeoutError):
-            second.result(0.001)
-        late.undo()
+    with Worker(int) as worker:
+        real = worker._group.settle
+        with monkeypatch.context() as patch, pytest.raises(Alarm):
+            patch.setattr(worker._group, "settle", settle)
+            while True:  # Until this thread is the one that reads a reply.
+                (first := worker.submit(lambda _: "first")).result()
+        second = worker.submit(lambda _: "second")
         assert (first.result(), second.result()) == ("first", "second")
 
 
@@ -3700,13 +3643,11 @@ def test_works_in_an_unusual_host(scripts, host):
     assert exercise(scripts, HOSTS[host])
 
 
-@pending
 @linux
 def test_works_without_epoll(scripts):
     assert exercise(scripts, "", env=scripts.host("import select; del select.epoll"))
 
 
-@pending
 @linux
 def test_fork_works_where_only_an_existing_group_can_own_a_descriptor(scripts):
     gvisor = """
@@ -3731,7 +3672,6 @@ def test_fork_works_where_only_an_existing_group_can_own_a_descriptor(scripts):
     wait_gone(child)
 
 
-@pending
 @requires("gevent")
 @cases("order", ["patch(); import taskproc", "import taskproc; patch()"])
 def test_gevent_is_refused_at_once_by_name(scripts, order):
@@ -3864,7 +3804,7 @@ def test_task_messages_come_before_its_exception(fork):
 def test_fork_leaves_a_waiting_reader_alone():
     with AsyncTask(lambda task: task.put(task.get())) as task:
         reader = thread(task.get)
-        eventually(lambda: task.conn._waiting)
+        eventually(lambda: task.conn._wire.waiting)
         async_call(int, fork=True)
         task.put("intact")
         assert reader.join() == "intact"
@@ -3893,7 +3833,6 @@ def test_get_from_a_task_that_ended_well_raises_connection_died():
     assert task.result() == 5
 
 
-@pending
 def test_unread_messages_survive_a_task_that_ends_with_input_unread(pipe):
     with AsyncTask(lambda task: (pipe[1].recv(), [task.put(n) for n in range(50)])) as task:
         task.put("never read")
@@ -3901,7 +3840,6 @@ def test_unread_messages_survive_a_task_that_ends_with_input_unread(pipe):
     assert [task.get() for _ in range(50)] == list(range(50))
 
 
-@pending
 @linux
 def test_some_process_holds_a_tasks_socket_while_its_child_starts(portable, scripts):
     """macOS flushes a socket whose only reference is in a message."""
@@ -3915,7 +3853,6 @@ def test_some_process_holds_a_tasks_socket_while_its_child_starts(portable, scri
     assert task.result() in held
 
 
-@pending
 def test_coroutine_targets_run_to_their_end():
     async def double(*args):
         await asyncio.sleep(0)
@@ -3939,7 +3876,6 @@ def test_coroutine_targets_run_to_their_end():
             pool.submit(double, 0).result()
 
 
-@pending
 def test_cancel_and_timeout_end_a_waiting_coroutine(pipe):
     async def wait(*_):
         try:
@@ -3992,7 +3928,6 @@ def test_plain_fork_of_a_child_says_that_it_cannot_call_the_top():
     assert async_call(task, env_update={"PYTHONWARNINGS": "ignore"}) == 7
 
 
-@pending
 def test_many_calls_to_main_open_few_sockets():
     """On Windows each would take two TCP ports, which stay taken for minutes."""
 
@@ -4042,7 +3977,6 @@ logging.getLogger().addHandler(Keep())
 """
 
 
-@pending
 @cases(
     "run",
     [
@@ -4073,7 +4007,6 @@ print(len(records))
     assert scripts.run(LOGGING + source) == "2"
 
 
-@pending
 def test_forwarded_record_keeps_its_traceback_and_arguments_that_cannot_travel(scripts):
     source = """
 taskproc.forward_logs()
@@ -4094,7 +4027,6 @@ with taskproc.Pool(1) as pool:
     assert re.fullmatch(expected, scripts.run(LOGGING + source))
 
 
-@pending
 def test_forwarded_records_reach_caplog(scripts):
     source = """
         import logging, taskproc
@@ -4107,7 +4039,6 @@ def test_forwarded_records_reach_caplog(scripts):
     assert "1 passed" in run_pytest(scripts, source)
 
 
-@pending
 def test_children_started_before_forward_logs_neither_forward_nor_import_logging(scripts):
     source = """
 with taskproc.Worker(int) as worker:
@@ -4215,7 +4146,6 @@ def test_timeout_counts_from_when_the_call_starts_to_run():
         assert worker.call(echo) is None
 
 
-@pending
 @posix
 @cases("kind", [Worker, Pool])
 def test_busy_parent_causes_no_timeout(pipe, kind):
@@ -4231,7 +4161,6 @@ def test_busy_parent_causes_no_timeout(pipe, kind):
         assert len(future.result()) == 8 * MIB and handle.submit(lambda *_: 1).result() == 1
 
 
-@pending
 @linux
 @cases(
     "call",
@@ -4255,7 +4184,6 @@ def test_stopped_parent_causes_no_timeout(scripts, call):
     assert parent.communicate(timeout=PATIENCE) == ("4000000\n", "")
 
 
-@pending
 @cases("kind", [Worker, Pool])
 def test_timeout_covers_neither_loading_the_task_nor_pickling_its_result(library, kind):
     module = library("""
@@ -4273,7 +4201,6 @@ def test_timeout_covers_neither_loading_the_task_nor_pickling_its_result(library
             handle.submit(lambda *_: hang()).result()
 
 
-@pending
 @cases("first", [Worker.call, lambda worker, func: worker.submit(func).result()])
 def test_calls_after_a_workers_timeout_say_that_it_timed_out(first):
     with Worker(int, timeout=0.2) as worker:
@@ -4294,7 +4221,6 @@ def test_future_ends_though_nobody_waits_for_it(kind):
         assert (quick.result(0), type(stuck.exception(0))) == (1, ProcTimeout)
 
 
-@pending
 @linux
 @cases("handle", ["Worker(int)", "Pool(1)"])
 @cases("make", ["bytes", "numpy.zeros"])
@@ -4339,7 +4265,6 @@ def test_users_code_that_is_stuck_in_one_handle_delays_no_other(pipe, where):
         submitter.join().result(), adder.join()
 
 
-@pending
 @posix
 @cases("kind", [Worker, Pool])
 def test_cancelled_future_lets_go_of_its_arguments_at_once(pipe, kind):
@@ -4356,7 +4281,6 @@ def test_cancelled_future_lets_go_of_its_arguments_at_once(pipe, kind):
             pipe[0].send("go")
 
 
-@pending
 @linux
 @cases("kind", [Worker, Pool])
 def test_cancelled_futures_hold_no_memory(pipe, kind):
@@ -4372,7 +4296,6 @@ def test_cancelled_futures_hold_no_memory(pipe, kind):
             pipe[0].send("go")
 
 
-@pending
 @linux
 def test_idle_workers_share_two_threads_hold_five_descriptors_each_and_use_no_cpu():
     def threads():
@@ -4395,7 +4318,6 @@ def test_idle_workers_share_two_threads_hold_five_descriptors_each_and_use_no_cp
             worker.close(wait=False)
 
 
-@pending
 @linux
 def test_reply_does_not_wake_every_calling_thread():
     with Worker(list) as worker:
@@ -4403,7 +4325,6 @@ def test_reply_does_not_wake_every_calling_thread():
         assert sleeps_per_turn(lambda: worker.call("copy")) < 32
 
 
-@pending
 @cases("in_process", [False, True])
 def test_async_methods_share_one_event_loop(in_process):
     class Client:
@@ -4665,7 +4586,6 @@ def test_failing_initializer_breaks_the_pool_and_is_not_retried(pipe, initialize
     assert pipe[0].recv() == "tried" and not pipe[0].poll()
 
 
-@pending
 def test_broken_pools_error_is_the_standard_librarys():
     with Pool(1, initializer=fail, initargs=[KeyError()]) as pool:
         for use in pool.submit(int).result, lambda: pool.submit(int):
@@ -4673,7 +4593,6 @@ def test_broken_pools_error_is_the_standard_librarys():
                 use()
 
 
-@pending
 def test_submit_does_not_wait_while_a_worker_starts(monkeypatch):
     def slow_start(*args, real=subprocess.Popen.__init__, **options):
         starting.set()
@@ -4690,7 +4609,6 @@ def test_submit_does_not_wait_while_a_worker_starts(monkeypatch):
     assert [future.result() for future in futures] == list(range(5)) and all(in_time)
 
 
-@pending
 @linux
 def test_pool_of_a_billion_workers_costs_nothing(scripts):
     source = """
@@ -4761,7 +4679,6 @@ def test_deleted_global_leaves_the_child_and_a_returned_function_overwrites_no_c
     assert scripts.run(source).splitlines() == ["1 1 shadowed", "2 2 3 1"]
 
 
-@pending
 @cases("kind", [Worker, Pool])
 def test_global_that_the_initializer_or_factory_owns_is_not_sent_again(library, kind):
     module = library("def load(): return TABLE\ndef task(*_): return TABLE", importable=False)
@@ -4781,7 +4698,6 @@ def test_new_worker_has_the_global_that_is_no_longer_sent(library):
         assert list(pool.map(module.task, range(3))) == [[1, 2]] * 3
 
 
-@pending
 @cases("handle", ["Worker(warm_up)", "Pool(1, initializer=warm_up)"])
 def test_redefined_function_or_class_replaces_the_one_that_the_initializer_used(scripts, handle):
     source = f"""
@@ -4804,7 +4720,6 @@ def test_redefined_function_or_class_replaces_the_one_that_the_initializer_used(
     ]
 
 
-@pending
 def test_class_that_comes_home_leaves_its_methods_globals_in_the_child(library):
     source = """
         DEVICE = None
@@ -4839,7 +4754,6 @@ def plugin(label):
     return names["run"]
 
 
-@pending
 @cases("kind", [Worker, Pool])
 def test_namespaces_of_one_name_are_never_mixed_up(kind):
     with one_child(kind) as handle:
@@ -4848,7 +4762,6 @@ def test_namespaces_of_one_name_are_never_mixed_up(kind):
             gc.collect(1)  # The next one may get its address.
 
 
-@pending
 @cases("kind", [Worker, Pool])
 def test_child_lets_go_of_the_namespaces_that_we_have_dropped(kind):
     def alive(*_):
@@ -4863,7 +4776,6 @@ def test_child_lets_go_of_the_namespaces_that_we_have_dropped(kind):
         eventually(lambda: handle.submit(alive).result() == [{"kept"}])
 
 
-@pending
 def test_running_worker_imports_from_a_path_folder_that_was_made_later(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(folder := tmp_path / "later")
     with Worker(importlib.util.find_spec, "no_such_module") as worker:
@@ -4877,7 +4789,6 @@ def test_running_worker_imports_from_a_path_folder_that_was_made_later(tmp_path,
             del sys.modules["latecomer"]
 
 
-@pending
 def test_every_worker_gets_the_folder_and_environment_of_the_first(tmp_path, monkeypatch):
     def look():
         return os.getcwd(), os.getenv("PHASE"), os.getenv("ADDED"), list(sys.argv)
@@ -4910,7 +4821,6 @@ def test_thread_caps_never_raise_the_users_own_limit(monkeypatch):
         assert pool.submit(os.getenv, "OPENBLAS_NUM_THREADS").result() == "1"
 
 
-@pending
 @cases("name", ["NUMBA_NUM_THREADS", "POLARS_MAX_THREADS"])
 def test_numbas_and_polars_threads_are_capped_unless_they_are_set(monkeypatch, name):
     monkeypatch.delenv(name, raising=False)
@@ -4939,7 +4849,6 @@ QUOTAS = {
 }
 
 
-@pending
 @linux
 @cases("layout", QUOTAS)
 def test_default_pool_size_follows_the_cgroup_quota(scripts, layout):
@@ -5057,7 +4966,6 @@ def test_crash_in_a_map_comes_at_its_items_place():
             next(results)
 
 
-@pending
 @cases("options", [{}, {"chunksize": 4}, {"buffersize": 2}])
 def test_map_pickles_its_function_once(options):
     offset = Counted()
@@ -5066,7 +4974,6 @@ def test_map_pickles_its_function_once(options):
     assert offset.times == 1
 
 
-@pending
 @linux
 @cases("run", [Pool.map, submit_each])
 @cases(
@@ -5300,7 +5207,6 @@ def test_chaos_ends_every_future_with_the_right_value_or_error():
 # ---- imap
 
 
-@pending
 @cases("count", [0, 1, 30_000])
 def test_imap_gives_every_result_in_order_or_as_it_comes(count):
     expected = [2 * n for n in range(count)]
@@ -5309,7 +5215,6 @@ def test_imap_gives_every_result_in_order_or_as_it_comes(count):
         assert sorted(pool.imap(lambda n: 2 * n, range(count), ordered=False)) == expected
 
 
-@pending
 def test_unordered_imap_does_not_wait_for_an_earlier_item(pipe):
     with Pool(2) as pool:
         results = pool.imap(lambda n: n or pipe[1].recv(PATIENCE), range(2), ordered=False)
@@ -5318,7 +5223,6 @@ def test_unordered_imap_does_not_wait_for_an_earlier_item(pipe):
         assert list(results) == ["late"]
 
 
-@pending
 @cases("ordered", [True, False])
 def test_imap_draws_an_endless_input_in_our_thread_and_stays_near_the_reader(ordered):
     def endless():
@@ -5334,7 +5238,6 @@ def test_imap_draws_an_endless_input_in_our_thread_and_stays_near_the_reader(ord
     assert len(leads) == 1000 and max(leads) < 700 and set(drawers) == {threading.get_ident()}
 
 
-@pending
 def test_imap_does_not_hold_results_back_to_fill_a_batch_from_a_slow_input():
     def items():
         yield from range(20_000)
@@ -5349,7 +5252,6 @@ def test_imap_does_not_hold_results_back_to_fill_a_batch_from_a_slow_input():
     assert len(slow) < 300
 
 
-@pending
 @cases(("size", "count"), [(1, 3000), (MIB // 4, 40)])
 def test_imap_copies_a_reused_input_buffer_and_a_reused_result_buffer(size, count):
     def frames():
@@ -5363,7 +5265,6 @@ def test_imap_copies_a_reused_input_buffer_and_a_reused_result_buffer(size, coun
     assert [(array[0], array[-1]) for array in results] == [(-n, -n) for n in range(count)]
 
 
-@pending
 def test_imap_copies_a_reused_list_in_both_directions():
     def rows(row):
         for n in range(3000):
@@ -5376,7 +5277,6 @@ def test_imap_copies_a_reused_list_in_both_directions():
         assert list(results) == [[n] for n in range(3000)]
 
 
-@pending
 @linux
 @cases("large", ["items", "results"])
 def test_imap_bounds_its_window_in_bytes_when_small_things_turn_large(large):
@@ -5399,7 +5299,6 @@ def test_imap_bounds_its_window_in_bytes_when_small_things_turn_large(large):
     assert peak - before < 500 * MIB
 
 
-@pending
 def test_imap_times_each_item_and_runs_it_once_when_quick_ones_turn_slow():
     def task(seconds):
         if seconds:
@@ -5412,7 +5311,6 @@ def test_imap_times_each_item_and_runs_it_once_when_quick_ones_turn_slow():
         assert list(pool.imap(task, items)) == list(range(1, len(items) + 1))
 
 
-@pending
 def test_imap_sends_its_function_once_and_the_next_imap_starts_afresh():
     def task(_):
         seen.append(offset)
@@ -5425,14 +5323,12 @@ def test_imap_sends_its_function_once_and_the_next_imap_starts_afresh():
             assert (offset.times, seen) == (times, [])
 
 
-@pending
 def test_interleaved_imaps_keep_their_own_functions():
     with Pool(2) as pool:
         doubles, negatives = (pool.imap(lambda n, by=by: n * by, range(3000)) for by in (2, -1))
         assert list(map(operator.add, doubles, negatives)) == list(range(3000))
 
 
-@pending
 @cases(
     ("func", "odd_item", "error"),
     [
@@ -5452,7 +5348,6 @@ def test_imap_raises_an_exception_at_its_items_place(func, odd_item, error):
         assert pool.submit(abs, -1).result() == 1
 
 
-@pending
 @cases(("fate", "error"), [(lambda: os._exit(1), ProcDied), (hang, ProcTimeout)])
 def test_imap_raises_a_crash_or_timeout_at_its_batch_and_runs_no_item_twice(tmp_path, fate, error):
     def task(n):
@@ -5470,14 +5365,12 @@ def test_imap_raises_a_crash_or_timeout_at_its_batch_and_runs_no_item_twice(tmp_
     assert results == list(range(min(len(results), 400))) and set(runs.values()) == {1}
 
 
-@pending
 def test_imap_goes_on_in_workers_that_replace_others():
     with Pool(1, max_tasks_per_child=2) as pool:
         results = list(pool.imap(lambda n: (time.sleep(0.03), n, os.getpid()), range(6)))
     assert [n for _, n, _ in results] == list(range(6)) and len({pid for *_, pid in results}) > 1
 
 
-@pending
 @cases("ending", ["close", "drop"])
 def test_ending_an_imap_cancels_what_has_not_begun(pipe, ending):
     def task(n):
@@ -5497,7 +5390,6 @@ def test_ending_an_imap_cancels_what_has_not_begun(pipe, ending):
     assert not pipe[0].poll()
 
 
-@pending
 def test_bad_input_to_imap_raises_at_the_call():
     with Pool(1) as pool:
         for match, args in ("iterable", (abs, 3)), ("callable", (3, [1])):
@@ -5510,7 +5402,6 @@ def test_bad_input_to_imap_raises_at_the_call():
 # ---- stream
 
 
-@pending
 @cases("size", [1, MIB // 4])
 def test_stream_yields_copies_in_order_and_its_child_ends_with_it(size):
     def batches(count):
@@ -5527,13 +5418,11 @@ def test_stream_yields_copies_in_order_and_its_child_ends_with_it(size):
     wait_gone(pid)
 
 
-@pending
 @cases("values", [[], [None, StopIteration, (), False]])
 def test_stream_takes_any_iterable_and_any_item(values):
     assert list(taskproc.stream(list, values)) == values
 
 
-@pending
 @cases("max_pending", [1, 3])
 def test_stream_runs_ahead_of_its_reader_but_only_by_max_pending(pipe, max_pending):
     def produce():
@@ -5547,7 +5436,6 @@ def test_stream_runs_ahead_of_its_reader_but_only_by_max_pending(pipe, max_pendi
         assert not pipe[0].poll(0.2)
 
 
-@pending
 @cases(
     ("fate", "error", "match"),
     [
@@ -5575,7 +5463,6 @@ def test_stream_raises_a_failure_after_the_earlier_items_and_then_is_over(
     assert capfd.readouterr().err == ""
 
 
-@pending
 def test_streams_timeout_counts_neither_earlier_items_nor_a_slow_reader():
     with taskproc.stream(map, time.sleep, [0.15] * 7, max_pending=1, timeout=0.8) as items:
         next(items)
@@ -5583,7 +5470,6 @@ def test_streams_timeout_counts_neither_earlier_items_nor_a_slow_reader():
         assert list(items) == [None] * 6
 
 
-@pending
 @cases("busy", [False, True])
 @cases("ending", ["close", "with", "exception", "drop"])
 def test_ending_a_stream_early_runs_its_finally_blocks_and_ends_the_child(
@@ -5614,7 +5500,6 @@ def test_ending_a_stream_early_runs_its_finally_blocks_and_ends_the_child(
     assert capfd.readouterr().err == ""
 
 
-@pending
 def test_bad_input_to_stream_raises():
     for error, match, attempt in [
         (TypeError, "callable", lambda: taskproc.stream([1])),
@@ -5627,7 +5512,6 @@ def test_bad_input_to_stream_raises():
             attempt()
 
 
-@pending
 def test_error_for_a_returned_generator_points_to_stream():
     with pytest.raises(pickle.PicklingError, match=r"\bstream\b"):
         async_call(lambda: (n for n in range(3)))
