@@ -52,7 +52,6 @@ from __future__ import annotations
 import _abc  # type: ignore[import-not-found]
 import _thread
 import atexit
-import bisect
 import contextlib
 import copyreg
 import errno
@@ -78,6 +77,7 @@ from collections import deque
 # only some callers need is imported where it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import bisect
     import pickle
     import queue
     import signal
@@ -119,6 +119,7 @@ if TYPE_CHECKING:
     _Reducer = Callable[[Any, Any], Any]
     _Mode = Literal["plain", "task", "home"]
 else:
+    import _bisect as bisect
     import _pickle as pickle
     import _queue as queue
     import _signal as signal
@@ -883,10 +884,7 @@ class _ByteLocks:
     """This process's locks on byte ranges of one file. The kernel frees them when it dies."""
 
     users: dict[object, Any] = {}  # The segments whose locks are in use, which must stay open.
-    _SET, _SET_AND_WAIT = (
-        37,
-        38,
-    )  # Linux's F_OFD_SETLK and F_OFD_SETLKW; some builds lack the names.
+    _SET, _SET_AND_WAIT = 37, 38  # F_OFD_SETLK and F_OFD_SETLKW, whose names some builds lack.
 
     def __init__(self, file: _File) -> None:
         self._file, self._mutex = file, _Lock()
@@ -906,10 +904,9 @@ class _ByteLocks:
         """Open the file anew, since passed and forked descriptors would share their locks."""
         if sys.platform == "linux":
             try:
+                path = f"/proc/self/fd/{self._file.fileno()}"
                 with _forks.lock:
-                    own = _private(
-                        _File(os.open, f"/proc/self/fd/{self._file.fileno()}", os.O_RDWR)
-                    )
+                    own = _private(_File(os.open, path, os.O_RDWR))
                 fcntl.fcntl(own, self._SET, struct.pack("hhqq8x", fcntl.F_UNLCK, 0, 0, 1))
                 return own
             except OSError as error:  # There may be no /proc, or no such locks in the kernel.
@@ -926,16 +923,16 @@ class _ByteLocks:
 
     def step(self, mode: str, start: int, length: int = 1, wait: bool = False) -> Callable[[], Any]:
         """Return a C function that makes bytes "shared", "exclusive" or "free"."""
-        if sys.platform == "win32":
-            raise NotImplementedError
         if sys.platform == "linux" and self._own:
             kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
             command = self._SET_AND_WAIT if wait else self._SET
             span = struct.pack("hhqq8x", kinds[mode], 0, start, length)
             return functools.partial(fcntl.fcntl, self._own.fds[0], command, span)
-        kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
-        flags = 0 if wait or mode == "free" else fcntl.LOCK_NB
-        return functools.partial(fcntl.lockf, self._file.fds[0], kinds[mode] | flags, length, start)
+        if sys.platform != "win32":
+            kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
+            command = kinds[mode] if wait or mode == "free" else kinds[mode] | fcntl.LOCK_NB
+            return functools.partial(fcntl.lockf, self._file.fds[0], command, length, start)
+        raise NotImplementedError("Windows has no shared segments to lock")
 
     def take(self, mode: str, start: int, length: int, deadline: float, free: int = 0) -> bool:
         """Lock bytes, or return False at the deadline. The first `free` are let go at once."""
@@ -1021,14 +1018,13 @@ class _BaseProcess:
         if getattr(sys, "frozen", False) or not python:
             raise RuntimeError(f"children need a Python interpreter, and {python!r} is not one")
         settings = launch.settings | settings | {"linux": _linux}
-        boot = marshal.dumps((marshal.dumps(_BYTECODE), settings))
+        boot = marshal.dumps((_marshalled_self(), settings))
         _write_at(self.scratch, boot, self._stack_start)
         os.lseek(self.scratch.fileno(), 0, os.SEEK_SET)
         self._stack_start += len(boot)
         entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
-        merged = {
-            key: value for key, value in {**launch.environ, **env}.items() if value is not None
-        }
+        wanted = {**launch.environ, **env}
+        merged = {key: value for key, value in wanted.items() if value is not None}
         if launch.folder != _working_folder() and os.path.isdir(launch.folder):
             options["cwd"] = launch.folder
         command = [python, *launch.flags, *entry]
@@ -1054,6 +1050,11 @@ class _BaseProcess:
         for file in self._lifeline, self._far_end, self.scratch, self.exit_watch:
             if file is not None:
                 file.close()
+
+
+@functools.cache
+def _marshalled_self() -> bytes:
+    return marshal.dumps(_BYTECODE)
 
 
 def _boot_settings() -> tuple[_File, dict[str, Any]]:
@@ -1557,7 +1558,7 @@ class Pickler(pickle.Pickler):
             if isinstance(error, RecursionError):
                 raise pickle.PicklingError("cannot pickle an object nested this deeply") from None
             path = "".join(f", reached through {name}" for name in reversed(self._trail))
-            culprit = f"a {type(self._last).__module__}.{type(self._last).__qualname__} object"
+            culprit = f"a {_full_name(type(self._last))} object"
             raise pickle.PicklingError(f"cannot pickle {culprit}{path}: {error}") from error
 
     def reducer_override(self, obj: Any) -> Any:
@@ -1566,12 +1567,12 @@ class Pickler(pickle.Pickler):
         if kind is _Step:
             self._trail = self._trail if obj.trail is None else obj.trail
             return obj.call
+        if self._reducers is None:
+            self._prepare()
         if obj is _helper or (kind is types.BuiltinFunctionType and obj.__module__):
             return NotImplemented
         if kind is types.FunctionType and obj in _HELPERS:
             return _helper, (obj.__name__,)
-        if self._reducers is None:
-            self._prepare()
         self._last = obj
         try:
             reducer = self._reducers[kind]
@@ -1642,6 +1643,10 @@ class _Inventory:
         self.globals: dict[tuple[int, str], dict[str, Any]] = {}  # By their dict's id, and name.
         self.origins: dict[int, _Origin] = {}  # By their dict's id.
         self.others: list[object] = []  # What else must live until the receiver has loaded it.
+
+
+def _full_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 def _is_users_reducer(reducer: object) -> bool:
@@ -2145,11 +2150,18 @@ def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
 def _rebuild_code(version: int, data: bytes, source: Any) -> types.CodeType:
     if version != sys.hexversion >> 16:
         raise pickle.UnpicklingError(f"this code needs Python {version >> 8}.{version & 255}")
-    code: types.CodeType = marshal.loads(data)
+    code = _load_code(data)
     if source:
         import linecache
 
         linecache.cache.setdefault(code.co_filename, source)
+    return code
+
+
+@functools.lru_cache(maxsize=256)
+def _load_code(data: bytes) -> types.CodeType:
+    """Tasks with the same code share one object, which keeps what the interpreter has optimised."""
+    code: types.CodeType = marshal.loads(data)
     return code
 
 
@@ -2407,9 +2419,8 @@ def _entries_of(cls: type, base: type, hook: types.FunctionType) -> Iterator[tup
     for owner, name in itertools.product([base, module], _names_used(hook.__code__)[1]):
         container = getattr(owner, "__dict__", {}).get(name)
         if isinstance(container, dict | weakref.WeakValueDictionary):
-            yield from (
-                (owner, name, key) for key, value in list(container.items()) if value is cls
-            )
+            keys = [key for key, value in list(container.items()) if value is cls]
+            yield from ((owner, name, key) for key in keys)
         elif isinstance(container, list | set) and any(item is cls for item in container):
             yield owner, name, None
 
@@ -2446,9 +2457,8 @@ def _registrations(cls: type) -> list[tuple[type, type]]:
             module = sys.modules.get("numbers" if name == "Number" else "_collections_abc")
             base = getattr(module, name, None)
             if base and issubclass(cls, base) and base not in cls.__mro__:
-                abcs = [
-                    kind for kind in vars(module).values() if base in getattr(kind, "__mro__", ())
-                ]
+                kinds = vars(module).values()
+                abcs = [kind for kind in kinds if base in getattr(kind, "__mro__", ())]
                 pairs += [(kind, cls) for kind in abcs if issubclass(cls, kind)]
     return pairs
 
@@ -3186,14 +3196,11 @@ class _BufferPool:
             self.buffers.clear()
             _trimmer.ring()
 
-    def grow_older(self, by: int) -> None:
-        """Let go of the buffers that recent messages had no use for.
-
-        A large message counts 8 and a small one 1, so a few replies in between cost no buffer.
-        """
+    def _grow_older(self) -> None:
+        """Let go of the buffers that recent messages had no use for."""
         for rank, buffer in enumerate(reversed(list(self.buffers))):
-            buffer.age += by
-            if buffer.age > 16 * self._limit or rank >= self._limit:
+            buffer.age += 1
+            if buffer.age > 2 * self._limit or rank >= self._limit:
                 self.buffers.pop(buffer, None)
 
     def drop_unused(self, since: float) -> None:
@@ -3209,7 +3216,7 @@ class _BufferPool:
                 buffer.fill(arrays)
                 buffer.age, buffer.last_use = 0, time.monotonic()
                 self.buffers[buffer] = True
-                self.grow_older(8)
+                self._grow_older()
                 _trimmer.watch(self)
                 return buffer.file
         return None
@@ -3565,6 +3572,64 @@ class _Parts(list["Any"]):
     write = list.append
 
 
+class _NotPlain(Exception):
+    """The object needs a `_MessagePickler`."""
+
+
+class _PlainPickler(pickle.Pickler):
+    """The short cut for the commonest messages: a little plain data, small arrays and numbers.
+
+    Such a message loads without running anybody's code. An instance is used again and again.
+    """
+
+    spare: list[_PlainPickler] = []
+    numbers: frozenset[type] = frozenset()  # These three are for numpy, once we have met it.
+    _ndarray: Any = None
+    _memo: Any = {id(None): (0, None)}
+    # Naming a class is slow, so each pickle is read after a prefix that puts `ndarray` in its memo.
+    _PREFIXES = {0: b"N\x940", _NEEDS_NUMPY: b"\x8c\x05numpy\x8c\x07ndarray\x93\x940"}
+
+    def __init__(self) -> None:
+        super().__init__(self, 5)
+        self._data, self.flags = b"", 0
+
+    @classmethod
+    def learn_numpy(cls) -> None:
+        import numpy as np
+
+        cls._ndarray, cls._memo = np.ndarray, {id(np.ndarray): (0, np.ndarray)}
+        cls.numbers = frozenset({np.bool_, np.int32, np.int64, np.float32, np.float64})
+
+    def pack(self, obj: object) -> bytes:
+        """Return the pickle and set `flags`, or raise _NotPlain."""
+        try:
+            self.flags, self.memo = 0, self._memo
+            self.dump(obj)
+        finally:
+            self.clear_memo()
+        if not self.flags and b"h\0" in self._data and self._ndarray is not None:
+            raise _NotPlain  # It may refer to the class `ndarray` itself.
+        return self._PREFIXES[self.flags] + self._data
+
+    def write(self, data: bytes) -> None:
+        # Giving up at the first long piece bounds what is pickled twice.
+        if type(data) is not bytes or len(data) > 1 << 15:
+            raise _NotPlain
+        self._data = data
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind, self.flags = type(obj), _NEEDS_NUMPY
+        if kind is self._ndarray and obj.base is None and 0 < obj.nbytes < _TINY_ARRAY:
+            dtype = obj.dtype
+            if dtype.isbuiltin == 1 and dtype.kind in "biufc" and obj.flags.c_contiguous:
+                return kind, (obj.shape, dtype.str, bytearray(obj.data))
+        elif kind in self.numbers:
+            return kind, (obj.item(),)
+        elif kind is type and obj in self.numbers:
+            return NotImplemented
+        raise _NotPlain
+
+
 class _MessagePickler(Pickler):
     """Pickles one object for a `_Packer`."""
 
@@ -3576,42 +3641,6 @@ class _MessagePickler(Pickler):
 
     # The reducers that the parent has registered with `copyreg`, pickled, by their class's name.
     lent_reducers: dict[str, list[bytes]] = {}
-    # Small arrays and numpy's numbers are most of a simulator's results, so they get a short cut.
-    _quick: dict[type, Callable[[Any, Any], Any]] = {}
-
-    def reducer_override(self, obj: Any) -> Any:
-        quick = self._quick.get(type(obj))
-        if quick is not None and (reduction := quick(self, obj)) is not None:
-            return reduction
-        if self._reducers is None:
-            self._prepare()
-        return Pickler.reducer_override(self, obj)
-
-    def _reduce_small_array(self, array: _Array) -> Any:
-        dtype, size = array.dtype, array.nbytes
-        is_simple = dtype.isbuiltin == 1 and dtype.kind in "biufc" and array.flags.c_contiguous
-        if is_simple and array.base is None and 0 < size < _TINY_ARRAY:
-            self.array_bytes += size
-            return type(array), (array.shape, dtype.str, bytearray(array.data))
-        return None
-
-    def _reduce_number(self, number: Any) -> Any:
-        return type(number), (number.item(),)
-
-    def _reduce_numpy_type(self, kind: type) -> Any:
-        if kind is not type and kind in self._quick:
-            self.packer.flags |= _NEEDS_NUMPY
-            return NotImplemented
-        return None
-
-    @classmethod
-    def _learn_numpy(cls) -> None:
-        import numpy
-
-        numbers = numpy.bool_, numpy.int32, numpy.int64, numpy.float32, numpy.float64
-        quick: Any = dict.fromkeys(numbers, cls._reduce_number)
-        quick |= {numpy.ndarray: cls._reduce_small_array, type: cls._reduce_numpy_type}
-        cls._quick.update(quick)
 
     def _prepare(self) -> None:
         packer = self.packer
@@ -3629,9 +3658,9 @@ class _MessagePickler(Pickler):
     def _choose(self, kind: type) -> _Reducer | None:
         if issubclass(kind, _Attachable):
             return lambda pickler, obj: obj._reduce_in_message(pickler)
-        if kind.__module__ == "numpy" and not self._quick:
-            self._learn_numpy()
-        for data in self.lent_reducers.pop(f"{kind.__module__}.{kind.__qualname__}", ()):
+        if kind.__module__ == "numpy" and not _PlainPickler.numbers:
+            _PlainPickler.learn_numpy()
+        for data in self.lent_reducers.pop(_full_name(kind), ()):
             with _Ignoring(Exception):
                 copyreg.dispatch_table.setdefault(*loads(data))
         managers = sys.modules.get("multiprocessing.managers")
@@ -3768,20 +3797,27 @@ class _Message:
     def __init__(
         self, kind: int, number: int, parts: list[Any], files: Sequence[_File] = (), flags: int = 0
     ) -> None:
-        end = _HEADER.size + sum(map(len, parts))
+        end = _HEADER.size + (len(parts[0]) if len(parts) == 1 else sum(map(len, parts)))
         self.parts = [_HEADER.pack(kind, flags, len(files), number, end), *parts]
-        self.size = max(end, _SMALLEST_DATA if kind == _DATA else _SMALLEST_OTHER)
+        smallest = _SMALLEST_OTHER if kind else _SMALLEST_DATA
+        self.size = end if end > smallest else smallest
         self.files, self.flags, self.number = files, flags, number
         if end > 1 << 16:
             self._ends = list(itertools.accumulate(map(len, self.parts)))
 
     def write(self, socks: Sequence[_Socket], sent: list[int]) -> bool:
         """Send what the socket takes, going on from `sent[-1]`. Return whether all is out."""
+        size = self.size
         try:
-            while socks and (done := sent[-1]) < self.size:
+            if size <= 1 << 16 and not sent[-1]:  # Most frames are out after this.
+                data = b"".join(self.parts).ljust(size)
+                sent.extend(map(_Socket.send, socks, (data,), (_SEND_FLAGS,)))
+                if sent[-1] == size and not self.files:
+                    return True
+            while socks and (done := sent[-1]) < size:
                 counts = map(_Socket.send, socks, (self._rest(done),), (_SEND_FLAGS,))
                 sent.extend(map(done.__add__, counts))
-            while socks and (done := (sent[-1] - self.size) * _FILES_PER_BATCH) < len(self.files):
+            while socks and (done := (sent[-1] - size) * _FILES_PER_BATCH) < len(self.files):
                 _send_files(socks, self.files[done : done + _FILES_PER_BATCH], sent)
         except BlockingIOError as error:
             if _is_interrupt(error):
@@ -3792,23 +3828,39 @@ class _Message:
     def _rest(self, done: int) -> ReadableBuffer:
         if self.size <= 1 << 16:
             return b"".join(self.parts).ljust(self.size)[done:]
-        index = bisect.bisect(self._ends, done)
+        index = bisect.bisect_right(self._ends, done)
         return memoryview(self.parts[index])[done - self._ends[index] :][:_LARGEST_TRANSFER]
 
     def is_half_sent(self, sent: list[int]) -> bool:
         return 0 < sent[-1] < self.size + -(-len(self.files) // _FILES_PER_BATCH)
 
 
+def _encode_plain(
+    obj: object, kind: int = _DATA, number: int = 0, flags: int = 0
+) -> _Message | None:
+    """Copy `obj` into a message, or return None if it is not plain."""
+    if type(obj) in _SCALARS:
+        return _Message(kind, number, [pickle.dumps(obj, 5)], (), flags)
+    try:
+        pickler = _PlainPickler.spare.pop()
+    except IndexError:
+        pickler = _PlainPickler()
+    try:
+        message = _Message(kind, number, [pickler.pack(obj)], (), flags | pickler.flags)
+    except (_NotPlain, RecursionError, pickle.PicklingError):
+        message = None
+    _PlainPickler.spare.append(pickler)
+    return message
+
+
 def _encode(obj: object, packer: _Packer, kind: int = _DATA, number: int = 0) -> _Message:
     """Copy `obj` into a message."""
-    parts = [pickle.dumps(obj, 5)] if type(obj) in _SCALARS else packer.pack(obj)
+    parts = packer.pack(obj)
     if packer.head is not None:
         parts = packer.head.parts + parts
     if packer.buffered_bytes:
         # Padding fills the socket, so that a fast sender cannot put all memory in flight.
         parts.append(bytes(min(packer.buffered_bytes >> 12, 48 << 10)))
-    elif packer.buffers is not None and packer.buffers.buffers:
-        packer.buffers.grow_older(1)
     return _Message(kind, number, parts, packer.files, packer.flags)
 
 
@@ -3826,7 +3878,10 @@ class _Frame(_Load):
         """Read what has come of the header and the payload, and tell whether they are whole."""
         try:
             if not self.end:
-                self._fill(socks, self._start, len(self._start))
+                if not self.received[-1]:  # Most frames are in after this.
+                    self.received.extend(map(_Socket.recv_into, socks, (self._start,)))
+                if self.received[-1] < len(self._start):
+                    self._fill(socks, self._start, len(self._start))
                 header = _HEADER.unpack_from(self._start)
                 self.kind, self.flags, self.file_count, self.number, self.end = header
             if self.received[-1] < self.end:
@@ -3881,6 +3936,8 @@ class _Frame(_Load):
 
     def decode(self, mode: _Mode = "plain") -> Any:
         """Return the payload's object. If the frame has descriptors, this works only once."""
+        if self.end <= len(self._start) and not self.flags & _NEEDS_CODE:
+            return pickle.loads(self._start[_HEADER.size :])
         try:
             return self.load(self.payload(), mode)
         finally:
@@ -3957,7 +4014,8 @@ class _Wire(_Attachable):
             raise RuntimeError("a signal handler or finalizer cannot send in the middle of a send")
         with self._send_lock:
             try:
-                self._send_all(message, sent)
+                if not message.write((self.sock,), sent):
+                    self._send_rest(message, sent)
             except BaseException as error:
                 self._explain(error)
                 if message.is_half_sent(sent):  # The peer must not wait for the rest.
@@ -3965,7 +4023,7 @@ class _Wire(_Attachable):
                     self.close()
                 raise
 
-    def _send_all(self, message: _Message, sent: list[int]) -> None:
+    def _send_rest(self, message: _Message, sent: list[int]) -> None:
         while not message.write((self.sock,), sent):
             self._wait(_NEVER, write=True)
 
@@ -4021,7 +4079,7 @@ class Connection(_Attachable):
     def send(self, obj: object) -> None:
         """Send a copy of `obj`. Blocks while the socket is full; an interrupted send closes it."""
         wire = self._for_writing()
-        wire.send(_encode(obj, _Packer(wire.buffers)))
+        wire.send(_encode_plain(obj) or _encode(obj, _Packer(wire.buffers)))
 
     def send_bytes(self, buffer: ReadableBuffer, offset: int = 0, size: int | None = None) -> None:
         """Send a contiguous buffer's bytes as one message: from `offset` on, and `size` or all."""
@@ -4144,21 +4202,27 @@ class _Holder(io.IOBase):
     closed = True  # Or else the base would call `close` when the holder is dropped.
 
     def __init__(self, line: _Line, write: bool) -> None:
-        self.is_writer, self.number, self.waiters = write, next(line.numbers), _Waiters()
+        self.is_writer, self.number = write, next(line.numbers)
         # The steps that undo each `acquire` so far, above those for a release too many.
-        self.undo: list[Sequence[Callable[[], object]]] = [[self._refuse]]
+        self.undo: list[Iterable[Callable[[], object]]] = [[self._refuse]]
         vars(self)["close"] = _uninterrupted(map(list.pop, itertools.repeat(self.undo)))
-        self.exit = self.__exit__
-        self.leave = (
-            functools.partial(line.pop, self, None),
-            functools.partial(line.inner_readers.pop, self, None),
-            _uninterrupted(itertools.repeat(self.waiters)),
-        )
+        # The steps of leaving the line. Those who wait for that add a step that wakes them.
+        self.leave = _Waiters([functools.partial(line.pop, self, None)])
 
     def _refuse(self) -> NoReturn:
         self.undo.append([self._refuse])
         side = "write" if self.is_writer else "read"
         raise RuntimeError(f"this thread does not hold the {side} lock")
+
+
+class _OwnHolder(threading.local):
+    """The current thread's holder for one side, and its holder for the other."""
+
+    def __init__(self, line: _Line, write: bool) -> None:
+        made = _Holder(line, write=False), _Holder(line, write=True)
+        pair = vars(line.pairs).setdefault("holders", made)
+        self.holders: tuple[_Holder, _Holder] = pair[write], pair[not write]
+        self.exit: Callable[..., None] = pair[write].__exit__
 
 
 class _Line(dict[_Holder, None]):
@@ -4169,17 +4233,14 @@ class _Line(dict[_Holder, None]):
 
     def __init__(self) -> None:
         self.numbers = itertools.count(1)
-        self.holders: dict[int, tuple[_Holder, _Holder]] = {}  # Each thread's reader and writer.
         self.inner_readers: dict[_Holder, None] = {}  # They began inside their own write lock.
-
-    def add_thread(self) -> tuple[_Holder, _Holder]:
-        pair = _Holder(self, write=False), _Holder(self, write=True)
-        return self.holders.setdefault(_thread.get_ident(), pair)
+        self.pairs = threading.local()
+        self.sides = _OwnHolder(self, False), _OwnHolder(self, True)
 
     def await_turn(self, holder: _Holder, deadline: float) -> bool:
         """Wait for the nearest rival each time, so that a release wakes only whom it may admit."""
         while rival := self._nearest_rival(holder):
-            if not rival.waiters.wait(lambda: self._nearest_rival(holder) is not rival, deadline):
+            if not rival.leave.wait(lambda: self._nearest_rival(holder) is not rival, deadline):
                 return False
         return True
 
@@ -4201,18 +4262,18 @@ class _ExitProperty(property):
 class _Side:
     """The read or write side of a lock. Use it in `with`, or call `acquire` and `release`."""
 
-    __slots__ = ("_line", "_write")
+    __slots__ = ("_line", "_own", "_write")
+    _is_shared = False
 
     def __init__(self, line: _Line, write: bool) -> None:
-        self._line, self._write = line, write
+        self._line, self._own, self._write = line, line.sides[write], write
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
         """Take the lock, or return False if that would block, or takes over `timeout` seconds."""
         if timeout != -1 and not (blocking and timeout >= 0):
             raise ValueError("timeout must be -1, or else not negative and with blocking=True")
         line = self._line
-        reader, writer = line.holders.get(_thread.get_ident()) or line.add_thread()
-        holder, other = (writer, reader) if self._write else (reader, writer)
+        holder, other = self._own.holders
         depth = len(holder.undo)
         try:
             if depth > 1:
@@ -4222,7 +4283,7 @@ class _Side:
             else:
                 holder.undo.append(holder.leave)
                 line[holder] = None
-                if len(line) > 1 or line.inner_readers or type(self) is not _Side:
+                if len(line) > 1 or line.inner_readers or self._is_shared:
                     patience = _NEVER if timeout == -1 else timeout
                     if not self._await(line, holder, _deadline(patience if blocking else 0)):
                         holder.close()
@@ -4233,22 +4294,19 @@ class _Side:
             raise
         return True
 
-    def _exit_function(self) -> Any:
-        line = self._line
-        return (line.holders.get(_thread.get_ident()) or line.add_thread())[self._write].exit
-
     def release(self) -> None:
         """Undo one `acquire`. Raises RuntimeError if this thread does not hold the lock."""
-        self._exit_function()()
+        self._own.exit()
 
     __enter__ = acquire
-    __exit__: Any = _ExitProperty(_exit_function)
+    __exit__: Any = _ExitProperty(operator.attrgetter("_own.exit"))
 
     def _enter_inside(self, line: _Line, holder: _Holder) -> None:
         """Enter while this thread holds the other side."""
         if holder.is_writer:
             raise RuntimeError("cannot take the write lock inside the read lock: it would hang")
-        holder.undo.append(holder.leave)
+        leave = _uninterrupted([holder.leave])
+        holder.undo.append([functools.partial(line.inner_readers.pop, holder, None), leave])
         line.inner_readers[holder] = None
 
     def _await(self, line: _Line, holder: _Holder, deadline: float) -> bool:
@@ -4271,6 +4329,7 @@ class _SharedSide(_Side):
     """
 
     __slots__ = ("_segment", "_start")
+    _is_shared = True
     _REGION, _FIRST_TICKET = 1 << 43, 1 << 32  # That is 18 years of tickets.
     # By the segment's locks, which a fork makes anew: it starts with none held.
     _lines: weakref.WeakKeyDictionary[_ByteLocks, _SharedLines] = weakref.WeakKeyDictionary()
@@ -4288,9 +4347,14 @@ class _SharedSide(_Side):
             lines.by_start.setdefault(self._start, _Line())  # Another thread may have been quicker.
         return lines.by_start[self._start]
 
+    @property
+    def _own(self) -> Any:  # type: ignore[override]
+        return self._line.sides[self._write]
+
     def _use_file(self, holder: _Holder) -> list[Any]:
         """Return the steps that undo this `acquire`. Those for the file go in front of them."""
-        steps: list[Any] = [*holder.leave, functools.partial(_ByteLocks.users.pop, holder, None)]
+        leave_file = functools.partial(_ByteLocks.users.pop, holder, None)
+        steps: list[Any] = [leave_file, _uninterrupted(holder.undo[-1:])]
         holder.undo[-1] = steps
         self._segment.locks.enter(holder, self._segment)
         return steps
@@ -4344,9 +4408,9 @@ class _SharedLines:
     def _after_fork(self) -> None:
         # A `with` that began before the fork must not release through a descriptor that is closed.
         for line in self.by_start.values():
-            for holder in itertools.chain(*line.holders.values()):
+            for holder in getattr(line.pairs, "holders", ()):
                 del holder.undo[1:]
-                _ByteLocks.users.pop(holder, None)
+        _ByteLocks.users.clear()
 
 
 class ReadWriteLock:
@@ -4557,6 +4621,7 @@ class SharedArrays:
 
 _CALL, _KEEP, _METHOD, _CUSTOM, _NOTICE, _VALUE, _ERROR, _UPCALL, _EXIT = range(1, 10)
 _LONE = 4  # A request's flag: its sender makes one call after another, so polling pays.
+_TRACKED = 8  # Another: its sender wants to know how far it has come.
 _LOADING, _RUNNING, _REPLYING = range(3)  # The phases of a request in the child.
 
 _MAX_DEPTH = 16
@@ -4791,9 +4856,7 @@ class _Logs:
     def _send(handler: Any, record: Any) -> None:
         logging = sys.modules["logging"]
         try:
-            logging.Formatter().format(
-                record
-            )  # This fills in the message and the traceback's text.
+            logging.Formatter().format(record)  # Fills in the message and the traceback's text.
             fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
             portable = Pickler(io.BytesIO())._portable
             _call_top(_handle_record, [{key: portable(fields[key]) for key in fields}], {})
@@ -4838,12 +4901,9 @@ class _Context(_Notice):
             "multiprocessing.resource_tracker" in sys.modules and _tracker_fd(),
         )
         is_same = latest is not None and latest._state == state and latest._path == sys.path
-        if (
-            latest is None
-            or not is_same
-            or (latest._folder and latest._folder != _working_folder())
-        ):
-            latest = cls._latest = cls(state)
+        if latest and is_same and (not latest._folder or latest._folder == _working_folder()):
+            return latest
+        latest = cls._latest = cls(state)
         return latest
 
     def __init__(self, state: tuple[Any, ...]) -> None:
@@ -4866,10 +4926,8 @@ class _Context(_Notice):
             for kind, reducer in table.items():
                 with _Ignoring(Exception):  # Then the child does without it.
                     if _is_users_reducer(reducer):
-                        data = dumps((kind, reducer))
-                        pickled.setdefault(f"{kind.__module__}.{kind.__qualname__}", []).append(
-                            data
-                        )
+                        name, data = _full_name(kind), dumps((kind, reducer))
+                        pickled.setdefault(name, []).append(data)
             cls._reducers = table, pickled
         return {**_MessagePickler.lent_reducers, **cls._reducers[1]}
 
@@ -4877,10 +4935,8 @@ class _Context(_Notice):
 def _tracker_fd() -> int | None:
     """Return the way to the process that destroys `multiprocessing`'s shared memory, if any."""
     if "multiprocessing.shared_memory" in sys.modules or _Here.has_parents_tracker:
-        tracker = getattr(
-            sys.modules["multiprocessing.resource_tracker"], "_resource_tracker", None
-        )
-        return getattr(tracker, "_fd", None)
+        module = sys.modules["multiprocessing.resource_tracker"]  # Its import may be under way.
+        return getattr(getattr(module, "_resource_tracker", None), "_fd", None)
     return None
 
 
@@ -4935,27 +4991,33 @@ def _close_kept(kept: list[Any] | None = None) -> Any:
 
 
 def _run_request(wire: _Wire, frame: _Frame) -> _Message:
-    _note_progress(frame.number, _LOADING)
-    if frame.kind == _CUSTOM:
+    kind, number, is_tracked = frame.kind, frame.number, frame.flags & _TRACKED
+    if is_tracked:
+        _note_progress(number, _LOADING)
+    if kind == _CUSTOM:
         func, args = frame.load(frame.payload(), "task")
         reply: _Message = func(frame, _reply_packer(wire, frame), *args)
         return reply
     _, func, args, kwargs = frame.decode("task")
-    frame.close()  # A large payload need not stay while the call runs.
-    if frame.kind == _KEEP:
+    if frame.end > _SMALLEST_OTHER:
+        frame.close()  # A large payload need not stay while the call runs.
+    if kind == _KEEP:
         _keep_arrivals(frame)
-    _note_progress(frame.number, _RUNNING)
-    if frame.kind == _METHOD:
+    if is_tracked:
+        _note_progress(number, _RUNNING)
+    if kind == _METHOD:
         result = _call_method(_Here.kept[0], func, args, kwargs)
     else:
         result = func(*args, **kwargs)
-    result = _Here.loop.finish(result)
-    _note_progress(frame.number, _REPLYING)
-    del func, args, kwargs  # Their buffer is then free by the time the parent sends again.
-    if frame.kind == _KEEP:
+    if type(result) is types.CoroutineType:
+        result = _Here.loop.finish(result)
+    if is_tracked:
+        _note_progress(number, _REPLYING)
+    if kind == _KEEP:
         _Here.kept.append(result)
         result = None
-    return _encode(result, _reply_packer(wire, frame), _VALUE, frame.number)
+    plain = _encode_plain(result, _VALUE, number)
+    return plain or _encode(result, _reply_packer(wire, frame), _VALUE, number)
 
 
 def _serve_frame(wire: _Wire) -> bool:
@@ -4966,17 +5028,21 @@ def _serve_frame(wire: _Wire) -> bool:
         func, args = frame.load(frame.payload(), "task")
         func(frame, *args)
         return False
-    quick_until = time.monotonic() + _SPIN
-    _answer(wire, frame, _run_request)
     # After a long call, the time that polling saves is not worth the CPU that it takes.
-    return bool(frame.flags & _LONE) and time.monotonic() < quick_until
+    quick_until = frame.flags & _LONE and time.monotonic() + 3 * _SPIN
+    _answer(wire, frame, _run_request)
+    return bool(quick_until) and time.monotonic() < quick_until
 
 
 def _serve_frames(wire: _Wire) -> None:
     _let_signals_in()
+    _note_progress(-1, _LOADING)  # We are no longer starting.
+    poller = _new_poller()
+    poller.register(wire.sock.fileno(), _READABLE)
     with _Ignoring(ProcConnectionDied, OSError):  # We are dismissed, or a task's fork came here.
         while True:
-            wire.sock.wait(_NEVER, spin=_serve_frame(wire))
+            if not (_serve_frame(wire) and wire.sock.wait(0, spin=True)):
+                poller.poll(_LONGEST_WAIT * 1000 if _WINDOWS else None)
 
 
 def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any]) -> int:
@@ -5045,16 +5111,20 @@ class _Request:
     lease: _Lease | None = None
     on_end: Callable[[], None] | None = None  # Must not block, and may be called more than once.
     upcalls: list[_Upcall] | None = None  # A list while a caller attends it and would run them.
-    notices: Sequence[_Notice] = ()
     keeps: object = None  # The classes that its reply may name by their tokens alone.
-    timeout: float | None = None
     raw = False  # Its value is the reply's frame, which its owner loads.
     vital = False  # Its failure ends the group.
     awaited = True  # Somebody will be shown its error.
     retries = 0
 
-    def __init__(self, message: _Message | None = None, name: str = "") -> None:
-        self.message, self.name = message, name
+    def __init__(
+        self,
+        message: _Message | None = None,
+        name: str = "",
+        timeout: float | None = None,
+        notices: tuple[_Notice, ...] = (),  # The first is its _Context.
+    ) -> None:
+        self.message, self.name, self.timeout, self.notices = message, name, timeout, notices
         self.number = message.number if message else 0
         self.waiters = _Waiters()
         self._decided: dict[str, Any] = {}  # Of threads that race, the first `setdefault` wins.
@@ -5105,9 +5175,8 @@ class _Hub(_OnDemandThread):
         self.groups: set[_Group] = set()  # Those that have not ended.
         self.alarms: dict[Callable[[], None], float] = {}
         self.borrowers: dict[int, _Lease] = {}  # By the thread that is using the lease just now.
-        self.last_collected = (
-            0  # The id of a group, from a caller's reading a reply until it sends.
-        )
+        # A group's id, from when a caller has read its own reply until any request is made.
+        self.last_collected = 0
         self._inbox: deque[tuple[Any, ...]] = deque()
         self._watched: dict[int, tuple[int, Callable[[], None]]] = {}
         self._poller = _new_poller()
@@ -5174,9 +5243,8 @@ class _Hub(_OnDemandThread):
         if self._bell is None and not self._open_bell():
             deadline = min(deadline, _deadline(0.01))
         self._asleep = True  # Before the look at the inbox, or a job in between would wait.
-        ready: list[tuple[int, int]] = self._poller.poll(
-            0 if self._inbox else _left(deadline) * 1e3
-        )
+        seconds = 0 if self._inbox else _left(deadline)
+        ready: list[tuple[int, int]] = self._poller.poll(seconds * 1000)
         self._asleep = False
         return ready
 
@@ -5415,6 +5483,7 @@ class _Child:
     reason: int | None = None  # Once it has one, it gets no more requests.
     end_wanted = False  # The user has asked for its end, so that is no failure.
     declared: int | None = None  # The status with which it said it would exit.
+    context: tuple[_Notice, ...] = ()  # The last that it got, if any.
     served = 0
     closed = False
     lent = False  # The wire is open to leases.
@@ -5431,7 +5500,7 @@ class _Child:
         ours, self._theirs = _private_pair()
         self.wire, self._fd = _private(_Wire(ours)), ours.fileno()
         self.slot: dict[_Socket, tuple[_Request, _Lease] | None] = {ours: None}
-        self.knows: weakref.WeakSet[_Notice] = weakref.WeakSet()
+        self._knows: weakref.WeakSet[_Notice] = weakref.WeakSet()
         self.channels: dict[int, _Wire] = {}
         self._outbox: deque[tuple[_Message, list[int]]] = deque()
 
@@ -5469,10 +5538,12 @@ class _Child:
 
     def run(self, request: _Request) -> None:
         request.child = self
-        for notice in request.notices:
-            if notice not in self.knows:
-                self.knows.add(notice)
-                self._outbox.append((notice.message, [0]))
+        if request.notices != self.context:
+            for notice in request.notices:
+                if notice not in self._knows:
+                    self._knows.add(notice)
+                    self._outbox.append((notice.message, [0]))
+            self.context = request.notices[:1]
         self._take_on(request, [0])
         self._write()
 
@@ -5487,7 +5558,8 @@ class _Child:
         """Move frames as far as the socket allows."""
         if not self.closed and self.reclaim():
             self._last_transfer = time.monotonic()
-            self._write()
+            if self._outbox:
+                self._write()
             self._read()
             self._group.on_change(self)
 
@@ -5562,11 +5634,12 @@ class _Child:
                 request.child = self
                 request.begin()
                 self._take_on(request, lease.sent)
-                _hub.post(self.transfer)  # What the borrower has read raises no more event.
+                if self.wire.has_begun():  # What the borrower has read raises no more event.
+                    _hub.post(self.transfer)
         if self.lent:
             self.lent = self.muted = False
             _hub.alarms.pop(self._tick, None)
-            self._watch_wire()
+            self._write()
         return True
 
     # ---- Timeouts and stacks
@@ -5746,6 +5819,7 @@ class _Group(_Service):
             cause = "does a module start a child when it is imported?"
             raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
         self.name, self.timeout = name, timeout
+        self._flags = _TRACKED if self.retries or timeout is not None else 0
         self.queue: deque[_Request] = deque()
         self.children: tuple[_Child, ...] = ()
         self.delivery, self.buffers = _Delivery(self), _BufferPool(buffers)
@@ -5771,22 +5845,25 @@ class _Group(_Service):
 
     def request(self, kind: int, call: Sequence[Any], head: _Head | None = None) -> _Request:
         """Copy a (function, args, kwargs) call into a request."""
+        flags = self._flags | _LONE if _hub.last_collected == id(self) else self._flags
+        _hub.last_collected = 0
+        func = call[0]
+        changes = self.redefinitions() if self._definitions and head is None else None
+        if type(func) is str and not changes:
+            message = _encode_plain((None, *call), kind, next(_numbers), flags)
+            if message is not None:
+                return _Request(message, func, self.timeout, (_Context.now(),))
         packer = self.packer()
         if head is not None:
             packer.continue_from(head)
-        if _hub.last_collected == id(self):
-            packer.flags |= _LONE
-        _hub.last_collected = 0
-        changes = self.redefinitions() if self._definitions and head is None else None
-        return self.wrap(kind, (changes, *call), packer, _name_of(call[0]))
+        packer.flags |= flags
+        return self.wrap(kind, (changes, *call), packer, _name_of(func))
 
     def wrap(self, kind: int, payload: object, packer: _Packer, name: str) -> _Request:
-        request = _Request(_encode(payload, packer, kind, next(_numbers)), name)
-        request.notices, request.keeps, request.timeout = (
-            (_Context.now(),),
-            packer.sent,
-            self.timeout,
-        )
+        packer.flags |= self._flags
+        message = _encode(payload, packer, kind, next(_numbers))
+        request = _Request(message, name, self.timeout, (_Context.now(),))
+        request.keeps = packer.sent
         return request
 
     def keep_request(self, call: Sequence[Any], packer: _Packer) -> _Request:
@@ -5811,7 +5888,7 @@ class _Group(_Service):
 
     def _borrow(self, request: _Request) -> bool:
         for child in self.children:
-            if not child.slot and all(map(child.knows.__contains__, request.notices)):
+            if not child.slot and request.notices == child.context:
                 _Lease(child).drive(_Lease.send, request, self.retries)
                 if request.lease is not None:
                     if request.timeout is not None and not child.muted:
@@ -5882,11 +5959,10 @@ class _Group(_Service):
     def join(self, timeout: float | None = None) -> None:
         """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
         deadline = _deadline(timeout)
-        if not (
-            self.state == _CLOSED or self.foreign or self.delivery.ident == _thread.get_ident()
-        ):
-            self.check_can_wait()
-            _wait(self._ended, lambda: self.state == _CLOSED, deadline)
+        if self.state == _CLOSED or self.foreign or self.delivery.ident == _thread.get_ident():
+            return
+        self.check_can_wait()
+        _wait(self._ended, lambda: self.state == _CLOSED, deadline)
 
     def open(self) -> None:
         _end_children_at_exit()
@@ -6165,12 +6241,9 @@ class _SingleGroup(_Group):
         if not (is_covered or child.end_wanted):
             later = error
             if isinstance(error, ProcTimeout):
-                text = (
-                    f"{self.name!r} (pid {self.pid}) timed out in an earlier call, and was killed"
-                )
-                later = ProcDied(
-                    f"{text} at its timeout", self.pid, error.stack, child.process.exitcode
-                )
+                label = f"{self.name!r} (pid {self.pid})"
+                text = f"{label} timed out in an earlier call, and was killed at its timeout"
+                later = ProcDied(text, self.pid, error.stack, child.process.exitcode)
             self._in_order(self.fail, later, self.calls_report_death)
         if request is not None:
             request.vital = request.vital and not child.end_wanted
@@ -6651,6 +6724,18 @@ class _Observers:
         self.waiters: list[Any] = []  # Those of `concurrent.futures.wait` and `as_completed`.
         self.callbacks: deque[Callable[[Any], object]] = deque()
 
+    def can_tell_at_once(self) -> bool:
+        """Tell whether the hub could tell them all, with no users' code and without blocking.
+
+        An interrupt in `concurrent.futures.wait` can leave any of these locks held for good.
+        """
+        if self.callbacks or not self.lock.acquire(blocking=False):
+            return False
+        self.lock.release()
+        locks = [waiter.event._cond._lock for waiter in self.waiters]
+        locks += [waiter.lock for waiter in self.waiters if hasattr(waiter, "lock")]
+        return not any(lock.locked() for lock in locks)
+
 
 class _FutureMethods:
     """A future that reads its request's outcome and takes no lock, so no interrupt can harm it.
@@ -6691,28 +6776,26 @@ class _FutureMethods:
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         request = self._request
-        if request.lease is not None or request.outcome is None:
-            self._await(timeout)
+        deadline = _NEVER if timeout is None else _deadline(timeout)
+        if request.lease is not None:
+            self._group.collect(request, deadline, self._is_lone)
+        if request.outcome is None and not request.is_cancelled():
+            if timeout is None:
+                self._group.check_can_wait()
+            if not request.wait(deadline):
+                raise TimeoutError
         if request.outcome is None or request.is_cancelled():
             raise _futures().CancelledError
         return request.outcome[1]
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            if self.exception(timeout) is None:
-                return self._result
-            raise self._exception
+            if (error := self.exception(timeout)) is not None:
+                raise error
+            return self._result
         finally:
             del self  # An exception's traceback would hold the future that holds it.
-
-    def _await(self, timeout: float | None) -> None:
-        deadline = _deadline(timeout)
-        self._group.collect(self._request, deadline, self._is_lone)
-        if not self.done():
-            if timeout is None:
-                self._group.check_can_wait()
-            if not self._request.wait(deadline):
-                raise TimeoutError
+            error = None
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         if self.done():
@@ -6737,11 +6820,21 @@ class _FutureMethods:
         observers: _Observers = self._observers or vars(self).setdefault("_observers", _Observers())
         request = self._request
         if request.outcome is None and request.on_end is None:
-            request.on_end = functools.partial(self._group.delivery.put, self._publish)
+            request.on_end = functools.partial(self._on_end, observers)
             self._group.leave_to_hub(request)
             if request.outcome is not None:  # It ended without seeing `on_end`.
                 self._group.delivery.put(self._publish)
         return observers
+
+    def _on_end(self, observers: _Observers) -> None:
+        me, delivery = _thread.get_ident(), self._group.delivery
+        if me == delivery.ident:
+            self._publish()
+        elif me == _hub.ident and observers.can_tell_at_once():
+            self._request.on_end = None
+            self._announce(observers)
+        else:
+            delivery.put(self._publish)
 
     def _publish(self) -> None:
         self._request.on_end = None  # It holds this future in a cycle.
@@ -7668,9 +7761,8 @@ class _LazyMap(_Life):
         super().__init__()
         self._pool, self._group = pool, pool._group  # A dropped pool would shut down.
         self._name, self._ordered, self._spread = _name_of(func), ordered, len(sources) != 1
-        self._source: Iterator[Any] | None = (
-            zip(*sources, strict=False) if self._spread else sources[0]
-        )
+        source = zip(*sources, strict=False) if self._spread else sources[0]
+        self._source: Iterator[Any] | None = source
         self._window: list[_Batch] = []  # What is drawn and not yet read, in order.
         self._waiters, self._sent = _Waiters(), _Inventory()
         self._sent.globals.update(self._group.packer().known_globals)  # type: ignore[arg-type]

@@ -419,9 +419,8 @@ def interrupt_everywhere(action, check, kind=Alarm):
     action()  # Whatever is imported or cached on first use is so now.
     armed, quiet_rounds, ignored = False, 0, []
     previous = signal.signal(signal.SIGINT, handler), sys.unraisablehook
-    sys.unraisablehook = lambda report: ignored.append(
-        report.exc_value
-    )  # As in a weakref callback.
+    # Python itself drops an error that is raised in a weak reference's callback.
+    sys.unraisablehook = lambda report: ignored.append(report.exc_value)
     try:
         while quiet_rounds < 5:  # The path depends on who wins each race.
             error, passed, places = kind("from a handler"), set(), []
