@@ -737,8 +737,7 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
     file = None
     if sys.platform == "linux" and "memfd" in _linux:
         with _Ignoring(OSError):  # A sandbox may refuse the call.
-            create = getattr(os, "memfd_create", functools.partial(_libc, "memfd_create"))
-            file = _File(create, label.encode(), 1)  # 1 is MFD_CLOEXEC.
+            file = _memory_file(label.encode())
     if file is None:
         import tempfile
 
@@ -747,6 +746,15 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
         if sys.platform == "linux" and size:  # A full disk fails here, not later with SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
     os.ftruncate(file.fileno(), size)
+    return file
+
+
+def _memory_file(label: bytes) -> _File:
+    close_on_exec = 1
+    if create := getattr(os, "memfd_create", None):
+        return _File(create, label, close_on_exec)
+    file = _File()
+    file.fds[0] = _above_streams(_libc("memfd_create", label, close_on_exec, results=file.fds))
     return file
 
 
@@ -3369,7 +3377,8 @@ class _Snapshot(_File):
         if last and is_as_large and _same_memory(last._mapping.address, _address(data), data.size):
             return last
         with _Ignoring(OSError):
-            snapshot = cls(_anonymous_file(data.size).detach)
+            file = _anonymous_file(data.size)
+            snapshot = cls(file.fds.pop)
             if _is_plentiful(snapshot):
                 _write_at(snapshot, data.data, 0)
                 snapshot._mapping = _Mapping(snapshot, data.size)
