@@ -1153,8 +1153,11 @@ if sys.platform != "win32":
             _start_thread(lambda _kept: ours.wait(_NEVER), _private(_File(os.dup, fd)))
         return attach(copy)
 
-    def _lend_socket(sock: _Socket, attach: Callable[[_File], int]) -> Any:
-        """Return a ticket with which a message's receiver gets a copy of `sock`."""
+    def _lend_socket(sock: _Socket, attach: Callable[[_File], int], keeper: object) -> Any:
+        """Return a ticket with which a message's receiver gets a copy of `sock`.
+
+        A message for many receivers has a `keeper`, which lives as long as they may come.
+        """
         return _lend_file(sock.fileno(), attach)
 
     def _claim_socket(ticket: Any, attached: Callable[[int], _File]) -> _Socket:
@@ -1337,22 +1340,32 @@ else:
     def _lend_file(fd: int, attach: object) -> int:
         raise TypeError("Windows cannot pass descriptors; use our own Pipe")
 
-    def _lend_socket(sock: _Socket, attach: object = None) -> Any:
+    def _lend_socket(sock: _Socket, attach: object = None, keeper: object = None) -> Any:
         """Sharing a socket takes the receiver's pid, so a thread waits to be told it."""
-        copy, secret = _tcp(sock.share(os.getpid())), os.urandom(16)
-        listener = _lenders[sock.getsockname()] = _listener()
+        copy, secret, listener = _tcp(sock.share(os.getpid())), os.urandom(16), _listener()
+        if keeper is None:
+            _lenders[sock.getsockname()] = listener
+        else:
+            weakref.finalize(keeper, listener.close)
         ticket = listener.getsockname(), secret
-        _start_thread(_hand_over, listener, copy, secret)
+        _start_thread(_lend, listener, copy, secret, keeper is not None)
         return ticket
 
-    def _hand_over(listener: Any, sock: _Socket, secret: bytes) -> None:
+    def _lend(listener: Any, sock: _Socket, secret: bytes, to_many: bool) -> None:
         with contextlib.closing(listener), contextlib.closing(sock), _Ignoring(OSError):
-            while (claim := (caller := _tcp(listener._accept()[0])).recv(20))[:16] != secret:
+            while not _hand_over(_tcp(listener._accept()[0]), sock, secret) or to_many:
                 pass
             _lenders.pop(sock.getsockname(), None)
-            caller.sendall(sock.share(int.from_bytes(claim[16:])))
-            caller.shutdown(socket.SHUT_WR)
-            caller.recv(1)  # Our copy must live until the receiver has its own.
+
+    def _hand_over(caller: Any, sock: _Socket, secret: bytes) -> bool:
+        """Serve a caller, and return False if it was a stranger."""
+        claim = b""
+        with contextlib.closing(caller), _Ignoring(OSError):
+            if (claim := caller.recv(20))[:16] == secret:
+                caller.sendall(sock.share(int.from_bytes(claim[16:])))
+                caller.shutdown(socket.SHUT_WR)
+                caller.recv(1)  # Our copy must live until the receiver has its own.
+        return claim[:16] == secret
 
     def _claim_socket(ticket: Any, attached: object = None) -> _Socket:
         with contextlib.closing(_tcp()) as lender:
@@ -1651,6 +1664,11 @@ class _Inventory:
         self.globals: dict[tuple[int, str], dict[str, Any]] = {}  # By their dict's id, and name.
         self.origins: dict[int, _Origin] = {}  # By their dict's id.
         self.others: list[object] = []  # What else must live until the receiver has loaded it.
+
+    def include(self, other: _Inventory) -> None:
+        """Take in the inventory of a pickle that the receiver loads before ours."""
+        self.classes.update(other.classes)
+        self.others.append(other)
 
 
 def _full_name(kind: type) -> str:
@@ -3756,7 +3774,7 @@ class _Packer:
 
     def continue_from(self, head: _Head) -> None:
         self.head, self.files, self.flags = head, list(head.files), _NEEDS_CODE
-        self.inventory().classes.update(head.classes)
+        self.inventory().include(head.sent)
 
 
 def _frozen(part: Any) -> bytes:
@@ -3771,7 +3789,7 @@ class _Head:
         self.parts, pickler = packer.pickle(obj)
         self.parts[-1] = self.parts[-1][:-1] + b"0"  # Pickle's POP, in place of its STOP.
         self.memo, self.shells = pickler.memo, pickler._shells or {}
-        self.files, self.classes = packer.files, packer.inventory().classes
+        self.files, self.sent = packer.files, packer.inventory()
 
     def share_with(self, other: Iterable[bytes]) -> None:
         """Use `other`'s parts in place of ours where they are equal, so that ours are freed."""
@@ -4067,7 +4085,8 @@ class _Wire(_Attachable):
     def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
         if self.closed or self.has_begun():
             raise ValueError("this connection is closed, or half-way through a message")
-        return _rebuild_wire, (_lend_socket(self.sock, pickler.attach), self._smallest)
+        keeper = pickler.packer.sent if pickler.packer.for_many else None
+        return _rebuild_wire, (_lend_socket(self.sock, pickler.attach, keeper), self._smallest)
 
 
 def _rebuild_wire(ticket: Any, smallest: int) -> _Wire:
@@ -6150,8 +6169,8 @@ class _Group(_Service):
         self.failure = self.failure or _Failure(self.name, failure)
         children, self.children = self.children, ()
         for child in children:
-            child.reclaim()
-            request = child.request
+            claim = child.slot.setdefault(child.wire.sock, None)  # A borrower may be reading.
+            request = claim[0] if claim else child.request
             child.close()
             if request is not None:
                 request.end(error=self.failure.take() if request.awaited else failure)
@@ -7790,7 +7809,7 @@ class _LazyMap(_Life):
         packer.buffers, packer.for_many = None, True
         data = b"".join(packer.pack((changes, func, list(classes))))
         self._notices.append(_Notice(packer, _receive_for_map, self.serial, data))
-        self._sent.classes.update(packer.inventory().classes)
+        self._sent.include(packer.inventory())
         self._sent.globals.update(packer.inventory().globals)
 
     def results(self) -> Generator[Any, None, None]:

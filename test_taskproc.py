@@ -3876,11 +3876,14 @@ def test_coroutine_targets_run_to_their_end():
 
 
 def test_cancel_and_timeout_end_a_waiting_coroutine(pipe):
-    async def wait(*_):
+    async def sleep_forever():
+        while True:
+            await asyncio.sleep(0.05)
+
+    async def wait():
         try:
             pipe[1].send("waiting")
-            while True:
-                await asyncio.sleep(0.05)
+            await sleep_forever()
         finally:
             pipe[1].send("cleaned up")
 
@@ -3889,7 +3892,7 @@ def test_cancel_and_timeout_end_a_waiting_coroutine(pipe):
         process.cancel(PATIENCE)
     assert pipe[0].recv(0) == "cleaned up"
     with pytest.raises(ProcTimeout):
-        async_call(wait, timeout=0.5)
+        async_call(sleep_forever, timeout=0.5)
 
 
 def where():
@@ -5212,6 +5215,12 @@ def test_imap_gives_every_result_in_order_or_as_it_comes(count):
     with Pool(2) as pool:
         assert list(pool.imap(lambda a, b: a + b, range(count), itertools.count())) == expected
         assert sorted(pool.imap(lambda n: 2 * n, range(count), ordered=False)) == expected
+
+
+@cases("method", [Pool.map, Pool.imap])
+def test_connection_in_a_mapped_function_reaches_every_task(pipe, method):
+    with Pool(2, max_tasks_per_child=2) as pool:
+        assert list(method(pool, lambda _: pipe[1].writable, range(6))) == [True] * 6
 
 
 def test_unordered_imap_does_not_wait_for_an_earlier_item(pipe):
