@@ -4940,8 +4940,8 @@ class _Context(_Notice):
         packer, levels = _Packer(), None
         if _Logs.forwarded:
             levels = {logger.name: logger.level for logger in _Logs.loggers() if logger.level}
-        if tracker := state[-1]:
-            packer.files.append(_File(os.dup, tracker))
+        if state[-1]:
+            packer.files.append(_TrackerPipe())
         lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive)
         super().__init__(packer, _adopt_context, _absolute_path(), self._pickled(), lives, levels)
 
@@ -4966,6 +4966,13 @@ def _tracker_fd() -> int | None:
         module = sys.modules["multiprocessing.resource_tracker"]  # Its import may be under way.
         return getattr(getattr(module, "_resource_tracker", None), "_fd", None)
     return None
+
+
+class _TrackerPipe(_File):
+    """Lends that descriptor. A copy would hang our exit, where 3.12 waits until all are closed."""
+
+    def fileno(self) -> int:
+        return _tracker_fd() or -1
 
 
 def _adopt_context(frame: _Frame, path: list[str], reducers: Any, lives: Any, levels: Any) -> None:

@@ -2311,6 +2311,8 @@ def test_multiprocessing_shared_memory_outlives_the_children_that_use_it(scripts
         for memory in block, row.shm:
             memory.close()
             memory.unlink()
+        if os.name == "posix":  # Some Pythons wait like this at exit, until its pipe is closed.
+            shared_memory.resource_tracker._resource_tracker._stop()
     """
     assert scripts.run(source) == "1 2 1 2"
 
