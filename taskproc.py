@@ -2272,6 +2272,56 @@ def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> li
     return steps
 
 
+def _ingredients(func: object) -> list[object]:
+    """Return all that a function's pickle is made from, or nothing if some of it could change.
+
+    That takes a function of the script that reaches only others like it, small constants and
+    what goes by reference. This must follow what `_reduce_function` reads.
+    """
+    script = getattr(sys.modules.get("__main__"), "__dict__", None)
+    if type(func) is not types.FunctionType or func.__globals__ is not script:
+        return []
+    found: list[Any] = [func]
+    seen = {id(None), id(_MISSING)}
+    for item in found:  # The list grows as we go.
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        kind = type(item)
+        if kind is types.FunctionType and item.__globals__ is script:
+            if item.__closure__ or vars(item) or getattr(item, "__type_params__", ()):
+                return []
+            found += _parts_of(item)
+        elif kind is tuple and len(found) + len(item) < 256:
+            found += item
+        elif not _is_constant(item):
+            return []
+    return found
+
+
+def _parts_of(func: types.FunctionType) -> list[object]:
+    variables, lazy = func.__globals__, getattr(func, "__annotate__", None)
+    names = [func.__name__, *_names_used(func.__code__)[0]]
+    parts = [func.__code__, func.__name__, func.__qualname__, func.__module__, func.__doc__]
+    parts += func.__defaults__, lazy
+    if annotations := lazy or func.__annotations__:
+        names += _annotation_names(annotations, variables)
+    for entries in func.__kwdefaults__, None if lazy else annotations:
+        parts += itertools.chain(*entries.items(), [None]) if entries else [None]
+    return parts + [variables.get(name, _MISSING) for name in names]
+
+
+def _is_constant(value: Any) -> bool:
+    """Tell whether `value` has a short pickle that is always the same."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return sys.getsizeof(value) < 1 << 14
+    if kind is types.ModuleType:
+        return _importable(value.__name__) and sys.modules[value.__name__] is value
+    is_named = issubclass(kind, (type, types.FunctionType, types.BuiltinFunctionType))
+    return kind is types.CodeType or (is_named and _findable(value))
+
+
 def _rebuild_function(code: types.CodeType, module: Any, name: str, path: str, cells: Any) -> Any:
     func = types.FunctionType(code, vars(module), name, None, cells)
     func.__qualname__ = path
@@ -5862,6 +5912,7 @@ class _Group(_Service):
         self._owned = _Inventory()  # What came with each child's first request, and stays there.
         self._definitions: list[tuple[dict[str, Any], str, object]] = []
         self._quiet_waiters: list[_Request] = []
+        self.last_function: tuple[list[object], _Head | None] = [], None  # See `_head_for`.
 
     # ---- In the callers' threads: making requests
 
@@ -6166,7 +6217,7 @@ class _Group(_Service):
 
     def _release(self) -> None:
         self.buffers.close()
-        self._owned, self._definitions = _Inventory(), []
+        self._owned, self._definitions, self.last_function = _Inventory(), [], ([], None)
 
     def crash(self, error: BaseException) -> None:
         """End the group after an error of our own, by as few steps as will do."""
@@ -6954,8 +7005,8 @@ def _submit(group: _Group, kind: int, call: Sequence[Any], head: _Head | None = 
     """Return the future of a call. A call that cannot be pickled costs only that future."""
     group.check_open()
     try:
-        if head is None and group.queue and not isinstance(call[0], str):
-            head = _shared_head(group, call[0])
+        if head is None and not isinstance(call[0], str):
+            head = _head_for(group, call[0])
         request = group.request(kind, call, head)
     except Exception as error:
         if _is_interrupt(error):
@@ -6966,6 +7017,30 @@ def _submit(group: _Group, kind: int, call: Sequence[Any], head: _Head | None = 
     if request.outcome is None:
         group.submit(request)
     return future
+
+
+def _head_for(group: _Group, func: object) -> _Head | None:
+    """Return a pickle of `func` to start a request with, if other requests can share it.
+
+    Pickling a function is half of a small task's cost, and loops submit the same one many times.
+    """
+    fingerprint, (last, head) = _fingerprint(func), group.last_function
+    if not fingerprint or fingerprint != last or group.redefinitions():
+        group.last_function = fingerprint, None
+        return _shared_head(group, func) if group.queue else None
+    if head is None:
+        head = _shared_head(group, func)
+        if _fingerprint(func) == fingerprint:  # Another thread may have assigned a global.
+            group.last_function = fingerprint, head
+    return head
+
+
+def _fingerprint(func: object) -> list[object]:
+    """Return what stays equal for as long as `func`'s pickle does, or nothing if we cannot tell."""
+    if not (parts := _ingredients(func)):
+        return []
+    # The ids decide, so that 1 differs from 1.0. Holding the parts keeps their ids from reuse.
+    return [list(map(id, parts)), parts, _Context.now(), len(_StandIn.ever_sent)]
 
 
 def _shared_head(group: _Group, func: object) -> _Head:

@@ -4724,6 +4724,56 @@ def test_redefined_function_or_class_replaces_the_one_that_the_initializer_used(
     ]
 
 
+def test_function_that_is_submitted_again_and_again_follows_every_change(scripts):
+    scripts.write("package/__init__.py", "")
+    scripts.write("package/late.py", "")
+    source = """
+        import types, typing, package
+        SCALE, PAIR, Alias = 1, (1, 2), int
+        def helper(): return SCALE
+        def other(): return -SCALE
+        def task(x: "Alias" = 0, *, y=0):
+            try:
+                value = helper()
+            except NameError:
+                value = "deleted"
+            hints = typing.get_type_hints(task)
+            seen = value, PAIR, x, y, hints, task.__doc__, task.__qualname__, vars(task), len("ab")
+            return repr((seen, hasattr(package, "late") and package.late.__name__))
+        changes = '''
+            SCALE = 1.0
+            SCALE = True
+            del SCALE
+            SCALE = [1]
+            SCALE.append(2)
+            SCALE = types.ModuleType("made")
+            SCALE = 2
+            PAIR = (1, [])
+            PAIR[1].append(2)
+            PAIR = ()
+            helper.__code__ = other.__code__
+            def helper(): return "new"
+            task.__defaults__ = (5,)
+            task.__kwdefaults__["y"] = 6
+            Alias = float
+            task.__doc__ = "text"
+            task.__qualname__ = "renamed"
+            task.note = 1
+            del task.note
+            import package.late
+            len = repr; list(pool.map(task, [0])); del len
+        '''
+        with taskproc.Pool(1) as pool:
+            for change in changes.strip().splitlines():
+                for _ in range(4):
+                    assert pool.submit(task).result() == task(), change
+                exec(change.strip())
+                assert pool.submit(task).result() == task(), change
+        print(task())
+    """
+    assert "'renamed', {}, 2), 'package.late')" in scripts.run(source)
+
+
 def test_class_that_comes_home_leaves_its_methods_globals_in_the_child(library):
     source = """
         DEVICE = None
