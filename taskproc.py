@@ -1076,7 +1076,8 @@ def _show_title(title: str) -> None:
     """Give this process the name that `ps` and `top` show."""
     if sys.platform == "linux":
         with _Ignoring(OSError), open("/proc/self/comm", "wb", buffering=0) as comm:
-            comm.write(title.encode()[:15])
+            # The kernel keeps 15 bytes. Half a letter would break those who read /proc as text.
+            comm.write(title.encode()[:15].decode(errors="ignore").encode())
 
 
 def _describe_exit(code: int | None) -> str:
@@ -5595,7 +5596,9 @@ class _Child:
     # ---- Starting
 
     def _role(self) -> dict[str, Any]:
-        title = str(self.name)[:200].replace("\0", " ").encode(errors="replace").decode()
+        # The title goes on the command line, which takes only what the locale can spell.
+        encoding = sys.getfilesystemencoding()
+        title = str(self.name)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
         return {"title": title, "timed": self._group.timeout is not None, "logs": _Logs.forwarded}
 
     def spawn(self, launch: _Launch, env: _Env) -> None:

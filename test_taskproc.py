@@ -160,7 +160,7 @@ def children():
     found = []
     for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            if int(path.read_text().rpartition(") ")[2].split()[1]) == os.getpid():
+            if int(path.read_bytes().rpartition(b") ")[2].split()[1]) == os.getpid():
                 found.append(int(path.parent.name))
     return found
 
@@ -2887,18 +2887,28 @@ def test_child_has_no_terminal_and_none_of_our_descriptors(tmp_path):
 
 
 @linux
-@cases("name", ["loader", "a name of more than fifteen bytes", "é" * 9])
-def test_ps_shows_the_childs_name(name):
+@cases(
+    "name, shown",
+    [("loader", "loader"), ("more than fifteen bytes", "more than fifte"), ("é" * 9, "é" * 7)],
+)
+def test_ps_shows_the_childs_name(name, shown):
     with Worker(int, name=name) as worker:
         worker.wait_ready()
         comm, command = (
             Path(f"/proc/{worker.pid}/{part}").read_bytes() for part in ("comm", "cmdline")
         )
-    assert comm.rstrip(b"\n") in (
-        name.encode()[:15],
-        name.encode()[:15].decode(errors="ignore").encode(),
-    )
+    assert comm == f"{shown}\n".encode()
     assert name.encode() in command.split(b"\0")
+
+
+@linux
+def test_child_starts_under_a_name_that_the_locale_cannot_spell(scripts):
+    source = """
+        from pathlib import Path
+        print(taskproc.async_call(Path("/proc/self/comm").read_text, name="caf\\xe9"))
+    """
+    env = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0"}
+    assert scripts.run(source, env=env) == "caf?"
 
 
 def test_child_gets_our_recursion_limit(scripts):
