@@ -3510,7 +3510,7 @@ def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) 
             if error.errno != errno.ENOMEM:
                 raise
             root, writable = numpy.memmap(file, "u1", "r", start, size), False
-    root.filename = name
+    vars(root)["filename"] = name  # numpy's types call the attribute final.
     array: _Array = numpy.ndarray.__new__(kind, shape, dtype, root, offset, strides)
     if kind is numpy.memmap:
         vars(array).update(vars(root))
@@ -4035,7 +4035,7 @@ class _Wire(_Attachable):
     find_cause: Callable[[], BaseException | None] | None = None  # Tells why the peer is gone.
 
     def __init__(self, sock: _Socket, smallest: int = _SMALLEST_OTHER) -> None:
-        self.sock, self._smallest = sock, smallest
+        self.sock, self._smallest, self._is_closing = sock, smallest, False
         self.incoming = _Frame(smallest)
         self.buffers, self._mapped, self._reserve = _BufferPool(), _MappedBuffers(), _Reserve.get()
         self._after_fork()
@@ -4048,7 +4048,7 @@ class _Wire(_Attachable):
 
     @property
     def closed(self) -> bool:
-        return self.sock.fileno() < 0
+        return self._is_closing or self.sock.fileno() < 0
 
     def has_begun(self) -> bool:
         """Tell whether some of the next frame has been read."""
@@ -4109,6 +4109,7 @@ class _Wire(_Attachable):
         me = threading.get_ident()
         try:
             self.waiting.add(me)
+            self.check_open()  # `close` may just have found nobody to wake.
             return self.sock.wait(deadline, write=write)
         finally:
             self.waiting.discard(me)
@@ -4126,6 +4127,7 @@ class _Wire(_Attachable):
                 raise ProcConnectionDied("the other end of the connection is gone") from cause
 
     def close(self) -> None:
+        self._is_closing = True  # First, or a thread that we wake would blame the other end.
         if self.waiting:  # Closing alone would leave those threads asleep.
             self.sock.hang_up()
         self.sock.close()

@@ -2210,6 +2210,20 @@ def test_closed_connection_raises_and_wakes_its_reader(pipe):
     assert "closed" in repr(pipe[0])
 
 
+@cases("is_early", [True, False], ids=["reader waits already", "reader comes meanwhile"])
+def test_reader_learns_of_a_close_that_is_still_under_way(pipe, is_early):
+    def close_after_the_reader():
+        del wire.sock.close
+        with contextlib.closing(wire.sock), pytest.raises(OSError, match="closed"):
+            (reader or thread(pipe[0].recv, PATIENCE)).join()
+
+    wire, reader = pipe[0]._wire, is_early and thread(pipe[0].recv, PATIENCE)
+    eventually(lambda: wire.waiting or not is_early)
+    wire.sock.close = close_after_the_reader
+    pipe[0].close()
+    assert "close" not in vars(wire.sock) and pipe[0].closed
+
+
 def test_connection_cannot_be_stored(pipe):
     with pytest.raises(pickle.PicklingError, match="not stored"):
         dumps(pipe[0])
