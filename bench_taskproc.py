@@ -442,7 +442,8 @@ def step_cartpoles(stack):
 
 # ==== Pools =======================================================================================
 
-TABLE = None  # The large global, which `map_over_table` sets.
+SETTINGS = {"scale": 1, "name": "trial", "layers": [64, 64]}
+TABLE = None  # The large global, which `map_large_global` sets.
 
 
 def square(number):
@@ -492,19 +493,20 @@ def timed_map(map_, func, count):
     return timed(lambda: list(map_(func, range(count))), squares, per=count)
 
 
-@row("map, per tiny item of 3,000", 5)
-def map_tiny_items(stack):
-    """By default the executors send each item alone, while mp.Pool and joblib send batches."""
-    for name, pool in pools(stack, "ProcessPoolExecutor", "loky", "mp.Pool", "joblib"):
-        yield name, timed_map(mapper(name, pool), square, 3000)
+def scaled_square(number):
+    return number * number * SETTINGS["scale"]
 
 
-def map_over_table(map_, table):
-    """Make `table` the global, look up 200 items in it, and return the number that all hold."""
-    global TABLE
-    TABLE = table
-    (number,) = set(map_(look_up, np.linspace(0, len(table) - 1, 200, dtype=int).tolist()))
-    return number
+@row("map, per tiny item that reads a global dict", 7, func=scaled_square)
+@row("map, per tiny item of 50,000", 7, func=square)
+def map_tiny_items(stack, func):
+    """Only taskproc gives each item its own copy of the globals."""
+    for name, pool in pools(stack, "mp.Pool", "joblib"):
+        yield name, timed_map(mapper(name, pool), func, 50_000)
+
+
+def map_over_table(map_):
+    return set(map_(look_up, np.linspace(0, len(TABLE) - 1, 200, dtype=int).tolist()))
 
 
 def map_in_forks(func, items):
@@ -514,11 +516,13 @@ def map_in_forks(func, items):
 
 @row("map, 200 items of 2 ms that read a 64 MiB global", 7, "ms")
 def map_large_global(stack):
-    """Each map has a new table. mp.Pool forks on the clock, which is how it gets the table."""
+    """Every map reads the same table. mp.Pool forks on the clock, which is how it gets it."""
+    global TABLE
+    TABLE = filled(64 * MIB, 7)
     maps = {name: mapper(name, pool) for name, pool in pools(stack, "joblib")}
     maps["mp.Pool with fork"] = map_in_forks
     for name, map_ in maps.items():
-        yield name, timed_on_new_data(partial(map_over_table, map_), partial(filled, 64 * MIB))
+        yield name, timed(partial(map_over_table, map_), {7})
 
 
 @row("imap, per 1 ms item of 1,000", 3, func=slow_square, count=1000)
@@ -528,6 +532,22 @@ def imap_items(stack, func, count):
     for name, pool in pools(stack, "joblib", "mp.Pool", "mpire"):
         map_ = pool.imap if name == "taskproc" else mapper(name, pool)
         yield name, timed_map(map_, func, count)
+
+
+def nap(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+def read_in_order(pool, items):
+    return list(pool.imap(nap, items))
+
+
+@row("imap, one item of 1 s and then 100 of 10 ms", 3, "ms")
+def imap_behind_long_item(stack):
+    items = [1] + [0.01] * 100
+    for name, pool in pools(stack, "mp.Pool"):
+        yield name, timed(partial(read_in_order, pool, items), items)
 
 
 # ==== Arrays ======================================================================================

@@ -86,7 +86,6 @@ if TYPE_CHECKING:
     from collections.abc import (
         Callable,
         Coroutine,
-        Generator,
         Iterable,
         Iterator,
         Mapping,
@@ -961,7 +960,16 @@ class _ByteLocks:
 
 # ---- Processes
 
-_PROGRESS = struct.Struct("qqd")  # A request's number, its phase, and when that began.
+# Each child has a scratch file, which we can still read after its death. It holds, in this order:
+#
+#   progress   the number of its request, the phase of that, and when the phase began
+#   count      how many results the journal has
+#   journal    the results of a batch of items so far, each in `marshal`'s format
+#   boot       this file's bytecode and the child's settings
+#   stacks     what `faulthandler` adds
+_PROGRESS, _COUNT = struct.Struct("qqd"), struct.Struct("q")
+_JOURNAL_START = _PROGRESS.size + _COUNT.size
+_BOOT_START = 1 << 18
 
 
 class _Launch:
@@ -994,16 +1002,13 @@ def _working_folder() -> str:
 
 
 class _BaseProcess:
-    """A child as the system sees it. Once it is started, only one thread may use this object.
+    """A child as the system sees it. Once it is started, only one thread may use this object."""
 
-    Its scratch file holds its progress, then our bytecode and its settings, and then the stacks
-    that it adds.
-    """
-
-    # The working folder must not shadow the imports of this file.
+    # The working folder must not shadow the imports of this file. The scratch file is mapped and
+    # not read, because on Windows our own reads move the position that we share with the child.
     _STUB = (
-        "import marshal,sys;sys.flags.safe_path or sys.path.pop(0);"
-        f"exec(marshal.loads(marshal.loads(sys.stdin.buffer.read()[{_PROGRESS.size}:])[0]))"
+        "import marshal,sys;sys.flags.safe_path or sys.path.pop(0);import mmap;"
+        f"exec(marshal.loads(marshal.loads(mmap.mmap(0,0)[{_BOOT_START}:])[0]))"
     )
 
     ended = killed = stopped = False
@@ -1012,7 +1017,7 @@ class _BaseProcess:
 
     def __init__(self) -> None:
         self._pids: list[int] = []
-        self.scratch, self._stack_start = _anonymous_file(_PROGRESS.size), _PROGRESS.size
+        self.scratch, self._stack_start = _anonymous_file(_BOOT_START), _BOOT_START
         self._lifeline, self._far_end = _private_pair()
 
     @property
@@ -1028,7 +1033,6 @@ class _BaseProcess:
         settings = launch.settings | settings | {"linux": _linux}
         boot = marshal.dumps((_marshalled_self(), settings))
         _write_at(self.scratch, boot, self._stack_start)
-        os.lseek(self.scratch.fileno(), 0, os.SEEK_SET)
         self._stack_start += len(boot)
         entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
         wanted = {**launch.environ, **env}
@@ -1041,12 +1045,25 @@ class _BaseProcess:
         launch.schedule(popen.pid)
         return popen
 
+    def _read_steadily(self, layout: struct.Struct, offset: int) -> tuple[Any, ...]:
+        data, before = b"", None
+        while data != before:  # The child may be writing just now.
+            before, data = data, _pread(self.scratch.fileno(), layout.size, offset)
+        return layout.unpack(data)
+
     def progress(self) -> tuple[int, int, float]:
         """Return what the child noted last. The number is 0 while it starts."""
-        data, before = b"", None
-        while data != before:  # It may be writing just now.
-            before, data = data, _pread(self.scratch.fileno(), _PROGRESS.size, 0)
-        return _PROGRESS.unpack(data.ljust(_PROGRESS.size, b"\0"))
+        return self._read_steadily(_PROGRESS, 0)
+
+    def journal(self) -> list[Any]:
+        """Return the results that the child has noted for its latest batch."""
+        (count,) = self._read_steadily(_COUNT, _PROGRESS.size)
+        if not count:
+            return []
+        records = _pread(self.scratch.fileno(), _BOOT_START - _JOURNAL_START, _JOURNAL_START)
+        # A list's header makes one list of them, and `marshal` ignores whatever follows it.
+        results: list[Any] = marshal.loads(b"[" + count.to_bytes(4, "little") + records)
+        return results
 
     def new_stacks(self) -> str:
         """Return what the child wrote since the last call."""
@@ -1067,7 +1084,8 @@ def _marshalled_self() -> bytes:
 
 def _boot_settings() -> tuple[_File, dict[str, Any]]:
     """In a new child: return the scratch file, which came as stdin, and the settings in it."""
-    settings = marshal.loads(_pread(0, os.fstat(0).st_size, _PROGRESS.size))[1]
+    with mmap.mmap(0, 0) as scratch:
+        settings = marshal.loads(scratch[_BOOT_START:])[1]
     _linux.intersection_update(settings["linux"])
     return _File(os.dup, 0), settings
 
@@ -1500,10 +1518,13 @@ class _Load:
 
     mode: _Mode = "plain"
     number = 0
+    head: Any = None  # The function that came ahead of it, whose objects it may refer to.
     modules_before = 0  # How many were imported when the load began.
     classes: Mapping[int, type] = {}  # Those that the sender keeps until it has our reply, by id.
     unfinished: tuple[type, ...] = ()  # The classes that are being filled.
-    arrivals: list[tuple[types.ModuleType, str]] | None = None  # The globals, if somebody asks.
+    arrivals: list[tuple[types.ModuleType, str, Any]] | None = (
+        None  # The globals, if somebody asks.
+    )
 
 
 class _Loading(threading.local):
@@ -1562,6 +1583,7 @@ class Pickler(pickle.Pickler):
     _home: str | None = None  # The token of a receiver that needs no copy of its own globals.
     _known_globals: Mapping[tuple[int, str], object] = {}
     _known_classes: Sequence[Mapping[int, type]] = ()
+    _references: Mapping[int, tuple[Any, ...]] = {}  # By id: (the receiver's key for it, object).
 
     def __init__(
         self, file: SupportsWrite[bytes], protocol: int | None = None, *args: Any, **kwargs: Any
@@ -1586,15 +1608,17 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         """Choose how `obj` travels; `pickle` calls this for all but the simplest types."""
         kind = type(obj)
-        if kind is _Step:
-            self._trail = self._trail if obj.trail is None else obj.trail
-            return obj.call
         if self._reducers is None:
             self._prepare()
         if obj is _helper or (kind is types.BuiltinFunctionType and obj.__module__):
             return NotImplemented
         if kind is types.FunctionType and obj in _HELPERS:
             return _helper, (obj.__name__,)
+        if id(obj) in self._references:
+            return _rebuild_reference, self._references[id(obj)][:1]
+        if kind is _Step:
+            self._trail = self._trail if obj.trail is None else obj.trail
+            return obj.call
         self._last = obj
         try:
             reducer = self._reducers[kind]
@@ -1663,13 +1687,9 @@ class _Inventory:
     def __init__(self) -> None:
         self.classes: dict[int, type] = {}  # By id.
         self.globals: dict[tuple[int, str], dict[str, Any]] = {}  # By their dict's id, and name.
+        self.absent: dict[tuple[int, str], dict[str, Any]] = {}  # Names that were not defined.
         self.origins: dict[int, _Origin] = {}  # By their dict's id.
         self.others: list[object] = []  # What else must live until the receiver has loaded it.
-
-    def include(self, other: _Inventory) -> None:
-        """Take in the inventory of a pickle that the receiver loads before ours."""
-        self.classes.update(other.classes)
-        self.others.append(other)
 
 
 def _full_name(kind: type) -> str:
@@ -1703,6 +1723,16 @@ def _helper(name: str) -> Any:
 
 def _rebuild_same(value: _T) -> _T:
     return value
+
+
+def _rebuild_reference(key: int) -> Any:
+    """Return an object that came with the function of a map, and that an item holds too."""
+    return _loading.message.head.objects()[key]
+
+
+def _rebuild_error(error: BaseException, *_args: object) -> NoReturn:
+    """Raise in the place of a map's item or function that could not be pickled."""
+    raise error
 
 
 def _fill_shell(obj: object, state: tuple[object, dict[str, Any] | None]) -> None:
@@ -1991,6 +2021,7 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
         if (id(variables), name) in pickler._known_globals:
             continue
         if name not in variables:
+            pickler._sent.absent[id(variables), name] = variables
             if pickler._for_child and name in _StandIn.ever_sent and not stale:
                 plain[name] = _Step(_helper, "_MISSING")  # It may have been deleted since.
             continue
@@ -2015,14 +2046,16 @@ def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
             stand_in.admit(vars(module), name, value)
             stand_in.last_request[name] = message.number
             if message.arrivals is not None:
-                message.arrivals.append((module, name))
+                message.arrivals.append((module, name, value))
 
 
 def _fill_stale_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
     """Fill in a snapshot's globals, except those whose current values came in this message."""
     if stand_in := vars(module).get(_STAND_IN):
+        message = _loading.message
+        current = message.number, message.head and message.head.number
         for name, value in values.items():
-            if stand_in.last_request.get(name) != _loading.message.number:
+            if stand_in.last_request.get(name, -1) not in current:
                 stand_in.admit(vars(module), name, value)
 
 
@@ -2113,7 +2146,7 @@ def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
     return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
 
 
-def _submodules(values: Iterable[object], attributes: frozenset[str]) -> Iterator[object]:
+def _submodules(values: Iterable[object], attributes: set[str]) -> Iterator[object]:
     """Yield the loaded submodules that code with these attribute names could reach."""
     for value in values:
         if issubclass(type(value), types.ModuleType) and "__path__" in vars(value):
@@ -2152,19 +2185,30 @@ def _annotation_names(annotations: Any, variables: Mapping[str, Any]) -> Iterato
 # ---- Functions
 
 
-@functools.lru_cache(maxsize=1024)
-def _names_used(code: types.CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
-    """Return the globals that `code` and the code inside it read, and all the names in them."""
-    import dis
+class _CodeFacts:
+    """What a code object and the code inside it do with names."""
 
-    reads = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"
-    used = [step.argval for step in dis.get_instructions(code) if step.opname in reads]
-    names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            used += _names_used(constant)[0]
-            names |= _names_used(constant)[1]
-    return tuple(dict.fromkeys(used)), frozenset(names)
+    def __init__(self, code: types.CodeType) -> None:
+        import dis
+
+        self.reads: dict[str, None] = {}  # The globals that it reads, in order.
+        self.words = set(code.co_names)  # All its globals, attributes and imports.
+        self.sets_state = "setattr" in self.words  # It assigns an attribute or a closure variable.
+        for step in dis.get_instructions(code):
+            if step.opname in _GLOBAL_READS:
+                self.reads[step.argval] = None
+            elif step.opname in ("STORE_ATTR", "DELETE_ATTR", "STORE_DEREF", "DELETE_DEREF"):
+                self.sets_state = True
+        for constant in code.co_consts:
+            if isinstance(constant, types.CodeType):
+                inner = _facts_of(constant)
+                self.reads |= inner.reads
+                self.words |= inner.words
+                self.sets_state |= inner.sets_state
+
+
+_GLOBAL_READS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"
+_facts_of = functools.lru_cache(maxsize=4096)(_CodeFacts)
 
 
 def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
@@ -2230,7 +2274,8 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
     if id(func) not in pickler._shells and _findable(func):
         return NotImplemented
     shell, variables = pickler._shell(func, _function_shell), func.__globals__
-    owner, (used, names) = f"{func.__qualname__}()", _names_used(func.__code__)
+    owner, facts = f"{func.__qualname__}()", _facts_of(func.__code__)
+    used = tuple(facts.reads)
     attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
     lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail; it goes as code.
     if annotations := lazy or func.__annotations__:
@@ -2244,7 +2289,7 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
         steps += _closure_steps(pickler, func, owner)
         reachable += gc.get_referents(*func.__closure__)
     if reachable:
-        steps += _submodules(reachable, names)
+        steps += _submodules(reachable, facts.words)
     for name in "__defaults__", "__kwdefaults__", "__dict__", "__type_params__":
         if (value := getattr(func, name, None)) and _is_plain(value):
             attrs[name] = value
@@ -2265,62 +2310,12 @@ def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> li
     *_, cell_shells = pickler._shell(func, _function_shell).call[1]
     for index, cell in enumerate(func.__closure__ or ()):
         if (name := func.__code__.co_freevars[index]) == "__classdict__":
-            names = _names_used(func.__code__)[1]  # The rest of the class body stays behind.
+            names = _facts_of(func.__code__).words  # The rest of the class body stays behind.
             body = {key: value for key, value in cell.cell_contents.items() if key in names}
             steps.append(_Step(_fill_cell, cell_shells[index], body))
         else:
             steps += _cell_steps(pickler, cell, f"the closure variable {name!r} of {owner}")
     return steps
-
-
-def _ingredients(func: object) -> list[object]:
-    """Return all that a function's pickle is made from, or nothing if some of it could change.
-
-    That takes a function of the script that reaches only others like it, small constants and
-    what goes by reference. This must follow what `_reduce_function` reads.
-    """
-    script = getattr(sys.modules.get("__main__"), "__dict__", None)
-    if type(func) is not types.FunctionType or func.__globals__ is not script:
-        return []
-    found: list[Any] = [func]
-    seen = {id(None), id(_MISSING)}
-    for item in found:  # The list grows as we go.
-        if id(item) in seen:
-            continue
-        seen.add(id(item))
-        kind = type(item)
-        if kind is types.FunctionType and item.__globals__ is script:
-            if item.__closure__ or vars(item) or getattr(item, "__type_params__", ()):
-                return []
-            found += _parts_of(item)
-        elif kind is tuple and len(found) + len(item) < 256:
-            found += item
-        elif not _is_constant(item):
-            return []
-    return found
-
-
-def _parts_of(func: types.FunctionType) -> list[object]:
-    variables, lazy = func.__globals__, getattr(func, "__annotate__", None)
-    names = [func.__name__, *_names_used(func.__code__)[0]]
-    parts = [func.__code__, func.__name__, func.__qualname__, func.__module__, func.__doc__]
-    parts += func.__defaults__, lazy
-    if annotations := lazy or func.__annotations__:
-        names += _annotation_names(annotations, variables)
-    for entries in func.__kwdefaults__, None if lazy else annotations:
-        parts += itertools.chain(*entries.items(), [None]) if entries else [None]
-    return parts + [variables.get(name, _MISSING) for name in names]
-
-
-def _is_constant(value: Any) -> bool:
-    """Tell whether `value` has a short pickle that is always the same."""
-    kind = type(value)
-    if kind in _ATOMS:
-        return sys.getsizeof(value) < 1 << 14
-    if kind is types.ModuleType:
-        return _importable(value.__name__) and sys.modules[value.__name__] is value
-    is_named = issubclass(kind, (type, types.FunctionType, types.BuiltinFunctionType))
-    return kind is types.CodeType or (is_named and _findable(value))
 
 
 def _rebuild_function(code: types.CodeType, module: Any, name: str, path: str, cells: Any) -> Any:
@@ -2493,7 +2488,7 @@ def _subclass_hook_steps(cls: type) -> list[_Step]:
 def _entries_of(cls: type, base: type, hook: types.FunctionType) -> Iterator[tuple[Any, ...]]:
     """Yield (owner, container's name, key) for the places where `hook` may have put `cls`."""
     module = sys.modules.get(base.__module__)
-    for owner, name in itertools.product([base, module], _names_used(hook.__code__)[1]):
+    for owner, name in itertools.product([base, module], _facts_of(hook.__code__).words):
         container = getattr(owner, "__dict__", {}).get(name)
         if isinstance(container, dict | weakref.WeakValueDictionary):
             keys = [key for key, value in list(container.items()) if value is cls]
@@ -2633,7 +2628,7 @@ def _fill_class(cls: type, attrs: dict[str, Any]) -> None:
             hook = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
             if hasattr(type(hook), "__set__") and name != "__abstractmethods__":
                 # Assigning would call the metaclass's descriptor. The second line clears caches.
-                gc.get_referents(vars(cls))[0][name] = value
+                _class_dict(cls)[name] = value
                 assign(cls, "__qualname__", cls.__qualname__)
             else:
                 assign(cls, name, value)
@@ -2648,7 +2643,7 @@ def _fill_class_last(cls: type, registrations: list[tuple[type, type]]) -> None:
 
 def _reduce_member(pickler: Pickler, member: Any) -> Any:
     """Reduce a member of an enum that travels by value, and so may not be complete yet."""
-    base = _native(type(member), "__new__").__self__
+    base = _native_base(type(member))
     if hasattr(base, "__getnewargs__"):
         args = base.__getnewargs__(member)
     else:
@@ -2828,7 +2823,7 @@ def _reduce_descriptor(pickler: Pickler, obj: Any) -> Any:
     elif isinstance(obj, functools.partialmethod):
         base, args = functools.partialmethod, (obj.func,)
     else:
-        base, args = _native(type(obj), "__new__").__self__, (obj.__func__,)
+        base, args = _native_base(type(obj)), (obj.__func__,)
     return _rebuild_descriptor, (type(obj), base, *args), state
 
 
@@ -3137,7 +3132,8 @@ class _Segment(_Attachable):
 
 
 def _rebuild_segment(index: int) -> _Segment:
-    return _Segment.adopt(_attached(index))
+    segment: _Segment = _loading.message.attachments.segment(index)
+    return segment
 
 
 def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writable: bool) -> _Array:
@@ -3267,10 +3263,19 @@ class _BufferPool:
     def __init__(self, limit: int = 4) -> None:
         self._limit = limit
         self.buffers: dict[_SendBuffer, bool] = {}  # The most recently used comes last.
+        self.snapshots: dict[int, tuple[_Snapshot, float]] = {}  # By array, with their last use.
+
+    def keep(self, array: _Array, snapshot: _Snapshot) -> None:
+        """Hold a snapshot for a while, so that the next map need not store its array again."""
+        self.snapshots[id(array)] = snapshot, time.monotonic()
+        for key in list(self.snapshots)[: -self._limit]:
+            self.snapshots.pop(key, None)
+        _trimmer.watch(self)
 
     def close(self) -> None:
-        if self.buffers:
+        if self.buffers or self.snapshots:
             self.buffers.clear()
+            self.snapshots.clear()
             _trimmer.ring()
 
     def _grow_older(self) -> None:
@@ -3284,6 +3289,9 @@ class _BufferPool:
         for buffer in list(self.buffers):
             if buffer.last_use < since:
                 self.buffers.pop(buffer, None)
+        for key, (_, last_use) in self.snapshots.copy().items():
+            if last_use < since:
+                self.snapshots.pop(key, None)
 
     def load(self, arrays: list[tuple[int, _Array]], size: int) -> _File | None:
         """Copy the arrays into a buffer, or return None if descriptors or mappings run low."""
@@ -3338,7 +3346,7 @@ class _Trimmer(_OnDemandThread):
             self._pools.discard(ref)  # First, so that a `watch` in between is not undone.
             if pool := ref():
                 pool.drop_unused(since)
-                if pool.buffers:
+                if pool.buffers or pool.snapshots:
                     self._pools.add(ref)
         return bool(self._pools)
 
@@ -3430,7 +3438,7 @@ def _rebuild_buffered(index: int, offset: int, shape: Any, dtype: Any, order: An
 
 
 class _Snapshot(_File):
-    """A copy of an array's bytes that never changes. It lives as long as a message holds it."""
+    """A copy of an array's bytes that never changes. Messages and a `_BufferPool` keep it."""
 
     _latest: weakref.WeakValueDictionary[int, _Snapshot] = weakref.WeakValueDictionary()
     _mapping: _Mapping
@@ -3459,7 +3467,7 @@ class _Snapshot(_File):
 def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
     import numpy
 
-    file = _attached(index)
+    file = _loading.message.attachments.file(index)
     size = _inode(file)[1]
     if len(_Mapping.addresses) < _MOST_MAPPINGS:
         memory = numpy.asarray(_Mapping(file, size, "private"))
@@ -3502,7 +3510,7 @@ def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) 
     import numpy
 
     (name, start, size, is_shared), (kind, shape, dtype, offset, strides) = span, view
-    source = name if index is None else _loading.message.attachments.files[index].fileno()
+    source = name if index is None else _loading.message.attachments.file(index).fileno()
     with open(source, "r+b" if is_shared else "rb", buffering=0, closefd=index is None) as file:
         try:
             root = numpy.memmap(file, "u1", "r+" if is_shared else "c", start, size)
@@ -3555,7 +3563,7 @@ def _rebuild_device_storage(storage: Any, device: Any) -> Any:
 
 
 def _rebuild_shared_storage(kind: Any, index: int, size: int) -> Any:
-    file = _attached(index)
+    file = _loading.message.attachments.file(index)
     return kind._new_shared_fd_cpu(file.fileno(), size)  # It makes its own descriptor.
 
 
@@ -3609,12 +3617,15 @@ _NEEDS_NUMPY, _NEEDS_CODE = 1, 2
 
 
 class _Attachments:
-    """The descriptors that come with one message."""
+    """The descriptors that come with one message. A pickle names them by their index."""
+
+    is_reusable = False  # The message may be loaded again, so it keeps its descriptors.
+    places: Sequence[int] = range(sys.maxsize)  # Where in `files` each index of this pickle is.
 
     def __init__(self, mapped: _MappedBuffers, reserve: _Reserve) -> None:
         self._mapped, self._reserve, self._received = mapped, reserve, _ReceivedFiles()
         self.files: list[_File] = []
-        self._buffers: dict[int, _Array] = {}
+        self._opened: dict[int, Any] = {}  # The buffers and segments so far, by their place.
 
     def receive(self, sock: _Socket, count: int) -> None:
         self._reserve.release()
@@ -3625,22 +3636,34 @@ class _Attachments:
         if len(self.files) < count:
             raise _out_of_descriptors()
 
-    def buffer(self, index: int) -> _Array:
-        if index not in self._buffers:
-            self._buffers[index] = self._mapped.receive(self.files[index])
-        return self._buffers[index]
+    def file(self, index: int) -> _File:
+        """Return a descriptor that stays the message's."""
+        return self.files[self.places[index]]
+
+    def take(self, index: int) -> _File:
+        """Return a descriptor that is the caller's."""
+        file = self.file(index)
+        return _File(os.dup, file.fileno()) if self.is_reusable else _File(file.fds.pop)
+
+    def buffer(self, index: int) -> Any:
+        if (place := self.places[index]) not in self._opened:
+            self._opened[place] = self._mapped.receive(self.files[place])
+        return self._opened[place]
+
+    def segment(self, index: int) -> Any:
+        if (place := self.places[index]) not in self._opened:
+            self._opened[place] = _Segment.adopt(_File(self.files[place].fds.pop))
+        return self._opened[place]
 
     def close(self) -> None:
         """Close whatever nobody took."""
-        self.files, self._buffers, self._received = [], {}, _ReceivedFiles()
+        self.files, self._opened, self._received = [], {}, _ReceivedFiles()
         self._reserve.refill()
 
 
 def _attached(index: int) -> _File:
     """Take a descriptor out of the message that is being loaded."""
-    files = _loading.message.attachments.files
-    file: _File = files[index]
-    files[index] = _File()
+    file: _File = _loading.message.attachments.take(index)
     return file
 
 
@@ -3724,14 +3747,16 @@ class _MessagePickler(Pickler):
         packer = self.packer
         packer.flags |= _NEEDS_CODE
         self._reducers, self._sent = _EXACT_REDUCERS.copy(), packer.inventory()
-        self._shells = dict(packer.head.shells) if packer.head else {}
+        self._shells, self._references = dict(packer.shells), packer.references
         self._home, self._known_globals = packer.home, packer.known_globals
         self._known_classes = packer.known_classes
         _own_name()
 
     def attach(self, file: _File) -> int:
-        self.packer.files.append(file)
-        return len(self.packer.files) - 1
+        files = self.packer.files
+        if file not in files:
+            files.append(file)
+        return files.index(file)
 
     def _choose(self, kind: type) -> _Reducer | None:
         if issubclass(kind, _Attachable):
@@ -3762,10 +3787,13 @@ class _MessagePickler(Pickler):
         self.array_bytes += array.nbytes
         _check_fits_memory(self.array_bytes)
         is_large = self.array_bytes >= _SOCKET_BYTES and array.nbytes >= _TINY_ARRAY
-        if is_large and self.packer.buffers is not None:
+        buffers, for_many = self.packer.buffers, self.packer.for_many
+        if is_large and buffers is not None and not for_many:
             return self._reduce_buffered(array)
-        wants_snapshot = self.packer.for_many and array.nbytes >= _SOCKET_BYTES and _PASSES_FILES
+        wants_snapshot = for_many and array.nbytes >= _SOCKET_BYTES and _PASSES_FILES
         if wants_snapshot and (snapshot := _Snapshot.of(array)):
+            if buffers is not None:
+                buffers.keep(array, snapshot)
             return _rebuild_snapshot, (self.attach(snapshot), *_layout(array))
         return super()._reduce_values(array)
 
@@ -3778,20 +3806,32 @@ class _MessagePickler(Pickler):
         return _rebuild_buffered, (self.index, offset, *_layout(array))
 
 
+class _ItemPickler(_MessagePickler):
+    """Also looks up lists, dicts and the like, which `pickle` shows to no reducer. It is slower."""
+
+    def persistent_id(self, obj: object) -> object:
+        entry = self.packer.references.get(id(obj))
+        return entry and entry[0]
+
+
+class _ItemUnpickler(pickle.Unpickler):
+    def persistent_load(self, key: int) -> Any:
+        return _rebuild_reference(key)
+
+
 class _Packer:
-    """Makes the pickles of one message, and gathers the descriptors that go with them.
+    """Makes the pickles of one message, and gathers the descriptors that go with them."""
 
-    Large arrays go through `buffers`. A message for many receivers has none, and uses snapshots.
-    """
-
+    pickler_class = _MessagePickler
     flags = buffered_bytes = 0
-    for_many = False
-    head: _Head | None = None
+    for_many = False  # Many tasks may load this, so large arrays go in snapshots and not buffers.
     sent: _Inventory | None = None
     # As in Pickler:
     home: str | None = None
     known_globals: Mapping[tuple[int, str], object] = {}
     known_classes: Sequence[Mapping[int, type]] = ()
+    references: Mapping[int, tuple[Any, ...]] = {}
+    shells: Mapping[int, Any] = {}
 
     def __init__(self, buffers: _BufferPool | None = None) -> None:
         self.buffers = buffers if _PASSES_FILES else None
@@ -3803,11 +3843,11 @@ class _Packer:
 
     def pack(self, obj: object) -> list[bytes]:
         """Return a pickle of `obj`, in parts. Nothing that happens to `obj` later changes it."""
-        count = len(self.files)
+        count, for_many = len(self.files), self.for_many
         parts, pickler = self.pickle(obj)
         if self.buffers is not None and pickler.buffered:
             if (file := self.buffers.load(pickler.buffered, pickler.buffer_end)) is None:
-                self.buffers, self.files[count:] = None, []
+                self.buffers, self.files[count:], self.for_many = None, [], for_many
                 return self.pack(obj)
             self.files[pickler.index] = file
             self.buffered_bytes += pickler.buffer_end
@@ -3815,38 +3855,195 @@ class _Packer:
 
     def pickle(self, obj: object) -> tuple[list[bytes], _MessagePickler]:
         parts = _Parts()
-        pickler = _MessagePickler(parts, 5)
+        pickler = self.pickler_class(parts, 5)
         pickler.packer = self
-        if self.head is not None:
-            pickler.memo = self.head.memo
         pickler.dump(obj)
         # The parts between frames may be views of the object's own memory.
         return parts if len(parts) == 1 else [_frozen(part) for part in parts], pickler
 
-    def continue_from(self, head: _Head) -> None:
-        self.head, self.files, self.flags = head, list(head.files), _NEEDS_CODE
-        self.inventory().include(head.sent)
+
+class _Later(_Attachable):
+    """Stands for `make(pickler)`, which is called when all that comes before it is pickled."""
+
+    def __init__(self, make: Callable[[_MessagePickler], object]) -> None:
+        self._make = make
+
+    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+        return _rebuild_same, (self._make(pickler),)
 
 
 def _frozen(part: Any) -> bytes:
     return part if type(part) is bytes else bytes(pickle.PickleBuffer(part).raw())
 
 
-class _Head:
-    """A pickle that many messages start with and continue, so they can refer to its objects."""
+# ---- Noticing changes
 
-    def __init__(self, packer: _Packer, obj: object) -> None:
-        packer.buffers, packer.for_many = None, True
-        self.parts, pickler = packer.pickle(obj)
-        self.parts[-1] = self.parts[-1][:-1] + b"0"  # Pickle's POP, in place of its STOP.
-        self.memo, self.shells = pickler.memo, pickler._shells or {}
-        self.files, self.sent = packer.files, packer.inventory()
+_LRU_CACHE: Any = type(functools.cache(int))
+# Types whose whole state is the objects that the garbage collector sees them hold.
+_TRANSPARENT = _CONTAINERS | {
+    object,
+    deque,
+    property,
+    classmethod,
+    staticmethod,
+    functools.partial,
+    types.BuiltinFunctionType,
+    types.CellType,
+    types.MappingProxyType,
+    types.MethodType,
+    types.SimpleNamespace,
+    _LRU_CACHE,
+}
+_PICKLING_HOOKS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
 
-    def share_with(self, other: Iterable[bytes]) -> None:
-        """Use `other`'s parts in place of ours where they are equal, so that ours are freed."""
-        for index, part in enumerate(itertools.islice(other, len(self.parts))):
-            if part == self.parts[index]:
-                self.parts[index] = part
+
+class _Watch:
+    """Tells cheaply whether some objects, and all that they hold, are still as they were.
+
+    It notes which objects each container holds, and later compares those by identity, in C. That
+    takes a microsecond where pickling takes fifty. Add things, call `start`, and ask `is_same`.
+    It keeps alive all that it watches.
+    """
+
+    def __init__(self, budget: float) -> None:
+        self._budget = budget  # How many more objects it may look at.
+        self.is_blind = False  # Something could change unseen, or there was too much of it.
+        self.has_data = False  # Something is mutable, other than a function or class itself.
+        self.has_hooks = False  # Something pickles itself, and might use what it does not hold.
+        self.functions: list[types.FunctionType] = []  # Those that travel by value.
+        self._seen: set[int] = set()
+        self._holders: list[object] = []  # Compared by what the collector sees in them.
+        self._dicts: list[Any] = []  # Compared by their keys and values.
+        self._sized: list[Any] = []
+        self._arrays: list[Any] = []  # Small ones, compared by their bytes.
+        self._namespaces: list[Any] = []  # With `_names`: single entries of dicts.
+        self._names: list[object] = []
+
+    def add_name(self, variables: dict[Any, Any], name: object) -> None:
+        """Notice when this entry is rebound, made or deleted."""
+        self._namespaces.append(variables)
+        self._names.append(name)
+
+    def add_dict(self, variables: dict[Any, Any]) -> None:
+        """Notice when any entry is."""
+        self._dicts.append(variables)
+        self._sized.append(variables)
+
+    def add_class(self, cls: type) -> None:
+        self.add_dict(_class_dict(cls))
+        self.add(*_class_body(cls).values())
+
+    def add(self, *values: object) -> None:
+        """Notice any change in these values. That stops at classes, modules and globals."""
+        todo = list(values)
+        while todo and not self.is_blind:
+            value = todo.pop()
+            if type(value) not in _ATOMS and id(value) not in self._seen:
+                self._seen.add(id(value))
+                contents = self._take_in(value)
+                self._budget -= len(contents or ())
+                self.is_blind = contents is None or self._budget < 0
+                todo += contents or ()
+
+    def _take_in(self, value: Any) -> list[Any] | None:
+        """Watch one object and return what it holds, or None if we cannot see into it."""
+        kind = type(value)
+        if _is_fixed(value):
+            return []
+        if kind is types.FunctionType:
+            return self._take_in_function(value)
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            return self._take_in_array(value)
+        base: Any = kind if kind in _TRANSPARENT else _native_base(kind)
+        if base not in _TRANSPARENT:
+            return None
+        if base in _CONTAINERS or base is deque:
+            if base.__len__(value) > self._budget:
+                return None
+            self._sized.append(value)
+        if kind not in _TRANSPARENT:
+            hooks = (getattr(kind, name, None) for name in _PICKLING_HOOKS)
+            self.has_hooks |= types.FunctionType in map(type, hooks)
+        self.has_data |= kind not in (tuple, frozenset, types.CellType, types.BuiltinFunctionType)
+        # Asking for `__dict__` may make one, so that comes before the look at the contents.
+        contents = [value.__dict__] if kind.__dictoffset__ else []
+        if base is dict:
+            self._dicts.append(value)
+            contents += itertools.chain(*dict.copy(value).items())
+        if kind is not dict:
+            self._holders.append(value)
+            contents += gc.get_referents(value)
+        return contents
+
+    def _take_in_function(self, func: types.FunctionType) -> list[Any]:
+        contents = [func.__defaults__, *(func.__closure__ or ())]
+        lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail.
+        for entries in vars(func), func.__kwdefaults__, None if lazy else func.__annotations__:
+            if entries is not None:
+                self.add_dict(entries)
+                contents += entries.values()
+        self._holders.append(func)
+        self.functions.append(func)
+        return contents
+
+    def _take_in_array(self, array: Any) -> list[Any] | None:
+        self.has_data = True
+        if _segment_of(array):  # It is a reference, so its values are not ours to compare.
+            return []
+        if array.nbytes > 1 << 16 or array.dtype.hasobject:
+            return None
+        self._arrays.append(array)
+        return []
+
+    def _look(self) -> tuple[list[object], list[object]]:
+        """Return what must stay the same objects, and what must stay equal."""
+        objects = gc.get_referents(*self._holders)
+        objects += map(dict.get, self._namespaces, self._names, itertools.repeat(_MISSING))
+        for entries in filter(None, self._dicts):
+            objects += entries
+            objects += entries.values()
+        facts: list[object] = [len(objects), *map(len, self._sized)]
+        for array in self._arrays:
+            facts += array.shape, array.dtype, array.tobytes()
+        return objects, facts
+
+    def start(self) -> None:
+        self._objects, self._facts = self._look()
+
+    def is_same(self) -> bool:
+        if self.is_blind:
+            return False
+        objects, facts = self._look()
+        return facts == self._facts and all(map(operator.is_, objects, self._objects))
+
+
+def _is_fixed(value: Any) -> bool:
+    """Tell whether `value` cannot change, or else travels by its name."""
+    kind: Any = type(value)
+    if issubclass(kind, type) or kind is types.CodeType:
+        return True
+    if kind is types.ModuleType:
+        return _importable(value.__name__) and sys.modules[value.__name__] is value
+    if callable(value) and isinstance(getattr(value, "__name__", None), str):
+        return _findable(value)
+    if isinstance(value, getattr(sys.modules.get("enum"), "Enum", ())):
+        return True
+    # What these libraries hash by its value is immutable: a date, a path, a pattern, a scalar.
+    package = str(kind.__module__).partition(".")[0]
+    is_trusted = package in sys.stdlib_module_names or package == "numpy"
+    has_own_hash = kind.__hash__ is not None and kind.__hash__ is not object.__hash__
+    return is_trusted and has_own_hash and kind not in _TRANSPARENT and kind is not memoryview
+
+
+def _native_base(kind: type) -> Any:
+    """Return the class written in C that lays out the instances of `kind`."""
+    return getattr(_native(kind, "__new__"), "__self__", None)
+
+
+def _class_dict(cls: type) -> dict[str, Any]:
+    """Return the dict behind the read-only `vars(cls)`."""
+    variables: dict[str, Any] = gc.get_referents(vars(cls))[0]
+    return variables
 
 
 # ==== Connection ==================================================================================
@@ -3909,33 +4106,45 @@ class _Message:
         index = bisect.bisect_right(self._ends, done)
         return memoryview(self.parts[index])[done - self._ends[index] :][:_LARGEST_TRANSFER]
 
+    def share_with(self, other: _Message) -> None:
+        """Use `other`'s parts in place of ours where they are equal, so that ours are freed."""
+        for index, part in enumerate(other.parts[: len(self.parts)]):
+            if part == self.parts[index]:
+                self.parts[index] = part
+
     def is_half_sent(self, sent: list[int]) -> bool:
         return 0 < sent[-1] < self.size + -(-len(self.files) // _FILES_PER_BATCH)
+
+
+def _pack_plain(obj: object) -> tuple[bytes, int] | None:
+    """Return a pickle of `obj` and its flags, or None if it is not plain."""
+    if type(obj) in _SCALARS:
+        return pickle.dumps(obj, 5), 0
+    try:
+        pickler = _PlainPickler.spare.pop()
+    except IndexError:
+        pickler = _PlainPickler()
+    try:
+        packed = pickler.pack(obj), pickler.flags
+    except (_NotPlain, RecursionError, pickle.PicklingError):
+        packed = None
+    _PlainPickler.spare.append(pickler)
+    return packed
 
 
 def _encode_plain(
     obj: object, kind: int = _DATA, number: int = 0, flags: int = 0
 ) -> _Message | None:
     """Copy `obj` into a message, or return None if it is not plain."""
-    if type(obj) in _SCALARS:
-        return _Message(kind, number, [pickle.dumps(obj, 5)], (), flags)
-    try:
-        pickler = _PlainPickler.spare.pop()
-    except IndexError:
-        pickler = _PlainPickler()
-    try:
-        message = _Message(kind, number, [pickler.pack(obj)], (), flags | pickler.flags)
-    except (_NotPlain, RecursionError, pickle.PicklingError):
-        message = None
-    _PlainPickler.spare.append(pickler)
-    return message
+    if (packed := _pack_plain(obj)) is None:
+        return None
+    data, needs = packed
+    return _Message(kind, number, [data], (), flags | needs)
 
 
 def _encode(obj: object, packer: _Packer, kind: int = _DATA, number: int = 0) -> _Message:
     """Copy `obj` into a message."""
     parts = packer.pack(obj)
-    if packer.head is not None:
-        parts = packer.head.parts + parts
     if packer.buffered_bytes:
         # Padding fills the socket, so that a fast sender cannot put all memory in flight.
         parts.append(bytes(min(packer.buffered_bytes >> 12, 48 << 10)))
@@ -3995,16 +4204,16 @@ class _Frame(_Load):
             raise MemoryError(f"a message of {self.end:,} bytes does not fit in memory")
         return memoryview(data)[_HEADER.size : self.end]
 
-    def load(self, data: ReadableBuffer, mode: _Mode = "plain") -> Any:
+    def load(self, data: Any, mode: _Mode = "plain", loads: Any = pickle.loads) -> Any:
         """Unpickle the payload, or a pickle inside it that its sender's packer has made."""
         if not self.flags & _NEEDS_CODE:
-            return pickle.loads(data)
+            return loads(data)
         outer, self.mode, self.modules_before = _loading.message, mode, len(sys.modules)
         try:
             _loading.message = self
             if self.attachments is not None:
                 self.attachments.open(self.file_count)
-            return pickle.loads(data)
+            return loads(data)
         except TypeError as error:
             if not self.unfinished or _is_interrupt(error):
                 raise
@@ -4021,6 +4230,10 @@ class _Frame(_Load):
         finally:
             if self.attachments is not None:
                 self.attachments.close()
+
+    def take_payload(self) -> bytes:
+        data, self._whole = bytes(self.payload()), None
+        return data
 
     def close(self) -> None:
         """Let go of all but the header."""
@@ -4695,15 +4908,24 @@ class SharedArrays:
 #   _CALL     Call a function.
 #   _KEEP     The same, and keep the result.
 #   _METHOD   Call a method of that result.
-#   _CUSTOM   Call a function of ours, which gets the frame and makes the reply.
+#   _BATCH    Call a function for each of some items.
 #
-# A request may need _NOTICE frames to go ahead of it, which get no reply. Unasked, a child may send
-# _UPCALL, which names a second wire that holds a _CALL for the parent, and _EXIT with its status.
+# A request may need frames to go ahead of it, which get no reply:
+#
+#   _NOTICE   Call a function of ours.
+#   _HEAD     Keep this pickled function under the frame's number, for requests to name.
+#   _FORGET   Let go of that.
+#
+# Unasked, a child may send _UPCALL, which names a second wire that holds a _CALL for the parent,
+# and _EXIT with its status.
 
-_CALL, _KEEP, _METHOD, _CUSTOM, _NOTICE, _VALUE, _ERROR, _UPCALL, _EXIT = range(1, 10)
+_CALL, _KEEP, _METHOD, _BATCH, _NOTICE, _HEAD, _FORGET = range(1, 8)
+_VALUE, _ERROR, _UPCALL, _EXIT = range(8, 12)
 _LONE = 4  # A request's flag: its sender makes one call after another, so polling pays.
 _TRACKED = 8  # Another: its sender wants to know how far it has come.
-_LOADING, _RUNNING, _REPLYING = range(3)  # The phases of a request in the child.
+_BY_HEAD = 16  # Another: in place of its function it has the number of a _HEAD.
+# The phases of a request in the child. A batch is _FINISHED when its journal has all its results.
+_LOADING, _RUNNING, _REPLYING, _FINISHED = range(4)
 
 _MAX_DEPTH = 16
 _GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
@@ -4737,10 +4959,10 @@ class _Here:
     top = _PROCESS_TOKEN
     forked = False
     parent: _Wire | None = None
-    progress: mmap.mmap
+    scratch: mmap.mmap  # Its progress and its journal.
     ties: tuple[object, ...] = ()  # What must stay open until we exit.
     kept: list[Any] = []  # The object of a _KEEP request, or the call that a fork inherited.
-    copies: dict[int, Any] = {}  # What we keep while the parent's _Life of this number lasts.
+    heads: dict[int, _ReceivedHead] = {}  # By their number.
     channels: list[tuple[int, _Wire]] = []  # Spare wires for upcalls, with their numbers.
     loop = _EventLoop()
     has_parents_tracker = False
@@ -4800,6 +5022,14 @@ def _unpack_error(frame: _Frame, summary: str, text: str, pickles: list[bytes]) 
     return error  # type: ignore[no-any-return]
 
 
+_NOT_LOADED = "The child's result could not be loaded in the parent."
+
+
+def _add_note(error: BaseException, note: str) -> None:
+    """Like `error.add_note`, which a frozen dataclass would refuse."""
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
 def _load_reply(frame: _Frame) -> tuple[Any, BaseException | None]:
     """Return a reply's value and its error."""
     try:
@@ -4812,7 +5042,7 @@ def _load_reply(frame: _Frame) -> tuple[Any, BaseException | None]:
     except (Exception, SystemExit) as failure:
         if _is_interrupt(failure):
             raise
-        failure.add_note("The child's result could not be loaded in the parent.")
+        failure.add_note(_NOT_LOADED)
         return None, failure
 
 
@@ -4959,10 +5189,16 @@ def _handle_record(fields: dict[str, Any]) -> None:
 
 
 class _Notice:
-    """A call of `func(frame, *args)` that each child gets once, before a request that needs it."""
+    """A frame that each child gets once, before a request that needs it.
 
-    def __init__(self, packer: _Packer, func: Callable[..., None], *args: Any) -> None:
-        self.message = _encode((func, args), packer, _NOTICE)
+    It replaces the last notice for the same `subject`, which a later request may need again.
+    """
+
+    def __init__(self, subject: object, message: _Message) -> None:
+        self.subject, self.message, self.serial = subject, message, next(_numbers)
+
+
+_serial_of = operator.attrgetter("serial")
 
 
 class _Context(_Notice):
@@ -4996,7 +5232,8 @@ class _Context(_Notice):
         if state[-1]:
             packer.files.append(_TrackerPipe())
         lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive)
-        super().__init__(packer, _adopt_context, _absolute_path(), self._pickled(), lives, levels)
+        args = _absolute_path(), self._pickled(), lives, levels
+        super().__init__("context", _encode((_adopt_context, args), packer, _NOTICE))
 
     @classmethod
     def _pickled(cls) -> dict[str, list[bytes]]:
@@ -5039,8 +5276,6 @@ def _adopt_context(frame: _Frame, path: list[str], reducers: Any, lives: Any, le
     _MessagePickler.lent_reducers.update(reducers)
     process, newest, alive = lives
     _StandIn.forget(process, lambda serial: serial < newest and serial not in alive)
-    for serial in [serial for serial in _Here.copies if serial < newest and serial not in alive]:
-        del _Here.copies[serial]
     if levels is not None and _Logs.forwarded:
         _Logs.set_levels(levels)
     if frame.attachments is not None and not _Here.has_parents_tracker:
@@ -5052,11 +5287,292 @@ def _adopt_context(frame: _Frame, path: list[str], reducers: Any, lives: Any, le
     frame.close()
 
 
+# ---- Functions that many tasks share
+#
+# A function travels in its request, unless it serves a map or is submitted again and again. Then
+# each child gets it once, as a "head".
+
+
+class _Head(_Notice):
+    """A function with its globals as they are now. Children keep it until this is dropped."""
+
+    _group: Callable[[], _Group | None] | None = None
+
+    def __init__(self, group: _Group, func: object, packer: _Packer) -> None:
+        packer.for_many = True
+        parts, self._pickler = packer.pickle((group.redefinitions(), func))
+        self.number, self.sent = next(_numbers), packer.inventory()
+        message = _Message(_HEAD, self.number, parts, packer.files, packer.flags)
+        super().__init__(self.number, message)
+        self._group = weakref.ref(group)
+
+    @functools.cached_property
+    def memo(self) -> Mapping[int, tuple[Any, ...]]:
+        """The objects in the pickle by their id, each with its place in pickle's memo."""
+        return self._pickler.memo.copy()
+
+    def lend_to(self, packer: _Packer) -> None:
+        """Have `packer` refer to the objects in this pickle, so that they keep their identity."""
+        packer.references, packer.shells = self.memo, self._pickler._shells or {}
+
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        group = self._group and self._group()
+        if group and not _exiting() and not group.is_gone():
+            _hub.post(group.forget, self.number)
+
+
+def _watch_function(func: object, sent: _Inventory, budget: int) -> _Watch:
+    """Return a watch on all that went into a pickle of `func`."""
+    watch = _Watch(budget)
+    for (_, name), variables in (sent.globals | sent.absent).items():
+        watch.add_name(variables, name)
+        watch.add(variables.get(name))
+    for cls in sent.classes.values():
+        watch.add_class(cls)
+    watch.add(func)
+    watch.start()
+    return watch
+
+
+class _RecentHeads:
+    """The heads of the functions that one group is given again and again.
+
+    Pickling and loading a function is half of a small task's cost. But a head has to pass through
+    the hub, so it pays only for a function that stays as it is.
+    """
+
+    def __init__(self) -> None:
+        self.heads: dict[int, tuple[_Head, _Watch, object, object]] = {}  # By the function's id.
+        self._misses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+    def find(self, func: object, context: _Context, args: Any, kwargs: Any) -> _Head | None:
+        if (entry := self.heads.get(id(func))) is None:
+            return None
+        head, watch, conditions, _ = entry
+        if conditions != (context, len(_StandIn.ever_sent)) or not watch.is_same():
+            self.heads.pop(id(func), None)
+            return None
+        self._misses[func] = 0
+        if watch.has_data and not _ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
+            return None  # An argument may be among the function's globals too, and must stay so.
+        return head
+
+    def consider(self, group: _Group, func: object, sent: _Inventory, context: _Context) -> None:
+        """After `func` has been pickled whole: make its head, less often the less that helps."""
+        if type(func) not in (types.FunctionType, types.BuiltinFunctionType):
+            return
+        if id(func) in self.heads:  # It was the arguments that stood in the way.
+            return
+        misses = self._misses[func] = self._misses.get(func, 0) + 1
+        if misses not in (2, 4, 16) and misses % 64:
+            return
+        watch = _watch_function(func, sent, budget=2000)
+        if not (watch.is_blind or watch.has_hooks or group.redefinitions()):
+            head = _Head(group, func, group.packer())
+            if head.message.size < 1 << 18 and head.sent.globals.keys() <= sent.globals.keys():
+                self.heads[id(func)] = head, watch, (context, len(_StandIn.ever_sent)), func
+                _hub.post(group.expire_caches)
+
+
+class _ReceivedHead:
+    """In a child: a function that many tasks share. It is loaded by the first that needs it."""
+
+    def __init__(self, frame: _Frame) -> None:
+        self._frame, self.number = frame, frame.number
+        self._data = b""
+        self.func: Any = None
+        self._unpickler: Any = None  # The one that loaded the function, once that has worked.
+        self._objects: dict[int, Any] = {}
+        self._globals: dict[tuple[types.ModuleType, str], Any] = {}  # What came with it.
+        self._watch: _Watch | None = None
+        self._futile_watches = 0  # How many in a row were told of a change at once.
+        self.next_position = -1  # In a map: the item after the last one that it served.
+        if frame.attachments is not None:
+            frame.attachments.is_reusable = True
+
+    @property
+    def classes(self) -> Mapping[int, type]:
+        return self._frame.classes
+
+    def objects(self) -> dict[int, Any]:
+        """Return the objects in the pickle, by their place in pickle's memo."""
+        self._objects = self._objects or self._unpickler.memo.copy()
+        return self._objects
+
+    def refresh(self) -> None:
+        """Make `func` as it was sent. It is loaded again only if it may have changed."""
+        if self._watch is not None and self._watch.is_same():
+            self._futile_watches = 0
+            return
+        self._load()
+        self._futile_watches += 1
+        if self._futile_watches <= 3 or not self._futile_watches % 256:
+            self._watch = self._new_watch()
+
+    def resume(self) -> None:
+        """Make `func` as earlier items have left it."""
+        if self._unpickler is None:
+            self._load()
+        for (module, name), value in self._globals.items():  # Other tasks bring their own.
+            vars(module)[_STAND_IN].admit(vars(module), name, value)
+
+    def _load(self) -> None:
+        frame, self._watch, self._unpickler = self._frame, None, None
+        self._data = self._data or frame.take_payload()
+        frame.arrivals, unpickler = [], pickle.Unpickler(io.BytesIO(self._data))
+        _, self.func = frame.load(unpickler, "task", pickle.Unpickler.load)
+        self._unpickler, self._objects = unpickler, {}
+        self._globals = {(module, name): value for module, name, value in frame.arrivals}
+
+    def _new_watch(self) -> _Watch:
+        watch = _Watch(budget=_NEVER)
+        for (module, name), value in self._globals.items():
+            watch.add_name(vars(module), name)
+            watch.add(value)
+        for cls in self.classes.values():
+            watch.add_class(cls)
+        watch.add(self.func)
+        watch.start()
+        return watch
+
+    def discard(self) -> None:
+        """Take a large head's data out of the script's globals, where it would stay for good."""
+        if self._frame.end > 1 << 20 or self._frame.file_count:
+            for (module, name), value in self._globals.items():
+                if vars(module).get(name) is value and not _is_definition(value):
+                    vars(module)[_STAND_IN].admit(vars(module), name, _MISSING)
+
+
+# ---- Batches in the child
+#
+# An item or a result that is immutable travels as itself. Any other is copied at once, since its
+# owner may change it, and travels as a list:
+#
+#   [pickle, descriptors]              an item or a result
+#   [None, descriptors, exception]     an error, as `_pack_error` makes it
+
+_BATCH_BYTES = 1 << 20
+
+
+def _size_if_immutable(value: Any) -> int | None:
+    """Return about how large a scalar, a string or a tuple of those is. Else return None."""
+    kind = type(value)
+    if kind is str or kind is bytes:
+        return len(value)
+    if kind is tuple and _ATOMS.issuperset(map(type, value)):
+        return sum(map(sys.getsizeof, value))
+    return 0 if kind in _SCALARS else None
+
+
+def _load_item(data: bytes) -> Any:
+    return _ItemUnpickler(io.BytesIO(data)).load()
+
+
+class _BatchRun:
+    """Runs the items of one batch. Each result goes into the journal before the next item begins.
+
+    So whenever we die, the parent has all the results so far, and knows which item was running.
+    """
+
+    def __init__(self, wire: _Wire, frame: _Frame) -> None:
+        self._wire, self._frame = wire, frame
+        numbers, self._start, self._items, self._until, options = pickle.loads(frame.payload())
+        self._is_spread, self._chunksize, self._is_afresh, self._is_timed = options
+        self._heads = [_Here.heads[number] for number in numbers]  # The function, then classes.
+        frame.head = self._heads[0]
+        self._results: list[Any] = []
+        self._buffered_bytes = 0
+
+    def reply(self) -> _Message:
+        """Run as many items as the time and the journal allow, and at least one."""
+        began, number = time.monotonic(), self._frame.number
+        is_in_journal = self._run()
+        _note_progress(number, _FINISHED if is_in_journal else _REPLYING)
+        self._frame.head.next_position = self._start + len(self._results)
+        self._frame.close()
+        files, last = [], self._results[-1]
+        if type(last) is list:  # Only the last can have descriptors: the journal takes none.
+            files, last[1] = last[1], []
+        reply = self._results, time.monotonic() - began, self._buffered_bytes
+        return _Message(_VALUE, number, [pickle.dumps(reply, 5)], files, _NEEDS_CODE)
+
+    def _run(self) -> bool:
+        """Tell whether the journal has all the results."""
+        # This loop is all that a tiny item costs, so it uses local names.
+        number, chunksize, until = self._frame.number, self._chunksize, self._until
+        is_spread, is_afresh, is_timed = self._is_spread, self._is_afresh, self._is_timed
+        keep, note, now = self._results.append, _Here.scratch.write, time.monotonic
+        count = memoryview(_Here.scratch)[_PROGRESS.size : _JOURNAL_START].cast("q")
+        _Here.scratch.seek(_JOURNAL_START)
+        encode, scalars, start, func = marshal.dumps, _SCALARS, self._start, None
+        for done, item in enumerate(self._items, 1):
+            try:
+                if func is None or is_afresh:
+                    func = self._function(start + done - 1)
+                if type(item) is list:
+                    item = self._load(*item)
+                if is_timed:
+                    _note_progress(number, _RUNNING)
+                result = func(*item) if is_spread else func(item)
+                if type(result) not in scalars:
+                    result = self._copy(result)
+            except BaseException as error:
+                if _ends_child(error):
+                    raise
+                packer = self._packer()
+                result = [None, packer.files, _pack_error(packer, error)]
+            keep(result)
+            try:
+                note(encode(result, 2))
+            except ValueError:  # The journal is full, or this result has descriptors.
+                return False
+            count[0] = done
+            # The clock comes after the count. That lets the parent take back the later items of a
+            # batch that is overdue: see `_Batch.take_back`.
+            if now() > until and not (start + done) % chunksize:
+                break
+        return True
+
+    def _function(self, position: int) -> Any:
+        if self._is_timed:
+            _note_progress(self._frame.number, _LOADING)
+        is_new_here = position == self._start and position != self._frame.head.next_position
+        is_due = self._is_afresh and (is_new_here or not position % self._chunksize)
+        for head in self._heads:
+            head.refresh() if is_due else head.resume()
+        return self._frame.head.func
+
+    def _load(self, data: bytes, places: list[int]) -> Any:
+        if self._is_timed:
+            _note_progress(self._frame.number, _LOADING)
+        if self._frame.attachments is not None:
+            self._frame.attachments.places = places
+        return self._frame.load(data, "task", _load_item)
+
+    def _packer(self) -> _Packer:
+        packer = _Packer(self._wire.buffers)
+        packer.known_classes = _Identity.in_parent, *(head.classes for head in self._heads)
+        return packer
+
+    def _copy(self, result: Any) -> Any:
+        result = _Here.loop.finish(result)
+        if _size_if_immutable(result) is not None:
+            return result
+        if self._is_timed:
+            _note_progress(self._frame.number, _REPLYING)
+        if plain := _pack_plain(result):
+            return [plain[0], []]
+        packer = self._packer()
+        data = b"".join(packer.pack(result))
+        self._buffered_bytes += packer.buffered_bytes
+        return [data, packer.files]
+
+
 # ---- The child's loop
 
 
 def _note_progress(number: int, phase: int) -> None:
-    _Here.progress[:] = _PROGRESS.pack(number, phase, time.monotonic())
+    _Here.scratch[: _PROGRESS.size] = _PROGRESS.pack(number, phase, time.monotonic())
 
 
 def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -5080,13 +5596,17 @@ def _close_kept(kept: list[Any] | None = None) -> Any:
 
 def _run_request(wire: _Wire, frame: _Frame) -> _Message:
     kind, number, is_tracked = frame.kind, frame.number, frame.flags & _TRACKED
+    if kind == _BATCH:  # First, or the parent would take the last batch's journal for this one's.
+        _COUNT.pack_into(_Here.scratch, _PROGRESS.size, 0)
     if is_tracked:
         _note_progress(number, _LOADING)
-    if kind == _CUSTOM:
-        func, args = frame.load(frame.payload(), "task")
-        reply: _Message = func(frame, _reply_packer(wire, frame), *args)
-        return reply
+    if kind == _BATCH:
+        return _BatchRun(wire, frame).reply()
     _, func, args, kwargs = frame.decode("task")
+    if frame.flags & _BY_HEAD:
+        head = _Here.heads[func]
+        head.refresh()
+        func, frame.classes = head.func, head.classes
     if frame.end > _SMALLEST_OTHER:
         frame.close()  # A large payload need not stay while the call runs.
     if kind == _KEEP:
@@ -5116,6 +5636,12 @@ def _serve_frame(wire: _Wire) -> bool:
         func, args = frame.load(frame.payload(), "task")
         func(frame, *args)
         return False
+    if frame.kind == _HEAD:
+        _Here.heads[frame.number] = _ReceivedHead(frame)
+        return False
+    if frame.kind == _FORGET:
+        _Here.heads.pop(frame.number).discard()
+        return False
     # After a long call, the time that polling saves is not worth the CPU that it takes.
     quick_until = frame.flags & _LONE and time.monotonic() + 3 * _SPIN
     _answer(wire, frame, _run_request)
@@ -5136,7 +5662,7 @@ def _serve_frames(wire: _Wire) -> None:
 def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any]) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
     _Here.parent, _Here.ties = _private(wire), (lifeline, scratch)
-    _Here.progress = mmap.mmap(scratch.fileno(), _PROGRESS.size)
+    _Here.scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
     _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
     _show_title(role["title"])
     if role["logs"]:
@@ -5167,7 +5693,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
 
 def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
     _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
-    _Here.copies, _Here.channels, _Here.loop = {}, [], _EventLoop()
+    _Here.heads, _Here.channels, _Here.loop = {}, [], _EventLoop()
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
         threading._shutdown()  # type: ignore[attr-defined]
@@ -5204,13 +5730,14 @@ class _Request:
     vital = False  # Its failure ends the group.
     awaited = True  # Somebody will be shown its error.
     retries = 0
+    weight = 1  # How many children it could keep busy.
 
     def __init__(
         self,
         message: _Message | None = None,
         name: str = "",
         timeout: float | None = None,
-        notices: tuple[_Notice, ...] = (),  # The first is its _Context.
+        notices: tuple[_Notice, ...] = (),
     ) -> None:
         self.message, self.name, self.timeout, self.notices = message, name, timeout, notices
         self.number = message.number if message else 0
@@ -5483,14 +6010,15 @@ class _Lease:
             if _is_interrupt(error) or not isinstance(error, OSError):  # The hub sees that too.
                 raise
 
-    def send(self, request: _Request, keep_message: bool) -> bool:
+    def send(self, request: _Request, knows: object, keep_message: bool) -> bool:
         """If the child is still idle, take it, set `request.lease`, and send the request."""
         claim, message = (request, self), request.message
         if message is None or self.child.slot.setdefault(self.child.wire.sock, claim) is not claim:
             return True
         request.lease, request.child, self.child.last_number = self, self.child, request.number
         request.begin()
-        if not message.write(self.socks, self.sent):
+        # The hub may have told the child something else between the caller's look and the claim.
+        if self.child.knows is not knows or not message.write(self.socks, self.sent):
             return False
         if not keep_message:  # It may hold descriptors whose peers wait for EOF.
             request.message = None
@@ -5571,7 +6099,7 @@ class _Child:
     reason: int | None = None  # Once it has one, it gets no more requests.
     end_wanted = False  # The user has asked for its end, so that is no failure.
     declared: int | None = None  # The status with which it said it would exit.
-    context: tuple[_Notice, ...] = ()  # The last that it got, if any.
+    knows: frozenset[int] = frozenset()  # The serials in `_told`, for other threads to read.
     served = 0
     closed = False
     lent = False  # The wire is open to leases.
@@ -5588,7 +6116,8 @@ class _Child:
         ours, self._theirs = _private_pair()
         self.wire, self._fd = _private(_Wire(ours)), ours.fileno()
         self.slot: dict[_Socket, tuple[_Request, _Lease] | None] = {ours: None}
-        self._knows: weakref.WeakSet[_Notice] = weakref.WeakSet()
+        self._told: dict[object, int] = {}  # The serial of its last notice on each subject.
+        self.to_forget: list[int] = []  # The heads that it is to let go of when it is idle.
         self.channels: dict[int, _Wire] = {}
         self._outbox: deque[tuple[_Message, list[int]]] = deque()
 
@@ -5627,18 +6156,29 @@ class _Child:
     # ---- Frames
 
     def run(self, request: _Request) -> None:
-        request.child = self
-        if request.notices != self.context:
-            for notice in request.notices:
-                if notice not in self._knows:
-                    self._knows.add(notice)
-                    self._outbox.append((notice.message, [0]))
-            self.context = request.notices[:1]
         self._take_on(request, [0])
         self._write()
 
+    def _brief(self, notices: Iterable[_Notice]) -> None:
+        news = [notice for notice in notices if notice.serial not in self.knows]
+        for notice in news:
+            self._told[notice.subject] = notice.serial
+            self._outbox.append((notice.message, [0]))
+        if news:
+            self.knows = frozenset(self._told.values())
+
+    def forget_heads(self) -> None:
+        for number in self.to_forget:
+            if self._told.pop(number, None):
+                self._outbox.append((_Message(_FORGET, number, [b""]), [0]))
+        self.to_forget, self.knows = [], frozenset(self._told.values())
+        self._write()
+
     def _take_on(self, request: _Request, sent: list[int]) -> None:
+        request.child = self
         self.request, self._last_transfer = request, time.monotonic()
+        if not sent[-1]:
+            self._brief(request.notices)
         if (message := request.message) is not None:
             self._outbox.append((message, sent))
         if request.timeout is not None:
@@ -5695,7 +6235,7 @@ class _Child:
 
     def lend(self) -> None:
         """Open an idle child's wire to leases."""
-        if not self.wire.has_begun():
+        if not (self.wire.has_begun() or self._outbox):
             self.lent = True
             self.slot.clear()
 
@@ -5721,7 +6261,6 @@ class _Child:
                 return False
             if self.slot.get(self.wire.sock) is claim:  # Or else it has ended just now.
                 self.slot[self.wire.sock], self.wire.incoming = None, lease.frame
-                request.child = self
                 request.begin()
                 self._take_on(request, lease.sent)
                 if self.wire.has_begun():  # What the borrower has read raises no more event.
@@ -5917,7 +6456,7 @@ class _Group(_Service):
         self._owned = _Inventory()  # What came with each child's first request, and stays there.
         self._definitions: list[tuple[dict[str, Any], str, object]] = []
         self._quiet_waiters: list[_Request] = []
-        self.last_function: tuple[list[object], _Head | None] = [], None  # See `_head_for`.
+        self._recent = _RecentHeads()
 
     # ---- In the callers' threads: making requests
 
@@ -5934,21 +6473,33 @@ class _Group(_Service):
             if variables.get(name, old) is not old and _is_code(variables[name])
         ]
 
-    def request(self, kind: int, call: Sequence[Any], head: _Head | None = None) -> _Request:
+    def request(self, kind: int, call: Sequence[Any]) -> _Request:
         """Copy a (function, args, kwargs) call into a request."""
         flags = self._flags | _LONE if _hub.last_collected == id(self) else self._flags
         _hub.last_collected = 0
-        func = call[0]
-        changes = self.redefinitions() if self._definitions and head is None else None
+        (func, args, kwargs), context = call, _Context.now()
+        changes = self.redefinitions() if self._definitions else None
         if type(func) is str and not changes:
             message = _encode_plain((None, *call), kind, next(_numbers), flags)
             if message is not None:
-                return _Request(message, func, self.timeout, (_Context.now(),))
+                return _Request(message, func, self.timeout, (context,))
+        elif not changes and (head := self._recent.find(func, context, args, kwargs)):
+            payload = None, head.number, args, kwargs
+            if message := _encode_plain(payload, kind, next(_numbers), flags | _BY_HEAD):
+                request = _Request(message, _name_of(func), self.timeout, (context, head))
+                request.keeps = head.sent
+                return request
         packer = self.packer()
-        if head is not None:
-            packer.continue_from(head)
         packer.flags |= flags
-        return self.wrap(kind, (changes, *call), packer, _name_of(func))
+        if self.queue:  # It will wait, so it shares its function's globals with the others.
+            packer.for_many = True
+            args = _Later(lambda _: setattr(packer, "for_many", False) or call[1])  # type: ignore
+        request = self.wrap(kind, (changes, func, args, kwargs), packer, _name_of(func))
+        with _Ignoring(IndexError):
+            if request.message and (last := self.queue[-1].message):
+                request.message.share_with(last)
+        self._recent.consider(self, func, packer.inventory(), context)
+        return request
 
     def wrap(self, kind: int, payload: object, packer: _Packer, name: str) -> _Request:
         packer.flags |= self._flags
@@ -5972,22 +6523,23 @@ class _Group(_Service):
             self.check_open()
         try:
             if self.queue or not self.lends or not self._borrow(request):
-                self._enqueue(request)
+                self.enqueue(request)
         except BaseException:
             _hub.post(self.advance)
             raise
 
     def _borrow(self, request: _Request) -> bool:
         for child in self.children:
-            if not child.slot and request.notices == child.context:
-                _Lease(child).drive(_Lease.send, request, self.retries)
+            knows = child.knows
+            if not child.slot and knows.issuperset(map(_serial_of, request.notices)):
+                _Lease(child).drive(_Lease.send, request, knows, self.retries)
                 if request.lease is not None:
                     if request.timeout is not None and not child.muted:
                         _hub.post(child.mute)  # Its ticks start the clock if no reply comes.
                     return True
         return False
 
-    def _enqueue(self, request: _Request) -> None:
+    def enqueue(self, request: _Request) -> None:
         _Lease.give_back_ours()
         self.queue.append(request)
         with _Ignoring(IndexError):  # The hub has taken it already.
@@ -6050,7 +6602,7 @@ class _Group(_Service):
     def join(self, timeout: float | None = None) -> None:
         """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
         deadline = _deadline(timeout)
-        if self.state == _CLOSED or self.foreign or self.delivery.ident == _thread.get_ident():
+        if self.is_gone() or self.delivery.ident == _thread.get_ident():
             return
         self.check_can_wait()
         _wait(self._ended, lambda: self.state == _CLOSED, deadline)
@@ -6060,19 +6612,23 @@ class _Group(_Service):
         _forks.call(_hub, "_after_fork").groups.add(self)
         _hub.wake()
 
+    def is_gone(self) -> bool:
+        """Tell whether the hub has no more to do with this group."""
+        return self.foreign or self.state == _CLOSED
+
     def disown(self) -> None:
         self.foreign, self.accepting, self.lends = True, False, False
 
     def close(self) -> None:
         """End the group once its queue is done. Never blocks, so finalizers may call it."""
         self.accepting = self.lends = False
-        if not (self.foreign or self.state == _CLOSED):
+        if not self.is_gone():
             _hub.post(self.advance)
 
     def cancel(self, grace: float = _GRACE) -> None:
         """Drop the queue, interrupt the children, and kill them after `grace`. Does not wait."""
         self.accepting = self.lends = False
-        if not (self.foreign or self.state == _CLOSED):
+        if not self.is_gone():
             _hub.post(self._cancel, _deadline(grace))
 
     def finish(self, *, cancel: bool = False, grace: float = _GRACE) -> None:
@@ -6136,6 +6692,20 @@ class _Group(_Service):
                 return request.waiters.ring()
         upcall.serve_in_new_thread()
 
+    def forget(self, number: int) -> None:
+        for child in self.children:
+            child.to_forget.append(number)
+        self.advance()
+
+    def expire_caches(self) -> None:
+        """See to it that the caches are emptied soon: they keep the user's objects alive."""
+        if self.state != _CLOSED:
+            _hub.alarms.setdefault(self._empty_caches, _deadline(_SPARE_SECONDS))
+
+    def _empty_caches(self) -> None:
+        _hub.alarms.pop(self._empty_caches, None)
+        self._recent.heads.clear()
+
     def _abandon(self, request: _Request) -> None:
         upcalls, request.upcalls = request.upcalls, None
         for upcall in upcalls or ():
@@ -6166,10 +6736,13 @@ class _Group(_Service):
         self._provide()
 
     def _assign(self, child: _Child) -> None:
-        if child.lent and ((self.lends and not self.queue) or not child.reclaim()):
+        is_wanted = self.queue or child.to_forget or not self.lends
+        if child.lent and not (is_wanted and child.reclaim()):
             return
         if child.request is not None:
             return
+        if child.to_forget and child.reason is None:
+            child.forget_heads()
         if child.reason is None and (request := self._next_request()):
             child.run(request)
         elif child.reason is not None or self.state != _OPEN:
@@ -6222,7 +6795,8 @@ class _Group(_Service):
 
     def _release(self) -> None:
         self.buffers.close()
-        self._owned, self._definitions, self.last_function = _Inventory(), [], ([], None)
+        self._owned, self._definitions = _Inventory(), []
+        self._empty_caches()
 
     def crash(self, error: BaseException) -> None:
         """End the group after an error of our own, by as few steps as will do."""
@@ -6258,9 +6832,6 @@ class _Group(_Service):
 
 def _is_code(value: object) -> bool:
     return type(value) is types.FunctionType or isinstance(value, type | _LRU_CACHE)
-
-
-_LRU_CACHE: Any = type(functools.cache(int))
 
 
 def _value_of(request: _Request) -> Any:
@@ -7006,13 +7577,11 @@ def _future_class() -> Any:
     return type("Future", (_FutureMethods, _futures().Future), {"__module__": __name__})
 
 
-def _submit(group: _Group, kind: int, call: Sequence[Any], head: _Head | None = None) -> Any:
+def _submit(group: _Group, kind: int, call: Sequence[Any]) -> Any:
     """Return the future of a call. A call that cannot be pickled costs only that future."""
     group.check_open()
     try:
-        if head is None and not isinstance(call[0], str):
-            head = _head_for(group, call[0])
-        request = group.request(kind, call, head)
+        request = group.request(kind, call)
     except Exception as error:
         if _is_interrupt(error):
             raise
@@ -7022,39 +7591,6 @@ def _submit(group: _Group, kind: int, call: Sequence[Any], head: _Head | None = 
     if request.outcome is None:
         group.submit(request)
     return future
-
-
-def _head_for(group: _Group, func: object) -> _Head | None:
-    """Return a pickle of `func` to start a request with, if other requests can share it.
-
-    Pickling a function is half of a small task's cost, and loops submit the same one many times.
-    """
-    fingerprint, (last, head) = _fingerprint(func), group.last_function
-    if not fingerprint or fingerprint != last or group.redefinitions():
-        group.last_function = fingerprint, None
-        return _shared_head(group, func) if group.queue else None
-    if head is None:
-        head = _shared_head(group, func)
-        if _fingerprint(func) == fingerprint:  # Another thread may have assigned a global.
-            group.last_function = fingerprint, head
-    return head
-
-
-def _fingerprint(func: object) -> list[object]:
-    """Return what stays equal for as long as `func`'s pickle does, or nothing if we cannot tell."""
-    if not (parts := _ingredients(func)):
-        return []
-    # The ids decide, so that 1 differs from 1.0. Holding the parts keeps their ids from reuse.
-    return [list(map(id, parts)), parts, _Context.now(), len(_StandIn.ever_sent)]
-
-
-def _shared_head(group: _Group, func: object) -> _Head:
-    """Pickle a function for requests that will wait, sharing what it can with the last one's."""
-    head = _Head(group.packer(), (group.redefinitions(), func))
-    with _Ignoring(IndexError):
-        if message := group.queue[-1].message:
-            head.share_with(message.parts[1:])
-    return head
 
 
 # ---- Worker
@@ -7582,10 +8118,11 @@ class _PoolGroup(_Group):
     _proven = False  # Some child has come through the greeting.
     _breaking = False  # Some child has failed in it, and the error is on its way.
     _lost_in_a_row = 0
+    drops_items = False  # The items of maps that have not begun are cancelled.
 
     def __init__(self, size: int, timeout: float | None, env_for: Any, tasks_each: float) -> None:
         super().__init__("Pool", timeout, buffers=2 * size + 2)
-        self.size, self._env_for, self._tasks_each = size, env_for, tasks_each
+        self.size, self._env_for, self.tasks_each = size, env_for, tasks_each
         self._broken_class = _broken_pool_class()
         self._awaiting_env: set[int] = set()  # The indices of children that are about to start.
         self.lends = tasks_each == _NEVER  # The hub has to see each task in order to count it.
@@ -7595,10 +8132,10 @@ class _PoolGroup(_Group):
         packer.for_many = True
         self._greeting = self.keep_request((_initialize, (initializer, args), {}), packer)
 
-    def _enqueue(self, request: _Request) -> None:
+    def enqueue(self, request: _Request) -> None:
         if self._launch is None:
             self._launch = _new_launch()
-        super()._enqueue(request)
+        super().enqueue(request)
 
     def finish_work(self) -> bool:
         return bool(_hub.ask(self._await_quiet))
@@ -7638,7 +8175,8 @@ class _PoolGroup(_Group):
         if not self.queue or len(self.children) + len(self._awaiting_env) >= self.size:
             return
         starting = sum(not child.served for child in self.children) + len(self._awaiting_env)
-        if len(self.queue) <= starting or self._breaking or self.state >= _CANCELLING:
+        waiting = sum(request.weight for request in self._first_in_queue(starting + 1))
+        if waiting <= starting or self._breaking or self.state >= _CANCELLING:
             return
         taken = {child.index for child in self.children} | self._awaiting_env
         index = next(index for index in itertools.count() if index not in taken)
@@ -7647,6 +8185,10 @@ class _PoolGroup(_Group):
             self.delivery.put(self._ask_for_env, index)
         else:
             _hub.post(self._spawn, index, self._env_for)
+
+    def _first_in_queue(self, count: int) -> list[_Request]:
+        # By index, since an iterator fails when another thread appends.
+        return [self.queue[index] for index in range(min(count, len(self.queue)))]
 
     def _ask_for_env(self, index: int) -> None:
         try:
@@ -7695,9 +8237,12 @@ class _PoolGroup(_Group):
             self._breaking = True
         elif request.vital:
             self._proven, self._lost_in_a_row = True, 0
-        elif child.served > self._tasks_each:  # The greeting counts as one.
+        elif child.served > self.tasks_each:  # The greeting counts as one.
             child.dismiss()
-        super().on_reply(child, request, frame)
+        if isinstance(request, _Batch):
+            request.on_reply(frame)
+        else:
+            super().on_reply(child, request, frame)
 
     def on_death(self, child: _Child) -> None:
         if (request := child.request) is None or (child.end_wanted and request.vital):
@@ -7713,317 +8258,578 @@ class _PoolGroup(_Group):
                 self._fail_next(error)
         elif child.end_wanted:
             self._in_order(request.end, None, _futures().CancelledError())
-        elif began or child.reason == _TIMED_OUT or request.retries > self.size:
-            self._in_order(request.end, None, error)
-        else:  # It was dead or stopped before it read the task, which has not run at all.
+        elif not (began or child.reason == _TIMED_OUT or request.retries > self.size):
+            # It was dead or stopped before it read the task, which has not run at all.
             request.retries, request.child = request.retries + 1, None
             self.queue.appendleft(request)
+        elif isinstance(request, _Batch):
+            request.on_death(error)
+        else:
+            self._in_order(request.end, None, error)
 
     def _release(self) -> None:
         super()._release()
         self._greeting = _Request()  # It may hold descriptors.
 
 
-def _run_chunk(func: Callable[..., _T], chunk: list[tuple[Any, ...]]) -> list[_T]:
-    return [_Here.loop.finish(func(*args)) for args in chunk]
-
-
-def _map_results(
-    futures: deque[Future[Any]], unsent: Iterator[Future[Any]], deadline: float, *, chunked: bool
-) -> Iterator[Any]:
-    try:
-        while futures:
-            if not futures[0].done():
-                # Waking for each quick result would take the GIL from the thread that gets them.
-                if len(futures) > 256:
-                    with _Ignoring(Exception):
-                        futures[256].exception(min(0.005, _left(deadline)))
-                futures[0].exception(None if deadline == _NEVER else deadline - time.monotonic())
-            futures.extend(itertools.islice(unsent, 1))
-            if chunked:
-                yield from futures.popleft().result()
-            else:
-                yield futures.popleft().result()
-    finally:
-        while futures:
-            futures.pop().cancel()
-
-
-# ---- Pool.imap
+# ---- Pool.map and Pool.imap
 #
-# The function goes to each worker once, in a notice. The items go in batches, which are sized by
-# how long earlier ones took. A worker stops a batch that runs long, and the rest is sent again.
+#   the caller's thread          the hub                          a worker
+#   _MapInput draws and    -->   _Map cuts a _Batch for each -->  _BatchRun
+#   copies the items             worker that is free                 |
+#   _MapResults loads and  <--   _Map.finished   <-- the reply, or the journal if none comes
+#   yields the results
+#
+# The function goes to each worker once, as a head. Batches are sized by how long earlier ones took.
+# Whatever a worker leaves undone, because time was up or because it died, goes back to the map.
 
-_BATCH_SECONDS, _BATCH_BYTES, _BATCH_ITEMS = 0.02, 1 << 20, 4096
-_WINDOW_BYTES = 64 << 20
-
-
-class _Items:
-    """Copies of the items or results of one batch. Each is itself, or else its pickle."""
-
-    def __init__(self, packer: _Packer) -> None:
-        self.packer, self._pickled_bytes = packer, 0
-        self.entries: list[Any] = []  # A bytearray here is always a pickle.
-
-    def add(self, obj: Any) -> None:
-        kind = type(obj)
-        if kind in (str, bytes):
-            self._pickled_bytes += len(obj)
-        elif not (kind in _SCALARS or (kind is tuple and _SCALARS.issuperset(map(type, obj)))):
-            obj = bytearray().join(self.packer.pack(obj))
-            self._pickled_bytes += len(obj)
-        self.entries.append(obj)
-
-    def size(self) -> int:
-        return self._pickled_bytes + self.packer.buffered_bytes
+_BATCH_SECONDS, _BATCH_ITEMS, _BATCH_FILES = 0.02, 8192, 16
+_WINDOW_ITEMS, _WINDOW_BYTES = 1 << 16, 64 << 20  # How far `imap` goes on behind a long item.
 
 
-class _MappedFunction:
-    """In a worker: the function of one `imap`, and the classes that its items need."""
+class _Outcome:
+    """A result or an error that needs no more loading."""
 
-    func: Any = None
-
-    def __init__(self) -> None:
-        self.unloaded: deque[tuple[_Frame, bytes]] = deque()
-        self.classes: dict[int, type] = {}
-        self._globals: dict[tuple[types.ModuleType, str], Any] = {}
-
-    def resume(self) -> None:
-        """Load what has come, and put back the globals that other tasks may have replaced."""
-        for (module, name), value in self._globals.items():
-            vars(module)[_STAND_IN].admit(vars(module), name, value)
-        while self.unloaded:
-            frame, data = self.unloaded[0]
-            frame.arrivals = []
-            _, func, _ = frame.load(data, "task")
-            self.func = func if self.func is None else self.func
-            self.classes.update(frame.classes)
-            for module, name in frame.arrivals:
-                self._globals[module, name] = vars(module).get(name, _MISSING)
-            frame.close()
-            self.unloaded.popleft()
+    def __init__(self, value: Any, error: BaseException | None) -> None:
+        self.value, self.error = value, error
 
 
-def _receive_for_map(frame: _Frame, serial: int, data: bytes) -> None:
-    # It is loaded with the first batch, which has a reply to carry the error.
-    _Here.copies.setdefault(serial, _MappedFunction()).unloaded.append((frame, data))
-
-
-def _run_batch(
-    frame: _Frame, packer: _Packer, serial: int, entries: list[Any], spread: bool, timed: bool
-) -> _Message:
-    """Reply with the first items' results, their seconds and bytes, and an error or None."""
-    mapped = _Here.copies[serial]
-    mapped.resume()
-    packer.known_classes = (*packer.known_classes, mapped.classes)
-    results, start, error = _Items(packer), time.monotonic(), None
+def _load_outcome(entry: Any, frame: _Frame) -> _Outcome:
+    """Load what a worker made of one item. `frame` has its descriptors."""
+    if type(entry) is not list:
+        return entry if type(entry) is _Outcome else _Outcome(entry, None)
     try:
-        _run_items(frame, mapped.func, entries, results, spread, timed)
-    except BaseException as failure:
-        if _ends_child(failure):
+        if entry[0] is None:
+            return _Outcome(None, _unpack_error(frame, *entry[2]))
+        return _Outcome(frame.load(entry[0]), None)
+    except (Exception, SystemExit) as error:
+        if _is_interrupt(error):
             raise
-        error = _pack_error(packer, failure)
-    _note_progress(frame.number, _REPLYING)
-    frame.close()
-    reply = results.entries, time.monotonic() - start, results.size(), error
-    return _encode(reply, packer, _VALUE, frame.number)
+        error.add_note(_NOT_LOADED)
+        return _Outcome(None, error)
 
 
-def _run_items(
-    frame: _Frame, func: Any, entries: list[Any], results: _Items, spread: bool, timed: bool
-) -> None:
-    now, keep = time.monotonic, results.entries.append
-    until = now() + 2 * _BATCH_SECONDS
-    for item in entries:
-        if type(item) is bytearray:
-            _note_progress(frame.number, _LOADING)
-            item = frame.load(item, "task")
-        if timed:
-            _note_progress(frame.number, _RUNNING)
-        result = func(*item) if spread else func(item)
-        if type(result) in _SCALARS:
-            keep(result)
+def _item_size(item: Any) -> int:
+    return item[2] if type(item) is list else _size_if_immutable(item) or 0
+
+
+class _Map:
+    """The items of one map that have been drawn, and their results until those are read.
+
+    The caller appends to `drawn` and takes from `finished`. The rest is the hub's.
+    """
+
+    def __init__(self, group: _PoolGroup, name: str, is_spread: bool, chunksize: int | None):
+        """Without a `chunksize` it is an `imap`: lazy, and with one copy of the globals."""
+        self.group, self.name, self.crash = group, name, group.crash
+        self.is_lazy, self.chunksize = chunksize is None, chunksize or 1
+        self.is_spread = is_spread  # Each item is a tuple of arguments.
+        self.is_afresh = False  # Each chunk needs its own copy of the heads.
+        self.heads: tuple[_Head, ...] = ()  # The function's, then those of the items' classes.
+        self.notices: tuple[_Notice, ...] = ()
+        self.drawn: deque[Any] = deque()  # An item that is pickled also has its size and inventory.
+        self.has_sizes = False  # Some item is more than a scalar.
+        self.finished: dict[int, tuple[list[Any], int]] = {}  # Results and size, by first position.
+        self.running: set[_Batch] = set()
+        self.waiters = _Waiters()
+        self.length = 1  # Of the next batch.
+        self.wanted = 0  # The position that the reader needs next.
+        # Each total has one writer, so their differences need no lock.
+        self.bytes_drawn = self.bytes_cut = self.bytes_finished = self.bytes_read = 0
+        self.is_queued = False  # The pool's queue holds a `_Batch` that is yet to get its items.
+        self.is_closed = False  # The reader wants no more.
+        self.failure: BaseException | None = None  # Why the remaining items will never run.
+        self.unread: _Failure | None = None  # The first item's error, until one is raised.
+        self._next_position = 0  # That of `drawn[0]`.
+        self._returned: dict[int, list[Any]] = {}  # Items to send again, by their first position.
+
+    def backlog(self) -> int:
+        return len(self.drawn) + sum(map(len, self._returned.copy().values()))
+
+    def offer(self) -> None:
+        """In the caller's thread: have the pool come for the items that wait."""
+        if not self.is_queued and self.failure is None and self.backlog():
+            batch = _Batch(self)
+            try:
+                self.is_queued = True
+                self.group.enqueue(batch)
+            except BaseException:
+                self.is_queued = False  # A second batch in the queue does no harm.
+                _hub.post(self.group.advance)
+                raise
+
+    def cut(self) -> tuple[int, list[Any]]:
+        """Take the next batch's items, and return them with the position of the first."""
+        self.is_queued = False  # Before the look at the items, or one in between would wait.
+        if self.group.drops_items and self.backlog():
+            self.fail(_futures().CancelledError())
+        start = min(self._returned, default=self._next_position)
+        is_far_ahead = self.bytes_finished - self.bytes_read > _WINDOW_BYTES and start > self.wanted
+        if self.is_closed or self.failure is not None or (self.is_lazy and is_far_ahead):
+            return start, []
+        if self._returned:
+            items = self._returned.pop(start)
+            count = self._count(start, len(items), items)
+            self.give_back(start + count, items[count:])
+            items = items[:count]
         else:
-            result = _Here.loop.finish(result)
-            _note_progress(frame.number, _REPLYING)
-            results.add(result)
-            if results.size() > _BATCH_BYTES:
-                return
-        if now() > until:
+            count = self._count(start, len(self.drawn), self.drawn)
+            items = list(map(deque.popleft, itertools.repeat(self.drawn, count)))
+            self._next_position += count
+            self.bytes_cut += sum(map(_item_size, items)) if self.has_sizes else 0
+        if self.backlog():  # An `imap` may be endless, so it takes turns with the other work.
+            self._requeue(first=not self.is_lazy)
+        return start, items
+
+    def _count(self, start: int, available: int, items: Sequence[Any]) -> int:
+        """Return how many of the items make the next batch. It ends with a chunk."""
+        # Toward the end the batches shrink, to a millisecond, so that the workers end together.
+        share = max(self.backlog() // (2 * self.group.size), self.length // 20, 1)
+        count = min(self.length, share, available) if self.group.tasks_each == _NEVER else 1
+        size, files = 0, set[_File]()
+        for index in range(min(count, available) if self.has_sizes else 0):
+            item = items[index]
+            size += _item_size(item)
+            files.update(item[1] if type(item) is list else ())
+            if size > _BATCH_BYTES or len(files) >= _BATCH_FILES:
+                count = index + 1
+                break
+        return min(_aligned(start + count, self.chunksize) - start, available)
+
+    def _requeue(self, first: bool) -> None:
+        if not self.is_queued:
+            self.is_queued = True
+            queue = self.group.queue
+            queue.appendleft(_Batch(self)) if first else queue.append(_Batch(self))
+
+    def give_back(self, start: int, items: list[Any]) -> None:
+        if items:
+            self._returned[start] = items
+            self._requeue(first=True)
+
+    def learn(self, count: int, seconds: float, size: int = 0) -> None:
+        """Size the next batches by what `count` items have taken."""
+        fullness = max(seconds / _BATCH_SECONDS, 2 * size / _BOOT_START, 1 / 32)
+        self.length = max(1, min(_BATCH_ITEMS, int(count / fullness)))
+
+    def deliver(self, start: int, results: list[Any], size: int) -> None:
+        if not results or self.is_closed:
             return
+        if self.unread is None and not _ATOMS.issuperset(map(type, results)):
+            self._note_first_error(start, results)
+        self.bytes_finished += size
+        self.finished[start] = results, size
+        self.waiters.ring()
+
+    def _note_first_error(self, start: int, results: list[Any]) -> None:
+        for position, entry in enumerate(results, start):
+            error = entry.error if type(entry) is _Outcome else None
+            if type(entry) is list and entry[0] is None:  # Loading it would run users' code.
+                summary, text, _ = entry[2]
+                error = RemoteError(summary)
+                error.__cause__ = _RemoteTraceback(text)
+            if error is not None:
+                self.unread = _Failure(f"{self.name}, item {position}", error)
+                return
+
+    def fail(self, error: BaseException) -> None:
+        if self.failure is None:
+            self.failure = error
+        self.waiters.ring()
+
+    def close(self) -> None:
+        """Let go of the items that have not begun, and of the function."""
+        self.heads = self.notices = ()
+        self.drawn.clear()
+        self._returned.clear()
+        self.finished.clear()
 
 
-class _Batch:
-    """A stretch of drawn items, which gets its request when its turn is near."""
+class _Batch(_Request):
+    """A request for some items of a map. It gets them only when a worker is free for it."""
 
-    request: _Request | None = None
+    def __init__(self, map_: _Map) -> None:
+        super().__init__(None, map_.name, map_.group.timeout)
+        self._map, self.crash = map_, map_.crash
+        self._start = 0  # The position of `_items[0]`.
+        self._items: list[Any] = []  # Those that the worker may run.
+        self._delivered = 0  # How many of them have had their results handed on.
 
-    def __init__(self, items: _Items, start: int, stop: int) -> None:
-        self.items, self.start, self.stop = items, start, stop
+    @property
+    def weight(self) -> int:  # type: ignore[override]
+        # More may follow an item that has just been drawn, but a worker is not started on a guess.
+        return 1 if self._items else -(-self._map.backlog() // self._map.chunksize)
 
-    def is_done(self) -> bool:
-        return self.request is not None and self.request.outcome is not None
+    def begin(self) -> bool:
+        if not self._items:  # Or else it is on its second try.
+            self._start, self._items = self._map.cut()
+            if self._items:
+                self._prepare()
+        return bool(self._items)
+
+    def _prepare(self) -> None:
+        map_, items = self._map, self._items
+        map_.running.add(self)
+        places: dict[_File, int] = {}
+
+        def for_the_wire(item: list[Any]) -> list[Any]:
+            return [item[0], [places.setdefault(file, len(places)) for file in item[1]]]
+
+        if map_.has_sizes:
+            items = [for_the_wire(item) if type(item) is list else item for item in items]
+        until = _deadline(2 * _BATCH_SECONDS)
+        options = map_.is_spread, map_.chunksize, map_.is_afresh, self.timeout is not None
+        payload = [head.number for head in map_.heads], self._start, items, until, options
+        self.number, self.notices = next(_numbers), (*map_.notices, *map_.heads)
+        parts = [pickle.dumps(payload, 5)]
+        self.message = _Message(_BATCH, self.number, parts, list(places), _TRACKED | _NEEDS_CODE)
+        if len(items) > map_.chunksize:
+            _hub.alarms[self.take_back] = until + _BATCH_SECONDS / 2
+
+    def _journal(self) -> list[Any]:
+        if self.child is None or self.child.process.progress()[0] != self.number:
+            return []
+        return self.child.process.journal()
+
+    def _hand_on(self, results: list[Any], size: int) -> None:
+        news = results[self._delivered :]
+        self._map.deliver(self._start + self._delivered, news, size)
+        self._delivered += len(news)
+
+    def _keep_only(self, count: int) -> None:
+        self._map.give_back(self._start + count, self._items[count:])
+        self._items = self._items[:count]
+
+    def take_back(self) -> None:
+        """The batch is overdue, so give the other workers the items behind the one that runs.
+
+        No item can run twice. The worker counts a result and then looks at the clock, so once the
+        time is up it begins no chunk after the one that its count shows.
+        """
+        results = self._journal()
+        self._hand_on(results, 0)
+        self._map.learn(len(results), 2 * _BATCH_SECONDS)
+        end = _aligned(self._start + len(results) + 1, self._map.chunksize)
+        self._keep_only(end - self._start)
+        self._map.group.advance()
+
+    def on_reply(self, frame: _Frame) -> None:
+        try:
+            payload = pickle.loads(frame.payload())
+        except MemoryError as error:
+            return self.on_death(error)
+        if frame.kind == _ERROR:  # No item has begun. The first bears the blame.
+            payload = [[None, [], payload]], _NEVER, 0
+        results, seconds, buffered_bytes = payload
+        size = frame.end + buffered_bytes
+        self._map.learn(len(results), seconds, size)
+        self._keep_only(len(results))
+        if frame.file_count:  # Unread results must not use up our descriptors, so load it now.
+            _hub.alarms.pop(self.take_back, None)
+            self._map.group.delivery.put(self._load_last, results, frame, size)
+        else:
+            self._conclude(results, size)
+
+    def _load_last(self, results: list[Any], frame: _Frame, size: int) -> None:
+        with contextlib.closing(frame):
+            results[-1] = _load_outcome(results[-1], frame)
+        _hub.post(self._conclude, results, size)
+
+    def on_death(self, error: BaseException) -> None:
+        """Keep the results in the journal, blame the next item, and give back the rest."""
+        results = self._journal()
+        progress = self.child.process.progress() if self.child else (0, _LOADING, 0.0)
+        if progress[:2] != (self.number, _FINISHED) and len(results) < len(self._items):
+            results.append(_Outcome(None, error))
+        self._keep_only(len(results))
+        self._conclude(results, 0)
+
+    def _conclude(self, results: list[Any], size: int) -> None:
+        _hub.alarms.pop(self.take_back, None)
+        self._hand_on(results, size)
+        self.end()
+
+    def end(self, value: Any = None, error: BaseException | None = None) -> None:
+        """An error here is the pool's and not an item's, so it ends the map."""
+        if error is not None:
+            self._map.is_queued = False
+        if error is not None and (self._items or self._map.backlog()):
+            self._map.fail(_futures().CancelledError() if self.is_cancelled() else error)
+            _hub.post(self._drop_alarm)
+        super().end()
+        if self._items:
+            self._map.running.discard(self)
+            self._map.waiters.ring()
+
+    def _drop_alarm(self) -> None:
+        _hub.alarms.pop(self.take_back, None)
 
 
-class _LazyMap(_Life):
-    """One `imap`. All of it runs in the reader's thread."""
+class _MapInput:
+    """Draws the items of one map and copies each at once, in the caller's thread."""
 
-    _length = 1  # Of the next batch.
-    _result_bytes = 0  # Of the last batch.
-    _input_error: Exception | None = None
-
-    def __init__(self, pool: _PoolMethods, func: Any, sources: list[Iterator[Any]], ordered: bool):
-        super().__init__()
-        self._pool, self._group = pool, pool._group  # A dropped pool would shut down.
-        self._name, self._ordered, self._spread = _name_of(func), ordered, len(sources) != 1
-        source = zip(*sources, strict=False) if self._spread else sources[0]
-        self._source: Iterator[Any] | None = source
-        self._window: list[_Batch] = []  # What is drawn and not yet read, in order.
-        self._waiters, self._sent = _Waiters(), _Inventory()
-        self._sent.globals.update(self._group.packer().known_globals)  # type: ignore[arg-type]
-        self._notices: list[_Notice] = []
-        self._announce(self._group.redefinitions(), func, ())
+    def __init__(self, map_: _Map, func: object, source: Iterator[Any]) -> None:
+        self._map, self._group = map_, map_.group
+        self.source: Iterator[Any] | None = source  # None at its end.
+        self.count = 0  # How many items have been drawn.
+        self.error: BaseException | None = None  # What ended the source early.
+        self._known = _Inventory()  # What the heads have brought, so the items leave it out.
+        self._known.globals.update(self._group.packer().known_globals)  # type: ignore[arg-type]
+        self._add_head(func)
+        sent = map_.heads[0].sent
+        watch = _watch_function(func, sent, budget=2000)
+        # Whether an item could hold a list, dict or array that the function holds too.
+        self._may_share_data = watch.has_data or watch.is_blind
+        sets_state = any(_facts_of(each.__code__).sets_state for each in watch.functions)
+        may_change = self._may_share_data or sets_state or bool(sent.classes)
+        map_.is_afresh = may_change and not map_.is_lazy
 
     def _packer(self) -> _Packer:
         packer = self._group.packer()
-        packer.known_globals = self._sent.globals
-        packer.known_classes = (*packer.known_classes, self._sent.classes)
+        packer.known_globals = self._known.globals
+        packer.known_classes = (*packer.known_classes, self._known.classes)
         return packer
 
-    def _announce(self, changes: object, func: object, classes: Iterable[type]) -> None:
-        """Have each worker load these once, and leave them out of the items from now on."""
-        packer = self._packer()
-        packer.buffers, packer.for_many = None, True
-        data = b"".join(packer.pack((changes, func, list(classes))))
-        self._notices.append(_Notice(packer, _receive_for_map, self.serial, data))
-        self._sent.include(packer.inventory())
-        self._sent.globals.update(packer.inventory().globals)
+    def _add_head(self, obj: object) -> None:
+        head = _Head(self._group, obj, self._packer())
+        self._known.globals.update(head.sent.globals)
+        self._known.classes.update(head.sent.classes)
+        self._map.notices = (_Context.now(),)
+        self._map.heads += (head,)
 
-    def results(self) -> Generator[Any, None, None]:
+    def close(self) -> None:
+        self.source, self._known = None, _Inventory()
+
+    def draw(self, count: int, until: float = _NEVER) -> None:
+        """Draw up to `count` items, or until that time. Raises only an interrupt."""
         try:
-            while self._fill_window():
-                values, error = self._read(self._await_batch())
-                yield from values
-                if error is not None:
-                    raise error
-            if self._input_error is not None:
-                raise self._input_error
-        finally:
-            for batch in self._window:
-                if batch.request is not None and batch.request.cancel():
-                    batch.request.end()
-            self._window.clear()
-
-    def _fill_window(self) -> bool:
-        """Submit batches from the front, as far as the bounds allow. Return False at the end."""
-        workers = min(self._group.size, 1024)
-        running = size = 0
-        for position in range(4 * workers):
-            if position >= workers and (running >= 2 * workers or size > _WINDOW_BYTES):
-                break
-            was_slow = position == len(self._window) and not self._draw()
-            if position == len(self._window):
-                break
-            batch = self._window[position]
-            if batch.request is None:
-                self._submit(position)
-            running += not batch.is_done()
-            size += batch.items.size() + self._result_bytes
-            if was_slow and self._ready_batch() is not None:  # The reader must not wait for input.
-                break
-        return bool(self._window)
-
-    def _draw(self) -> bool:
-        """Add a batch to the window if items are left. Return False if they were slow to come."""
-        items, until = _Items(self._packer()), _deadline(_BATCH_SECONDS)
-        try:
-            if self._source is not None and not self._draw_into(items, self._source, until):
-                self._source = None
-        except Exception as error:
-            if _is_interrupt(error):
+            if self.source is not None:
+                self._group.check_open()
+                self._draw(self.source, count - self._draw_numbers(self.source, count), until)
+        except BaseException as error:
+            self.source, self.error = None, error
+            if _is_interrupt(error):  # It may have come between drawing an item and keeping it.
+                self.error = RuntimeError("this map was interrupted while it drew its items")
                 raise
-            self._source, self._input_error = None, error
-        if items.entries:
-            self._window.append(_Batch(items, 0, len(items.entries)))
-        return time.monotonic() < until
+        finally:
+            self._map.offer()
 
-    def _draw_into(self, items: _Items, source: Iterator[Any], until: float) -> bool:
-        """Tell whether more items may follow."""
-        now, keep = time.monotonic, items.entries.append
-        for item in itertools.islice(source, self._length):
-            if type(item) in _SCALARS:
-                keep(item)
-            else:
-                items.add(item)
-                sent = items.packer.sent
-                is_new = sent is not None and not sent.classes.keys() <= self._sent.classes.keys()
-                if sent is not None and is_new and len(self._notices) < 32:
-                    self._announce(None, None, sent.classes.values())
-                if items.size() > _BATCH_BYTES:
-                    return True
-            if now() > until:
-                return True
-        return len(items.entries) == self._length
+    def _draw_numbers(self, source: Iterator[Any], count: int) -> int:
+        """Draw from a `range` in C, since its items need neither a copy nor a clock."""
+        if type(source) is not type(iter(range(0))):
+            return 0
+        numbers = list(itertools.islice(source, count))
+        self._map.drawn.extend(numbers)
+        self.count += len(numbers)
+        return len(numbers)
 
-    def _submit(self, position: int) -> None:
-        batch = self._window[position]
-        if batch.stop - batch.start > self._length:  # It is the rest of one that ran long.
-            rest = _Batch(batch.items, batch.start + self._length, batch.stop)
-            batch.stop = rest.start
-            self._window.insert(position + 1, rest)
-        packer, entries = _Packer(), batch.items.entries[batch.start : batch.stop]
-        packer.files = batch.items.packer.files
-        args = self.serial, entries, self._spread, self._group.timeout is not None
-        request = self._group.wrap(_CUSTOM, (_run_batch, args), packer, self._name)
-        request.notices, request.keeps = (*request.notices, *self._notices), self
-        request.raw, request.waiters = True, self._waiters
-        batch.request = request
-        self._group.submit(request)
-        self._group.leave_to_hub(request)
+    def _draw(self, source: Iterator[Any], count: int, until: float) -> None:
+        map_, now, is_timed = self._map, time.monotonic, until != _NEVER
+        chunk: list[Any] = []  # The hub is to see whole chunks only.
+        keep = map_.drawn.append if map_.chunksize == 1 else chunk.append
+        most_bytes = 2 * self._group.size * _BATCH_BYTES if map_.is_lazy else _NEVER
+        drawn = 0
+        try:
+            for item in itertools.islice(source, count):
+                is_scalar = type(item) in _SCALARS
+                keep(item if is_scalar else self._copy(item))
+                drawn += 1
+                if chunk and len(chunk) == map_.chunksize:
+                    map_.drawn.extend(chunk)
+                    chunk.clear()
+                if not map_.is_queued:  # Now, since the source may take long over the next item.
+                    map_.offer()
+                if is_timed and now() > until:
+                    return
+                if not is_scalar and map_.bytes_drawn - map_.bytes_cut > most_bytes:
+                    return
+            if drawn < count:
+                self.source = None
+        finally:
+            map_.drawn.extend(chunk)
+            self.count += drawn
 
-    def _ready_batch(self) -> _Batch | None:
-        candidates = self._window[:1] if self._ordered else self._window
-        return next(filter(_Batch.is_done, candidates), None)
+    def _copy(self, item: Any) -> Any:
+        self._map.has_sizes = True
+        size = _size_if_immutable(item)
+        if size is None:
+            try:
+                item = self._pickle(item)
+            except Exception as error:
+                if _is_interrupt(error):
+                    raise
+                item = self._pickle(_Step(_rebuild_error, error))
+            size = item[2]
+        self._map.bytes_drawn += size
+        return item
 
-    def _await_batch(self) -> _Batch:
-        while (batch := self._ready_batch()) is None:
-            self._group.check_can_wait()
-            _wait(self._waiters, self._ready_batch)
-        return batch
-
-    def _read(self, batch: _Batch) -> tuple[list[Any], BaseException | None]:
-        """Return a batch's results and the error that follows them. Its rest takes its place."""
-        request, position = batch.request or _Request(), self._window.index(batch)
-        del self._window[position]
-        if request.is_cancelled():
-            raise _futures().CancelledError
-        frame = _value_of(request)
-        if frame.kind == _ERROR:
-            _open_reply(frame)
-        with contextlib.closing(frame):
-            entries, seconds, self._result_bytes, failure = frame.load(frame.payload())
-            values, error = _load_entries(frame, entries)
-            if error is None and failure is not None:
-                error = _unpack_error(frame, *failure)
-        if batch.start + (count := len(entries)) < batch.stop:
-            self._window.insert(position, _Batch(batch.items, batch.start + count, batch.stop))
-        fullness = max(seconds / _BATCH_SECONDS, self._result_bytes / _BATCH_BYTES, 1 / 8)
-        self._length = max(1, min(_BATCH_ITEMS, int(count / fullness)))
-        return values, error
+    def _pickle(self, item: object) -> list[Any]:
+        is_apart = not self._may_share_data or type(item) in _PlainPickler.numbers
+        if is_apart and (plain := _pack_plain(item)):
+            return [plain[0], (), len(plain[0]), None]
+        packer = self._packer()
+        self._map.heads[0].lend_to(packer)
+        if self._may_share_data:
+            packer.pickler_class = _ItemPickler
+        data = b"".join(packer.pack(item))
+        classes = packer.sent.classes if packer.sent else {}
+        if classes and len(self._map.heads) < 32:  # So that later items can leave them out.
+            self._add_head(list(classes.values()))
+            self._map.is_afresh = not self._map.is_lazy
+        return [data, packer.files, len(data) + packer.buffered_bytes, packer.sent]
 
 
-def _load_entries(frame: _Frame, entries: list[Any]) -> tuple[list[Any], BaseException | None]:
-    if bytearray not in set(map(type, entries)):
-        return entries, None
-    values = []
-    try:
-        for entry in entries:
-            values.append(frame.load(entry) if type(entry) is bytearray else entry)
-    except Exception as error:
-        if _is_interrupt(error):
-            raise
-        return values, error
-    return values, None
+class _MapResults(Generic["_T"]):
+    """The iterator over a map's results. It goes on after an item's error."""
+
+    _ready: Iterator[Any] = iter(())  # Results that need no loading.
+    _map: Any = None
+
+    def __init__(self, pool: object, map_: _Map, items: _MapInput) -> None:
+        self._pool = pool  # A dropped pool would shut down.
+        self._map, self._input = map_, items
+        self.is_ordered, self.returns_errors = True, False
+        self._lock = _Lock()
+        self._unloaded: deque[Any] = deque()  # Results from `_position` on.
+        self._position = self._taken = 0  # The second counts all that has left `_map.finished`.
+        self.deadline = _NEVER
+        self._frame = _Frame(0)  # To load results that have no descriptors.
+        self._frame.flags = _NEEDS_CODE
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> _T:
+        for result in self._ready:
+            return result  # type: ignore[no-any-return]
+        with self._lock:
+            outcome = self._next_outcome()
+        if (error := outcome.error) is None:
+            return outcome.value  # type: ignore[no-any-return]
+        if self.returns_errors:
+            return error  # type: ignore[return-value]
+        try:
+            if isinstance(error, StopIteration):  # It would pass for our own end.
+                raise RuntimeError(f"{self._map.name} raised StopIteration") from error
+            raise error
+        finally:
+            del error, outcome  # The traceback would hold them in a cycle, and us with them.
+
+    def _next_outcome(self) -> _Outcome:
+        while True:
+            for result in self._ready:
+                return _Outcome(result, None)
+            if self._unloaded:
+                break
+            self._take_batch()
+        outcome = _load_outcome(self._unloaded[0], self._frame)
+        if outcome.error is not None:
+            _add_note(outcome.error, f"It came from item {self._position} of the map.")
+            if self._map.unread is not None:
+                self._map.unread.seen = True
+        self._position += 1
+        self._unloaded.popleft()
+        return outcome
+
+    def _take_batch(self) -> None:
+        """Wait for more results, or raise what ends the map: StopIteration, at best."""
+        map_, is_waiting = self._map, False
+        while True:
+            self._check_end()
+            if map_.is_lazy:
+                self._draw_ahead(is_waiting)
+            if (start := self._first_finished()) is not None:
+                break
+            if is_waiting:
+                map_.group.check_can_wait()
+                if not _wait(map_.waiters, self._has_news, self.deadline):
+                    raise TimeoutError
+            is_waiting = True
+        results, size = map_.finished[start]
+        is_loaded = {list, _Outcome}.isdisjoint(map(type, results))
+        ready, unloaded = iter(results if is_loaded else ()), deque(() if is_loaded else results)
+        count = len(results)
+        # No call from here to the end of the block, so no interrupt can split it.
+        del map_.finished[start]
+        self._ready, self._unloaded, self._position = ready, unloaded, start
+        self._taken += count
+        map_.bytes_read += size
+        map_.wanted = self._taken if self.is_ordered else -1
+
+        map_.offer()
+
+    def _first_finished(self) -> int | None:
+        if self.is_ordered:
+            return self._taken if self._taken in self._map.finished else None
+        return next(iter(self._map.finished.copy()), None)
+
+    def _is_at_end(self) -> bool:
+        map_ = self._map
+        if map_.is_closed or (self._input.source is None and self._taken >= self._input.count):
+            return True
+        # In this order, because a batch hands on its results before it stops running.
+        return map_.failure is not None and not map_.running and self._first_finished() is None
+
+    def _check_end(self) -> None:
+        if self._is_at_end():
+            is_short = self._taken < self._input.count or self._input.source is not None
+            error = self._map.failure if is_short else self._input.error
+            was_closed = self._map.is_closed
+            self.close()
+            raise StopIteration if error is None or was_closed else error
+
+    def _has_news(self) -> bool:
+        is_ready = self._first_finished() is not None or self._is_at_end()
+        return is_ready or (self._map.is_lazy and self._room(True) > 0)
+
+    def _room(self, is_waiting: bool) -> int:
+        """Return how many items to draw now: enough to keep the workers busy, within the window."""
+        map_ = self._map
+        backlog, enough = map_.backlog(), 2 * min(map_.group.size, 1024) * map_.length
+        is_heavy = map_.bytes_drawn - map_.bytes_cut > map_.group.size * _BATCH_BYTES
+        if self._input.source is None or is_heavy or 2 * backlog > enough or map_.failure:
+            return 0
+        window = _WINDOW_ITEMS if is_waiting else min(2 * enough, _WINDOW_ITEMS)
+        return min(enough - backlog, window - (self._input.count - self._taken))
+
+    def _draw_ahead(self, is_waiting: bool) -> None:
+        if (count := self._room(is_waiting)) > 0:
+            # Not for long, since results that are ready must not wait for a slow source.
+            self._input.draw(count, _deadline(_BATCH_SECONDS))
+        self._map.offer()
+
+    def close(self) -> None:
+        """Cancel the items that have not begun."""
+        map_ = self._map
+        if not map_.is_closed:
+            map_.is_closed, self._pool = True, None
+            self._ready, self._unloaded = iter(()), deque()
+            self._input.close()
+            map_.waiters.ring()
+            map_.close() if map_.group.is_gone() else _hub.post(map_.close)
+
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._map is not None and self._map.is_lazy and not _exiting():
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<results of {self._map.name!r}, {self._input.count} items drawn>"
+
+    def until_error(self, is_buffered: bool) -> Iterator[_T]:
+        """Yield as `Executor.map` does. Until its first step, dropping this cancels nothing."""
+        try:
+            while not is_buffered:
+                yield from self._ready
+                yield next(self)
+            for count in itertools.count():
+                result = next(self)
+                if not count % self._map.chunksize:
+                    self._input.draw(self._map.chunksize)
+                yield result
+        except StopIteration:
+            return
+        finally:
+            self.close()
 
 
 class _PoolMethods(_Handle):
@@ -8072,40 +8878,62 @@ class _PoolMethods(_Handle):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[_T]:
-        """Submit `fn` for each item, and return an iterator over the results in order.
+        """Run `fn` for each item, and return an iterator over the results in order.
 
-        Items are copied and sent `chunksize` at a time, and each task gets its own copy of `fn`'s
-        globals as they are now. With `buffersize`, only that many chunks are submitted ahead of the
-        reader. `timeout` counts from this call, and only stops waiting. For many items, use `imap`.
+        All items are drawn and copied now, or with `buffersize`, that many chunks ahead of the
+        reader. They run even if nobody reads; then the first error is printed. Each item, or each
+        `chunksize` of them, gets its own copy of `fn`'s globals as they are now. The iterator ends
+        with the first error, whose note gives the item's position. `timeout` counts from this call,
+        and only stops waiting. Closing or dropping an iterator that is being read cancels the rest.
         """
         _check_count("chunksize", chunksize)
         _check_count("buffersize", buffersize)
+        deadline, sources = _deadline(timeout), list(map(iter, iterables))
         self._group.check_open()
-        deadline, items, head = _deadline(timeout), zip(*iterables, strict=False), None
-        with _Ignoring(Exception):  # Then each task fails in its own future.
-            head = _shared_head(self._group, fn)
-        calls: Iterator[Any] = ((fn, args, {}) for args in items)
-        if chunksize > 1:
-            chunks = iter(lambda: list(itertools.islice(items, chunksize)), [])
-            calls = ((_run_chunk, (fn, chunk), {}) for chunk in chunks)
-        unsent = (_submit(self._group, _CALL, call, head) for call in calls)
-        futures = deque(itertools.islice(unsent, buffersize))
-        return _map_results(futures, unsent, deadline, chunked=chunksize > 1)
+        try:
+            items, results = self._start_map(fn, sources, chunksize)
+        except Exception as error:
+            if _is_interrupt(error):
+                raise
+            # As with `submit`, a function that cannot be pickled fails in its tasks.
+            failing = _Step(functools.partial, _rebuild_error, error)
+            items, results = self._start_map(failing, sources, chunksize)
+        results.deadline = deadline
+        items.draw(sys.maxsize if buffersize is None else buffersize * chunksize)
+        if items.error is not None:
+            raise items.error
+        return results.until_error(is_buffered=buffersize is not None)
 
     def imap(
-        self, fn: Callable[..., _T], /, *iterables: Iterable[Any], ordered: bool = True
-    ) -> Generator[_T, None, None]:
+        self,
+        fn: Callable[..., _T],
+        /,
+        *iterables: Iterable[Any],
+        ordered: bool = True,
+        return_exceptions: bool = False,
+    ) -> _MapResults[_T]:
         """Return an iterator over `fn`'s results for many items, in order or else as they come.
 
-        The items are drawn and copied as the reader goes, in its thread, and are sent in batches.
+        The items are drawn and copied as the reader goes, in its thread, so memory stays flat.
         `fn` and its globals reach each worker once, so changes to them last from item to item
-        there. An exception is raised at its item's place, and a crash or timeout at its batch's.
-        No item runs twice. Closing or dropping the iterator cancels the batches that still wait.
+        there. An exception, a crash, a timeout or a pickling failure costs its own item. It is
+        raised in that item's place, or with `return_exceptions` yielded, and the iterator goes on.
+        No item runs twice. Closing or dropping the iterator cancels what has not begun.
         """
         _check_callable("fn", fn)
         sources = list(map(iter, iterables))
         self._group.check_open()
-        return _LazyMap(self, fn, sources, ordered).results()
+        _, results = self._start_map(fn, sources, None)
+        results.is_ordered, results.returns_errors = ordered, return_exceptions
+        return results
+
+    def _start_map(
+        self, func: object, sources: list[Iterator[Any]], chunksize: int | None
+    ) -> tuple[_MapInput, _MapResults[Any]]:
+        is_spread = len(sources) != 1
+        map_ = _Map(self._group, _name_of(func), is_spread, chunksize)
+        items = _MapInput(map_, func, zip(*sources, strict=False) if is_spread else sources[0])
+        return items, _MapResults(self, map_, items)
 
     def abort(self, future: Future[Any]) -> bool:
         """Cancel a future even if it runs, by killing its worker. Return False if it was done.
@@ -8125,7 +8953,9 @@ class _PoolMethods(_Handle):
         """
         self._group.accepting = False
         if cancel_futures and not self._group.foreign:
-            for request in [request for request in self._group.queue.copy() if request.cancel()]:
+            self._group.drops_items = True
+            queued = [request for request in self._group.queue.copy() if type(request) is _Request]
+            for request in [request for request in queued if request.cancel()]:
                 request.end()
         if wait:
             self._group.finish()
@@ -8231,7 +9061,7 @@ def _main() -> None:
     gc.freeze()  # The collections at exit can skip all that came before the user's code.
     status = _serve(_Wire(control), lifeline, scratch, settings)
     # What only this module holds would be finalized last, when `os` and the like are gone.
-    for held in _StandIn.shared, _Here.copies, _Identity.in_parent, _Identity.kept_for_children:
+    for held in _StandIn.shared, _Here.heads, _Identity.in_parent, _Identity.kept_for_children:
         held.clear()
     if status < 0:
         sys.excepthook = lambda *_: None  # Only the parent shows a traceback.

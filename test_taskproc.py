@@ -5282,7 +5282,31 @@ def test_chaos_ends_every_future_with_the_right_value_or_error():
     assert memory("VmRSS") - before < 32 * MIB
 
 
-# ---- imap
+@linux
+@pytest.mark.timeout(0)
+def test_chaos_in_an_imap_loses_no_result_and_runs_no_item_twice():
+    def task(n):
+        runs[n] += 1
+        sum(range(5000))
+        return n if n % 50 else np.full(1 if n % 1000 else 50_000, n)
+
+    count = max(20_000, int(os.environ.get("TASKPROC_CHAOS_TASKS", "0")))
+    runs, rng, kills, deaths = shared_zeros(count, int), random.Random(0), 0, 0
+    with Pool(3) as pool:
+        for n, result in enumerate(pool.imap(task, range(count), return_exceptions=True)):
+            if isinstance(result, ProcDied):
+                deaths += 1
+            else:
+                assert np.all(result == n) and runs[n] == 1
+            if rng.random() < 0.002 and (pids := children()):
+                with contextlib.suppress(OSError):
+                    kill(rng.choice(pids))
+                    kills += 1
+    print(f"{kills} kills cost {deaths} of {count} items")
+    assert n == count - 1 and runs.max() == 1 and deaths <= kills > 0
+
+
+# ---- map and imap
 
 
 @cases("count", [0, 1, 30_000])
@@ -5433,7 +5457,7 @@ def test_imap_raises_an_exception_at_its_items_place(func, odd_item, error):
 
 
 @cases(("fate", "error"), [(lambda: os._exit(1), ProcDied), (hang, ProcTimeout)])
-def test_imap_raises_a_crash_or_timeout_at_its_batch_and_runs_no_item_twice(tmp_path, fate, error):
+def test_imap_raises_a_crash_or_timeout_at_its_item_and_runs_no_item_twice(tmp_path, fate, error):
     def task(n):
         with open(tmp_path / f"{os.getpid()}.log", "a") as log:
             print(n, file=log)
@@ -5446,7 +5470,199 @@ def test_imap_raises_a_crash_or_timeout_at_its_batch_and_runs_no_item_twice(tmp_
                 results.append(result)
         assert pool.submit(abs, -1).result() == 1
     runs = collections.Counter(n for log in tmp_path.iterdir() for n in log.read_text().split())
-    assert results == list(range(min(len(results), 400))) and set(runs.values()) == {1}
+    assert results == list(range(400)) and set(runs.values()) == {1}
+
+
+@cases("shape", [echo, str, lambda n: [n]], ids=["number", "text", "list"])
+def test_each_failure_in_an_imap_costs_its_own_item_and_names_it(tmp_path, shape):
+    fates = {
+        300: (KeyError, lambda: fail(KeyError())),
+        600: (ProcDied, lambda: os._exit(1)),
+        601: (ProcDied, sys.exit),
+        900: (ProcTimeout, hang),
+        1200: (pickle.PicklingError, threading.Lock),
+        1500: (LookupError, Unloadable),
+    }
+    odd_items = {1800: threading.Lock(), 2100: Unloadable()}
+
+    def task(n):
+        with open(tmp_path / f"{os.getpid()}.log", "a") as log:
+            print(n, file=log)
+        return fates[n][1]() if n in fates else shape(n)
+
+    with Pool(2, task_timeout=2) as pool:
+        items = (odd_items.get(n, n) for n in range(2500))
+        results = list(pool.imap(task, items, return_exceptions=True))
+    errors = {n: result for n, result in enumerate(results) if result != shape(n)}
+    expected = {n: kind for n, (kind, _) in fates.items()}
+    expected |= {1800: pickle.PicklingError, 2100: LookupError}
+    assert {n: type(error) for n, error in errors.items()} == expected and len(results) == 2500
+    assert all(f"item {n} " in error.__notes__[-1] for n, error in errors.items())
+    runs = [int(n) for log in tmp_path.iterdir() for n in log.read_text().split()]
+    assert sorted(runs) == sorted(set(range(2500)) - set(odd_items))
+
+
+@cases("ordered", [True, False])
+def test_imap_goes_on_after_a_caught_error_and_never_takes_one_for_its_end(ordered):
+    values, errors = [], []
+    with Pool(2) as pool:
+        results = pool.imap(lambda n: n if n % 100 else next(iter(())), range(300), ordered=ordered)
+        for _ in range(300):
+            try:
+                values.append(next(results))
+            except RuntimeError as error:
+                errors.append(type(error.__cause__))
+        assert list(results) == []
+    assert sorted(values) == [n for n in range(300) if n % 100] and errors == [StopIteration] * 3
+
+
+@cases("chunksize", [1, 7])
+def test_map_yields_every_result_before_a_crash_and_then_is_over(chunksize):
+    with Pool(2) as pool:
+        results = pool.map(
+            lambda n: n if n != 3000 else os._exit(1), range(5000), chunksize=chunksize
+        )
+        assert list(itertools.islice(results, 3000)) == list(range(3000))
+        with pytest.raises(ProcDied, match="item 3000"):
+            next(results)
+        assert list(results) == []
+
+
+def test_map_keeps_its_results_for_a_reader_after_shutdown():
+    with Pool(2) as pool:
+        whole, buffered = pool.map(abs, range(5000)), pool.map(abs, range(9), buffersize=4)
+    assert list(whole) == list(range(5000))
+    assert list(itertools.islice(buffered, 4)) == [0, 1, 2, 3]
+    with pytest.raises(RuntimeError, match="shut down"):
+        next(buffered)
+
+
+def test_shutdown_can_cancel_the_items_of_a_map_that_have_not_begun(pipe):
+    with Pool(1) as pool:
+        results = pool.map(lambda n: (pipe[1].send(n), pipe[1].recv())[1], range(5))
+        pipe[0].recv()
+        pool.shutdown(wait=False, cancel_futures=True)
+        pipe[0].send("done")
+    assert next(results) == "done"
+    with pytest.raises(cf.CancelledError):
+        next(results)
+
+
+@cases("size", [1, 100_000])
+def test_map_gives_each_chunk_its_own_globals_even_if_its_results_fill_the_journal(size):
+    def task(_):
+        seen.append(None)
+        return len(seen), bytes(size)
+
+    seen = []
+    with Pool(1) as pool:
+        assert [count for count, _ in pool.map(task, range(50), chunksize=5)] == [
+            1,
+            2,
+            3,
+            4,
+            5,
+        ] * 10
+
+
+def test_map_renews_every_kind_of_state_for_each_item():
+    class Tally:
+        total = 0
+
+    def by_attribute(_):
+        by_attribute.calls = getattr(by_attribute, "calls", 0) + 1
+        return by_attribute.calls
+
+    def by_cell(_):
+        nonlocal count
+        count += 1
+        return count
+
+    def by_class(_):
+        Tally.total += 1
+        return Tally.total
+
+    count, counter, array, nested = 0, Counter(), np.zeros(1), {"a": [{}]}
+    cached = functools.cache(echo)
+    with Pool(1) as pool:
+        for task in [
+            by_attribute,
+            by_cell,
+            by_class,
+            lambda _: counter.add(1),
+            lambda _: np.add(array, 1, out=array)[0],
+            lambda n: (nested["a"][0].setdefault(n), len(nested["a"][0]))[1],
+            lambda n: (cached(n), cached.cache_info().currsize)[1],
+        ]:
+            assert list(pool.map(task, range(300))) == [1] * 300
+
+
+@cases("method", [Pool.map, Pool.imap])
+def test_item_among_the_functions_globals_is_the_same_object(method):
+    things = [Counter(), [1], {"a": 1}, np.ones(2), lambda: 1]
+    with Pool(2) as pool:
+        places = method(
+            pool, lambda item: [thing is item[0] for thing in things], [[thing] for thing in things]
+        )
+        assert [place.index(True) for place in places] == list(range(5))
+
+
+@cases("method", [Pool.map, Pool.imap])
+def test_other_worker_takes_the_items_behind_a_long_one(pipe, method):
+    def task(n):
+        if n == 20_000:  # By now the batches are long, and this one waits for its neighbours.
+            return [pipe[0].recv(PATIENCE) for _ in range(2)]
+        return pipe[1].send(n) if n in (20_001, 30_000) else None
+
+    with Pool(2) as pool:
+        assert sorted(list(method(pool, task, range(31_000)))[20_000]) == [20_001, 30_000]
+
+
+def test_map_runs_an_item_while_its_input_waits_for_that(pipe):
+    def items():
+        for n in range(3):
+            yield n
+            assert pipe[0].recv(PATIENCE) == n
+
+    with Pool(1) as pool:
+        assert list(pool.map(pipe[1].send, items())) == [None] * 3
+
+
+def test_error_of_a_map_that_nobody_reads_is_printed_once(scripts):
+    source = "with taskproc.Pool(1) as pool: pool.map(lambda n: 1 / n, [1, 0, 0])"
+    errors = scripts.start(source).communicate(timeout=PATIENCE)[1]
+    assert errors.count("nobody asked") == 1 and "item 1" in errors and "ZeroDivision" in errors
+
+
+@linux
+def test_imap_holds_no_more_memory_for_ten_times_the_items():
+    with Pool(2) as pool:
+        sizes = []
+        for count in 100_000, 1_000_000:
+            results = pool.imap(str, range(count))
+            sizes.append(max(memory("VmRSS") for n, _ in enumerate(results) if not n % 10_000))
+    assert sizes[1] - sizes[0] < 16 * MIB
+
+
+@linux
+@cases("where", ["closure", "global"])
+def test_idle_worker_lets_go_of_a_finished_maps_data(library, where):
+    module = library("def task(n): return TABLE[n]", importable=False)
+    module.TABLE = table = b"\1" * (100 * MIB)
+    with Pool(1) as pool:
+        pid = pool.submit(os.getpid).result()
+        assert sum(pool.imap(module.task if where == "global" else lambda n: table[n], [0, 1])) == 2
+        eventually(lambda: memory("VmRSS", pid) < 60 * MIB)
+
+
+@posix
+def test_ctrl_c_in_a_waiting_reader_loses_no_result(pipe):
+    with Pool(1) as pool:
+        results = pool.imap(lambda n: n or (pipe[1].send(n), pipe[1].recv())[1], range(3))
+        with interrupted(lambda: pipe[0].poll() and main_thread_is_in("_sleep")):
+            next(results)
+        pipe[0].send("first")
+        assert list(results) == ["first", 1, 2]
 
 
 def test_imap_goes_on_in_workers_that_replace_others():
