@@ -475,6 +475,24 @@ def submit_one(stack, func):
         yield name, timed(partial(caller(name, pool), func, 1), 1, 200)
 
 
+MODEL_SOURCE = """
+SCALE, LIMITS = 2, {"low": 0, "high": 10}
+def clip(x): return max(LIMITS["low"], min(x, LIMITS["high"]))
+def scale(x): return x * SCALE
+def shift(x): return x - 1
+def score(x): return clip(shift(scale(x)))
+"""
+
+
+@row("submit(module.f, 1).result()", 11)
+def submit_modules_function(stack):
+    """`f` reaches three helpers and two settings. Only taskproc checks them for changes."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    Path(folder, "bench_model.py").write_text(MODEL_SOURCE)
+    sys.path.insert(0, folder)
+    return submit_one(stack, importlib.import_module("bench_model").score)
+
+
 def wait_for_two(submit):
     futures = [submit(square, 2), submit(square, 3)]
     concurrent.futures.wait(futures)

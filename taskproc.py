@@ -44,12 +44,13 @@ Copy this file into your project. Scripts need no `__main__` guard:
                                       <-- scratch ----   its progress and its stacks
 
 Each section uses only the ones before it: errors, operating system, pickling, shared memory,
-connection, locks, shared store, process, calls, workers, child entry.
+connection, locks, shared store, the plain loop's answer, process, calls, workers, child entry.
 """
 
 from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
+import _locale
 import _thread
 import atexit
 import contextlib
@@ -650,8 +651,8 @@ class _ReceivedFiles:
             self.take()
 
 
-def _integers(data: bytes) -> Iterable[int]:
-    return memoryview(data).cast("i")
+def _integers(data: bytes, code: Literal["i", "I"] = "i") -> Iterable[int]:
+    return memoryview(data).cast(code)
 
 
 class _Reserve:
@@ -1030,12 +1031,12 @@ class _BaseProcess:
         python = sys.executable
         if getattr(sys, "frozen", False) or not python:
             raise RuntimeError(f"children need a Python interpreter, and {python!r} is not one")
-        settings = launch.settings | settings | {"linux": _linux}
+        settings = launch.settings | settings | {"linux": _linux, "pinned": list(env)}
         boot = marshal.dumps((_marshalled_self(), settings))
         _write_at(self.scratch, boot, self._stack_start)
         self._stack_start += len(boot)
         entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
-        wanted = {**launch.environ, **env}
+        wanted = {"PYTHONHASHSEED": settings["hash seed"], **launch.environ, **env}
         merged = {key: value for key, value in wanted.items() if value is not None}
         if launch.folder != _working_folder() and os.path.isdir(launch.folder):
             options["cwd"] = launch.folder
@@ -1505,6 +1506,8 @@ else:
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
+_SCALARS = _ATOMS - {str, bytes}
+_IMMUTABLE_TYPE = 1 << 8  # A flag of classes that are written in C.
 _MISSING: Any = object()
 _STAND_IN = "__taskproc_stand_in__"
 _PROCESS_TOKEN = os.urandom(8).hex()
@@ -1519,7 +1522,8 @@ class _Load:
     mode: _Mode = "plain"
     number = 0
     head: Any = None  # The function that came ahead of it, whose objects it may refer to.
-    modules_before = 0  # How many were imported when the load began.
+    twins: Mapping[int, Any] = {}  # In a child, the objects that follow the parent's.
+    dice: Any = None  # The random generators that it has brought.
     classes: Mapping[int, type] = {}  # Those that the sender keeps until it has our reply, by id.
     unfinished: tuple[type, ...] = ()  # The classes that are being filled.
     arrivals: list[tuple[types.ModuleType, str, Any]] | None = (
@@ -1574,7 +1578,8 @@ class Pickler(pickle.Pickler):
     _last: object = None
     _probing = False
     _for_child = False  # Only there do the stand-ins for our modules go into sys.modules.
-    _protocol = 5
+    _sends_globals = True
+    _protocol, _marshal_version = 5, marshal.version
     _output: _Output | None = None
     _reducers: Any = None  # These three are made on first use, which plain data never comes to.
     _shells: Any = None
@@ -1584,6 +1589,7 @@ class Pickler(pickle.Pickler):
     _known_globals: Mapping[tuple[int, str], object] = {}
     _known_classes: Sequence[Mapping[int, type]] = ()
     _references: Mapping[int, tuple[Any, ...]] = {}  # By id: (the receiver's key for it, object).
+    _members: Mapping[int, tuple[Any, ...]] = {}  # By id: its address in a global that it follows.
 
     def __init__(
         self, file: SupportsWrite[bytes], protocol: int | None = None, *args: Any, **kwargs: Any
@@ -1616,6 +1622,8 @@ class Pickler(pickle.Pickler):
             return _helper, (obj.__name__,)
         if id(obj) in self._references:
             return _rebuild_reference, self._references[id(obj)][:1]
+        if id(obj) in self._members:
+            return _rebuild_member_of, self._members[id(obj)]
         if kind is _Step:
             self._trail = self._trail if obj.trail is None else obj.trail
             return obj.call
@@ -1660,6 +1668,20 @@ class Pickler(pickle.Pickler):
     def _sends_reference(self, array: _Array) -> bool:
         return False
 
+    def _finds(self, obj: Any) -> bool:
+        """Tell whether a function or class travels by its name, and if so, note that."""
+        if is_found := _findable(obj):
+            self._sent.met.append((obj, False))
+        return is_found
+
+    def _imported(self, name: str, value: Any) -> Any:
+        """Return what to pickle for a variable's value, which the receiver may get by import."""
+        return value
+
+    def _stamp(self, value: object) -> object:
+        """Return something small that differs after `value` has changed, or None if not needed."""
+        return None
+
     def _reduce_values(self, array: _Array) -> Any:
         _check_fits_memory(array.nbytes)
         layout = _layout(array)
@@ -1689,6 +1711,11 @@ class _Inventory:
         self.globals: dict[tuple[int, str], dict[str, Any]] = {}  # By their dict's id, and name.
         self.absent: dict[tuple[int, str], dict[str, Any]] = {}  # Names that were not defined.
         self.origins: dict[int, _Origin] = {}  # By their dict's id.
+        self.assigned: dict[tuple[int, str], dict[str, Any]] = {}  # Names that its code assigns.
+        # The functions, classes and modules in it. True stands for a function that goes by value.
+        self.met: list[tuple[Any, bool]] = []
+        self.homes: list[tuple[dict[str, Any], str]] = []  # The modules' globals that it refers to.
+        self.generators: dict[int, tuple[Any, str]] = {}  # Random ones by id, with a description.
         self.others: list[object] = []  # What else must live until the receiver has loaded it.
 
 
@@ -1723,6 +1750,21 @@ def _helper(name: str) -> Any:
 
 def _rebuild_same(value: _T) -> _T:
     return value
+
+
+def _rebuild_first(value: _T, *_others: object) -> _T:
+    """Return `value`, once the steps that were pickled behind it have been taken."""
+    return value
+
+
+def _rebuild_member_of(serial: int, index: int | None = None) -> Any:
+    """Return the child's object that follows one of the parent's, or an object inside that."""
+    twin = _loading.message.twins.get(serial)
+    if twin is None or (index or -1) >= len(twin.members):
+        raise pickle.UnpicklingError(
+            "an argument is part of a global that this child does not have"
+        )
+    return twin.value if index is None else twin.members[index]
 
 
 def _rebuild_reference(key: int) -> Any:
@@ -1925,12 +1967,14 @@ class _StandIn:
 
     shared: dict[Any, types.ModuleType] = {}  # The stand-ins that tasks share.
     ever_sent: set[str] = set()  # The names of the globals that we have ever sent.
+    ever_assigned: set[str] = set()  # Those that any function which we have sent assigns.
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
         self.key, self.is_snapshot = key, _loading.message.mode != "task"
         self.arrived: dict[str, Any] = {}
         self.last_request: dict[str, int] = {}  # The last that brought each name's current value.
-        self.owned: set[str] = set()
+        self.owned: set[str] = set()  # The child's value of these stays.
+        self.stamps: dict[str, object] = {}  # The parent's last, for the names that tasks assign.
 
     def admit(self, variables: dict[str, Any], name: str, value: Any) -> None:
         if name in variables and variables[name] is not self.arrived.get(name, _MISSING):
@@ -2009,8 +2053,10 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
     """Return the steps that bring the named globals along, if the receiver needs them."""
     shell = pickler._shell(variables, _namespace_shell)
     func, (key, *_) = shell.call
+    if not pickler._sends_globals:
+        return []
     if func is _rebuild_import:
-        return _importable_steps(pickler, shell, variables, names)
+        return _importable_steps(shell, variables, names)
     process, _, _, listed = key
     if listed and process == pickler._home:
         return []
@@ -2027,11 +2073,11 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
             continue
         _StandIn.ever_sent.add(name)
         pickler._sent.globals[id(variables), name] = variables
-        if _is_plain(value := variables[name]):
+        if _is_plain(value := pickler._imported(name, variables[name])):
             plain[name] = value
             continue
         step = pickler._step(f"the global {name!r} of {owner}", fill, shell, {name: value})
-        if _is_definition(value):
+        if _is_definition(variables[name]):
             early.append(step)
         else:  # Loading an instance may run code that needs the others.
             late.append(step)
@@ -2059,76 +2105,43 @@ def _fill_stale_globals(module: types.ModuleType, values: dict[str, Any]) -> Non
                 stand_in.admit(vars(module), name, value)
 
 
-class _Redefinition:
-    """Replaces a function or class that the child's initializer or factory has made its own."""
-
-    def __init__(self, variables: dict[str, Any], name: str) -> None:
-        self.variables, self.name, self.value = variables, name, variables[name]
-
-
-def _reduce_redefinition(pickler: Pickler, new: _Redefinition) -> Any:
-    shell = pickler._shell(new.variables, _namespace_shell)
-    step = pickler._step(f"the redefined {new.name!r}", _fill_redefined, shell, new.name, new.value)
-    return pickler._filled((_rebuild_same, (shell,)), [step])
-
-
-def _fill_redefined(module: types.ModuleType, name: str, value: object) -> None:
-    vars(module)[_STAND_IN].owned.discard(name)  # If the child has rebound it, that still counts.
-    _fill_globals(module, {name: value})
-
-
-def _importable_steps(
-    pickler: Pickler, shell: _Step, variables: dict[str, Any], names: Iterable[str]
-) -> list[_Step]:
-    """Return the steps for code whose globals the receiver gets by importing their module."""
-    names = [name for name in names if name in variables]
-    # An import hook, such as pytest's, adds names that no source could. The child lacks the hook.
-    added = {name: variables[name] for name in names if not name.isidentifier()}
-    steps = [_Step(_fill_missing_globals, shell, added)] if added else []
-    if pickler._for_child and not _is_library(variables):
-        texts = {name: _setting_text(variables[name]) for name in names if name[0] != "_"}
-        if settings := {name: text for name, text in texts.items() if text}:
-            steps.append(_Step(_compare_settings, shell, settings))
+def _stamp_steps(pickler: Pickler, func: types.FunctionType, facts: _CodeFacts) -> list[_Step]:
+    """Return the steps that tell a child of our changes to globals that it may have assigned."""
+    variables = func.__globals__
+    shell = pickler._shell(variables, _namespace_shell)
+    is_stale = _STAND_IN in variables and variables[_STAND_IN].is_snapshot
+    if shell.call[0] is _rebuild_import or is_stale:
+        return []
+    _StandIn.ever_assigned.update(facts.writes)
+    steps = []
+    for name in _StandIn.ever_assigned & (facts.writes | facts.reads.keys()):
+        if name in facts.writes:
+            pickler._sent.assigned[id(variables), name] = variables
+        is_known = (id(variables), name) in pickler._known_globals
+        if not is_known and (stamp := pickler._stamp(variables.get(name))):
+            steps.append(_Step(_fill_stamp, shell, name, stamp))
     return steps
+
+
+def _fill_stamp(module: types.ModuleType, name: str, stamp: object) -> None:
+    """Give up our own value of a global if the parent has changed that name since."""
+    stand_in = vars(module)[_STAND_IN]
+    if stand_in.stamps.setdefault(name, stamp) != stamp:
+        stand_in.stamps[name] = stamp
+        stand_in.owned.discard(name)
+        vars(module).pop(name, None)
+
+
+def _importable_steps(shell: _Step, variables: dict[str, Any], names: Iterable[str]) -> list[_Step]:
+    """Return the steps for code whose globals the receiver gets by importing their module."""
+    # An import hook, such as pytest's, adds names that no source could. The child lacks the hook.
+    added = {name: variables[name] for name in variables.keys() & names if not name.isidentifier()}
+    return [_Step(_fill_missing_globals, shell, added)] if added else []
 
 
 def _fill_missing_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
     for name, value in values.items():
         vars(module).setdefault(name, value)
-
-
-def _setting_text(value: Any, depth: int = 3) -> str:
-    """Describe a number, a string, or a small container or namespace of them. Else return ""."""
-    kind = type(value)
-    if kind in (str, bytes):
-        return repr(value) if len(value) <= 1000 else ""
-    if kind in _ATOMS:
-        return repr(value) if kind is not int or value.bit_length() <= 1000 else ""
-    if kind.__name__ in ("Namespace", "SimpleNamespace") or "__dataclass_fields__" in vars(kind):
-        kind, value = dict, getattr(value, "__dict__", {})
-    if kind not in _CONTAINERS or not depth or len(value) > 100:
-        return ""
-    if kind is dict:  # What else it holds, such as a path or a device, shows as nothing.
-        items = [f"{_setting_text(k, 0)}: {_setting_text(v, depth - 1)}" for k, v in value.items()]
-    else:
-        items = [_setting_text(item, depth - 1) for item in value]
-    return f"[{', '.join(items)}]" if kind in (list, tuple) else f"{{{', '.join(sorted(items))}}}"
-
-
-def _compare_settings(module: types.ModuleType, settings: dict[str, str]) -> None:
-    """Warn of settings that differ from the sender's, if this load has imported their module."""
-    message = _loading.message
-    is_fresh = message.mode == "task" and len(sys.modules) > message.modules_before
-    if is_fresh and module.__name__ in list(sys.modules)[message.modules_before :]:
-        import warnings
-
-        for name, theirs in settings.items():
-            if (ours := _setting_text(vars(module).get(name, _MISSING))) and ours != theirs:
-                text = (
-                    f"{module.__name__}.{name} is {theirs:.200} in the parent but {ours:.200} in "
-                    "this child, which has imported the module afresh; pass it as an argument"
-                )
-                warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
 def _is_definition(value: object) -> bool:
@@ -2138,6 +2151,7 @@ def _is_definition(value: object) -> bool:
 
 def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
     if _importable(module.__name__) and sys.modules[module.__name__] is module:
+        pickler._sent.met.append((module, False))
         return _rebuild_import, (module.__name__,)
     variables = vars(module)
     machinery = "__builtins__", "__loader__", "__spec__", "__path__", _STAND_IN
@@ -2192,19 +2206,51 @@ class _CodeFacts:
         import dis
 
         self.reads: dict[str, None] = {}  # The globals that it reads, in order.
+        self.writes: set[str] = set()  # Those that it assigns.
         self.words = set(code.co_names)  # All its globals, attributes and imports.
-        self.sets_state = "setattr" in self.words  # It assigns an attribute or a closure variable.
-        for step in dis.get_instructions(code):
-            if step.opname in _GLOBAL_READS:
-                self.reads[step.argval] = None
-            elif step.opname in ("STORE_ATTR", "DELETE_ATTR", "STORE_DEREF", "DELETE_DEREF"):
-                self.sets_state = True
+        self.texts = {text for text in code.co_consts if type(text) is str and len(text) < 80}
+        self.chains: dict[tuple[Any, ...], None] = {}  # (is it global, "a", "b", "c") for `a.b.c`.
+        self.imports: dict[str, tuple[int, str, list[str]]] = {}  # Level, module and attributes.
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for index, step in enumerate(steps):
+            self._note(steps, index, step.opname)
+        stored = {step.argval for step in steps if step.opname in ("STORE_ATTR", "DELETE_ATTR")}
+        # The attributes that it both reads and assigns.
+        self.updates = stored & {step.argval for step in steps if step.opname == "LOAD_ATTR"}
+        sets_cell = any(step.opname in ("STORE_DEREF", "DELETE_DEREF") for step in steps)
+        self.sets_state = bool(stored) or sets_cell or "setattr" in self.words
         for constant in code.co_consts:
             if isinstance(constant, types.CodeType):
-                inner = _facts_of(constant)
-                self.reads |= inner.reads
-                self.words |= inner.words
-                self.sets_state |= inner.sets_state
+                for name, facts in vars(_facts_of(constant)).items():
+                    vars(self)[name] |= facts
+
+    def _note(self, steps: list[Any], index: int, kind: str) -> None:
+        name = steps[index].argval
+        if kind in _GLOBAL_READS:
+            self.reads[name] = None
+        elif kind == "STORE_GLOBAL":
+            self.writes.add(name)
+        elif kind == "IMPORT_NAME":
+            self._note_import(steps, index)
+        is_global = kind in _GLOBAL_READS or kind == "STORE_GLOBAL"
+        if is_global or "LOAD_FAST" in kind or kind == "LOAD_DEREF":
+            chain = [is_global, name[-1] if type(name) is tuple else name]  # One step may load two.
+            while steps[index := index + 1].opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+                chain.append(steps[index].argval)
+            self.chains[tuple(chain)] = None
+
+    def _note_import(self, steps: list[Any], index: int) -> None:
+        level, names, module = (step.argval for step in steps[index - 2 : index + 1])
+        module = module if names else module.partition(".")[0]
+        attributes, count = list[str](), len(names or [module])
+        for step in steps[index + 1 :]:
+            if step.opname == "IMPORT_FROM":
+                attributes.append(step.argval)
+            elif step.opname.startswith("STORE_"):
+                name = step.argval[0] if type(step.argval) is tuple else step.argval
+                self.imports[name], attributes = (level, module, attributes), []
+                if not (count := count - 1):
+                    return
 
 
 _GLOBAL_READS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"
@@ -2215,7 +2261,11 @@ def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
     # A notebook's cells are in no file; their lines exist only in this cache.
     entry = getattr(sys.modules.get("linecache"), "cache", {}).get(code.co_filename, ())
     source = entry if len(entry) == 4 and entry[1] is None else None
-    return _rebuild_code, (sys.hexversion >> 16, marshal.dumps(code), source)
+    return _rebuild_code, (
+        sys.hexversion >> 16,
+        marshal.dumps(code, pickler._marshal_version),
+        source,
+    )
 
 
 def _rebuild_code(version: int, data: bytes, source: Any) -> types.CodeType:
@@ -2240,12 +2290,13 @@ def _cell_shell(pickler: Pickler, cell: types.CellType) -> _Step:
     return _Step(_rebuild_cell)
 
 
-def _cell_steps(pickler: Pickler, cell: types.CellType, label: str) -> list[_Step]:
+def _cell_steps(pickler: Pickler, cell: types.CellType, label: str, name: str = "") -> list[_Step]:
     shell = pickler._shell(cell, _cell_shell)
     try:
-        return [pickler._step(label, _fill_cell, shell, cell.cell_contents)]
+        contents = cell.cell_contents
     except ValueError:  # It is empty.
         return []
+    return [pickler._step(label, _fill_cell, shell, pickler._imported(name, contents))]
 
 
 def _reduce_cell(pickler: Pickler, cell: types.CellType) -> Any:
@@ -2271,25 +2322,17 @@ def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
 
 
 def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
-    if id(func) not in pickler._shells and _findable(func):
+    if id(func) not in pickler._shells and pickler._finds(func):
         return NotImplemented
-    shell, variables = pickler._shell(func, _function_shell), func.__globals__
-    owner, facts = f"{func.__qualname__}()", _facts_of(func.__code__)
-    used = tuple(facts.reads)
+    pickler._sent.met.append((func, True))
+    shell, owner = pickler._shell(func, _function_shell), f"{func.__qualname__}()"
     attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
     lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail; it goes as code.
     if annotations := lazy or func.__annotations__:
         attrs["__annotate__" if lazy else "__annotations__"] = annotations
-        used += tuple(_annotation_names(annotations, variables))
-    if pickler._for_child:
-        used += _own_global(func, variables)
-    steps = _global_steps(pickler, variables, used, owner) if used else []
-    reachable = [*map(variables.get, used), *(func.__defaults__ or ())]
+    steps = _function_global_steps(pickler, func, annotations) if pickler._sends_globals else []
     if func.__closure__:
         steps += _closure_steps(pickler, func, owner)
-        reachable += gc.get_referents(*func.__closure__)
-    if reachable:
-        steps += _submodules(reachable, facts.words)
     for name in "__defaults__", "__kwdefaults__", "__dict__", "__type_params__":
         if (value := getattr(func, name, None)) and _is_plain(value):
             attrs[name] = value
@@ -2297,6 +2340,25 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
             label = f"the {name} of {owner}"
             steps.append(pickler._step(label, _fill_attributes, shell, {name: value}))
     return pickler._filled((_rebuild_same, (shell,)), steps, attrs)
+
+
+def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> list[Any]:
+    """Return the steps that bring the globals and the submodules that a function uses."""
+    variables, facts = func.__globals__, _facts_of(func.__code__)
+    used, steps = tuple(facts.reads), []
+    if annotations:
+        used += tuple(_annotation_names(annotations, variables))
+    if pickler._for_child:
+        used += _own_global(func, variables)
+        if facts.writes or _StandIn.ever_assigned:
+            steps = _stamp_steps(pickler, func, facts)
+    if used:
+        steps += _global_steps(pickler, variables, used, f"{func.__qualname__}()")
+    reachable = [*map(variables.get, used), *(func.__defaults__ or ())]
+    reachable += gc.get_referents(*func.__closure__ or ())
+    for module in _submodules(reachable, facts.words):
+        steps.append(pickler._imported("", module))
+    return steps
 
 
 def _own_global(obj: Any, variables: Mapping[str, Any]) -> tuple[str, ...]:
@@ -2314,7 +2376,7 @@ def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> li
             body = {key: value for key, value in cell.cell_contents.items() if key in names}
             steps.append(_Step(_fill_cell, cell_shells[index], body))
         else:
-            steps += _cell_steps(pickler, cell, f"the closure variable {name!r} of {owner}")
+            steps += _cell_steps(pickler, cell, f"the closure variable {name!r} of {owner}", name)
     return steps
 
 
@@ -2334,6 +2396,7 @@ def _reduce_method(pickler: Pickler, method: Any) -> Any:
     owner = obj if isinstance(obj, type) else type(obj)
     # A copy of `random.randint` would take the generator along, and repeat its numbers.
     if _variables_of(owner).get(name) is method and _importable(owner.__module__):
+        pickler._sent.met.append((method, False))
         return _rebuild_constant, (owner.__module__, name)
     if type(method) is types.BuiltinFunctionType:
         return NotImplemented
@@ -2350,7 +2413,7 @@ def _rebuild_method(owner: type, name: str, obj: object) -> types.MethodType:
 
 
 def _reduce_lru_cache(pickler: Pickler, wrapper: Any) -> Any:
-    if _findable(wrapper):
+    if pickler._finds(wrapper):
         return NotImplemented
     return _rebuild_lru_cache, (wrapper.__wrapped__, wrapper.cache_parameters()), vars(wrapper)
 
@@ -2419,14 +2482,15 @@ def _rebuild_known(token: str) -> Any:
 
 
 def _reduce_class(pickler: Pickler, cls: type) -> Any:
-    if cls.__flags__ & 1 << 8:  # It is immutable, so it was written in C.
+    if cls.__flags__ & _IMMUTABLE_TYPE:
         if cls.__module__ == "builtins":  # Quicker than pickle's import, and finds `function` too.
             return _reduce_constant(cls, "types" if id(cls) in _constants("types") else "builtins")
         return NotImplemented
     for known in pickler._known_classes:
         if id(cls) in known:
+            pickler._sent.met.append((cls, False))
             return _rebuild_known, (_Identity.token_of(cls),)
-    if _findable(cls):
+    if Pickler._finds(pickler, cls):
         return NotImplemented
     if _importable(cls.__module__) and (names := _names_of(cls, _variables_of(cls))):
         return _rebuild_constant, (cls.__module__, names[0])  # A factory made it, under that name.
@@ -2847,11 +2911,25 @@ def _reduce_weak_proxy(pickler: Pickler, proxy: Any) -> Any:
     return _rebuild_same, (proxy.__repr__.__self__,)
 
 
-def _reduce_random_state(pickler: Pickler, generator: object) -> Any:
+_GLOBAL_GENERATORS = ("random", "_inst"), ("numpy.random.mtrand", "_rand")
+_GENERATOR_TYPES = {
+    ("random", "Random"),
+    ("numpy.random", "Generator"),
+    ("numpy.random", "RandomState"),
+    ("numpy.random._generator", "Generator"),
+    ("numpy.random.mtrand", "RandomState"),
+}
+
+
+def _reduce_generator(pickler: Pickler, generator: object) -> Any:
     """A copy of a library's global generator would give every task the same numbers."""
-    for module, name in ("random", "_inst"), ("numpy.random.mtrand", "_rand"):
+    for module, name in _GLOBAL_GENERATORS:
         if getattr(sys.modules.get(module), name, None) is generator:
+            pickler._sent.met.append((generator, False))
             return _rebuild_constant, (module, name)
+    where = pickler._trail[-1] if pickler._trail else "the arguments"
+    label = f"the {_full_name(type(generator))} in {where}"
+    pickler._sent.generators[id(generator)] = generator, label
     return NotImplemented
 
 
@@ -2972,7 +3050,6 @@ _EXACT_REDUCERS: dict[type, _Reducer] = {
     weakref.ProxyType: _reduce_weak_proxy,
     weakref.CallableProxyType: _reduce_weak_proxy,
     types.GeneratorType: _refusal("to get a generator's items from a child, use stream()"),
-    _Redefinition: _reduce_redefinition,
 }
 
 
@@ -3003,9 +3080,7 @@ _REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("numpy", "ndarray"): _reduce_array,
     ("numpy.ma", "MaskedArray"): _reduce_array,
     ("numpy.ma.core", "MaskedArray"): _reduce_array,
-    ("numpy.random.mtrand", "RandomState"): _reduce_random_state,
-    ("numpy.random", "RandomState"): _reduce_random_state,
-    ("random", "Random"): _reduce_random_state,
+    **dict.fromkeys(_GENERATOR_TYPES, _reduce_generator),
     ("multiprocessing.connection", "_ConnectionBase"): _refusal("it holds a descriptor"),
     ("multiprocessing.queues", "Queue"): _refusal("use a Pipe, or a Manager's Queue"),
     ("multiprocessing.queues", "SimpleQueue"): _refusal("use a Pipe, or a Manager's Queue"),
@@ -3035,7 +3110,6 @@ def _reducer_for(kind: type) -> _Reducer | None:
 
 
 _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild_", "_fill_"))}
-_HELPERS.add(_compare_settings)
 
 
 # ==== Shared memory ===============================================================================
@@ -3602,6 +3676,7 @@ def _rebuild_manager_proxy(key: bytes, func: Callable[..., _T], *args: Any) -> _
     return func(*args)
 
 
+_CHANNEL_REDUCERS = _reduce_pipe_end, _reduce_socket
 _MESSAGE_REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("multiprocessing.connection", "Connection"): _reduce_pipe_end,
     ("socket", "socket"): _reduce_socket,
@@ -3749,7 +3824,7 @@ class _MessagePickler(Pickler):
         self._reducers, self._sent = _EXACT_REDUCERS.copy(), packer.inventory()
         self._shells, self._references = dict(packer.shells), packer.references
         self._home, self._known_globals = packer.home, packer.known_globals
-        self._known_classes = packer.known_classes
+        self._known_classes, self._members = packer.known_classes, packer.members
         _own_name()
 
     def attach(self, file: _File) -> int:
@@ -3773,6 +3848,26 @@ class _MessagePickler(Pickler):
 
     def _sends_reference(self, array: _Array) -> bool:
         return is_shared(array)
+
+    def _imported(self, name: str, value: Any) -> Any:
+        if self.packer.home_of is None:
+            return value
+        if type(value) is types.ModuleType and _is_fixed(value):
+            return _Step(_rebuild_import, value.__name__)  # Only what the code names in it counts.
+        if home := self.packer.home_of(name, value):
+            self._sent.homes.append(home)
+            return _Step(_rebuild_constant, home[0]["__name__"], home[1])
+        return value
+
+    def _stamp(self, value: Any) -> object:
+        if self.packer.home_of is None:  # It is no request.
+            return None
+        if type(value) in _SCALARS:
+            return repr(value)
+        # An id alone could be that of an earlier value. But a large one is not worth a look.
+        is_large = getattr(value, "nbytes", 0) > 1 << 16 or sys.getsizeof(value) > 1 << 16
+        contents = _pack_plain(value) if not is_large else None
+        return id(value), type(value).__name__, hash(contents), repr(_size_of(value))
 
     def _reduce_values(self, array: _Array) -> Any:
         import numpy
@@ -3831,7 +3926,13 @@ class _Packer:
     known_globals: Mapping[tuple[int, str], object] = {}
     known_classes: Sequence[Mapping[int, type]] = ()
     references: Mapping[int, tuple[Any, ...]] = {}
+    members: Mapping[int, tuple[Any, ...]] = {}
     shells: Mapping[int, Any] = {}
+    # For a request. `_Follower.enclose` sets and explains these.
+    home_of: Callable[[str, Any], Any] | None = None
+    mentions: Any = None
+    reach: Any = None
+    is_first = has_dice = False
 
     def __init__(self, buffers: _BufferPool | None = None) -> None:
         self.buffers = buffers if _PASSES_FILES else None
@@ -3915,6 +4016,7 @@ class _Watch:
         self._holders: list[object] = []  # Compared by what the collector sees in them.
         self._dicts: list[Any] = []  # Compared by their keys and values.
         self._sized: list[Any] = []
+        self._measured: list[Any] = []  # Compared by their size alone.
         self._arrays: list[Any] = []  # Small ones, compared by their bytes.
         self._namespaces: list[Any] = []  # With `_names`: single entries of dicts.
         self._names: list[object] = []
@@ -3932,6 +4034,30 @@ class _Watch:
     def add_class(self, cls: type) -> None:
         self.add_dict(_class_dict(cls))
         self.add(*_class_body(cls).values())
+
+    def add_holder(self, obj: object) -> None:
+        """Notice when an object gets another class or `__dict__`."""
+        self._holders.append(obj)
+
+    def add_function(self, func: types.FunctionType) -> None:
+        """Notice any change in a function, even if it could travel by its name."""
+        if id(func) not in self._seen:
+            self._seen.add(id(func))
+            self.add(*self._take_in_function(func))
+
+    def add_size(self, value: object) -> None:
+        self._measured.append(value)
+
+    @classmethod
+    def of_all(cls, watches: list[_Watch], dicts: Iterable[Any]) -> _Watch:
+        """Return one started watch that does the work of many, and notices new keys in `dicts`."""
+        merged = cls(0)
+        for watch in watches:
+            for name in "_holders _dicts _sized _measured _arrays _namespaces _names".split():  # noqa: SIM905
+                vars(merged)[name] += vars(watch)[name]
+        merged._sized += dicts
+        merged.start()
+        return merged
 
     def add(self, *values: object) -> None:
         """Notice any change in these values. That stops at classes, modules and globals."""
@@ -4003,6 +4129,7 @@ class _Watch:
             objects += entries
             objects += entries.values()
         facts: list[object] = [len(objects), *map(len, self._sized)]
+        facts += map(_size_of, self._measured)
         for array in self._arrays:
             facts += array.shape, array.dtype, array.tobytes()
         return objects, facts
@@ -4017,10 +4144,18 @@ class _Watch:
         return facts == self._facts and all(map(operator.is_, objects, self._objects))
 
 
+def _size_of(value: Any) -> object:
+    with _Ignoring(Exception):
+        return tuple(value.shape) if hasattr(value, "shape") else len(value)
+    return None
+
+
 def _is_fixed(value: Any) -> bool:
     """Tell whether `value` cannot change, or else travels by its name."""
     kind: Any = type(value)
-    if issubclass(kind, type) or kind is types.CodeType:
+    if issubclass(kind, type) or kind is types.CodeType or kind.__module__ == __name__:
+        return True
+    if issubclass(kind, getattr(sys.modules.get("logging"), "Logger", ())):
         return True
     if kind is types.ModuleType:
         return _importable(value.__name__) and sys.modules[value.__name__] is value
@@ -4057,11 +4192,10 @@ def _class_dict(cls: type) -> dict[str, Any]:
 # turns the calls of whoever holds it into no-ops, even if they are about to be made.
 
 _HEADER = struct.Struct("<BBIqQ")  # Kind, flags, number of descriptors, request number, end.
-_DATA = 0  # The kind of a user's message.
+_DATA, _NOTICE = 0, 1  # The kinds of a user's message and of a `_Notice`. Others are in "Process".
 # Shorter frames are padded, so that one read gets them with no reading ahead. Users' frames have
 # less padding than others, since they may pile up in the socket.
 _SMALLEST_DATA, _SMALLEST_OTHER = 192, 512
-_SCALARS = _ATOMS - {str, bytes}
 
 
 class _Message:
@@ -4155,6 +4289,7 @@ class _Frame(_Load):
     """A frame as far as it has arrived. Its header is readable without unpickling."""
 
     kind = flags = file_count = end = 0
+    is_refused = False  # It is a request whose notices have failed.
     attachments: _Attachments | None = None
     _whole: bytearray | None = None  # For a frame that is longer than the smallest.
 
@@ -4208,7 +4343,7 @@ class _Frame(_Load):
         """Unpickle the payload, or a pickle inside it that its sender's packer has made."""
         if not self.flags & _NEEDS_CODE:
             return loads(data)
-        outer, self.mode, self.modules_before = _loading.message, mode, len(sys.modules)
+        outer, self.mode = _loading.message, mode
         try:
             _loading.message = self
             if self.attachments is not None:
@@ -4899,6 +5034,1550 @@ class SharedArrays:
         return f"<SharedArrays of {len(self._slots)} arrays, key={self._key!r}>"
 
 
+# ==== The plain loop's answer =====================================================================
+#
+# A child imports the user's modules afresh, and lives on while the parent changes things. This
+# section makes up for both, by four rules:
+#
+# 1. Globals. A task sees the globals that its code names, in the script or the user's own modules,
+#    as they were when it was sent. What a worker has changed stays, until the parent changes that
+#    same name or key.
+# 2. Code. Workers run the code that the parent runs. A function is one more value under rule 1.
+# 3. Random numbers. A generator that a task's code names gives each task a stream of its own. Any
+#    other is an exact copy, and two tasks that draw from the same copy is an error.
+# 4. Surroundings. A task runs with its sender's folder, environment, and the like.
+#
+# An example. `lib.step` reads `cfg["lr"]`, and the parent runs:
+#
+#     lib.cfg["lr"] = 10
+#     pool.submit(lib.step, 1)
+#
+# a. The pickler sends `lib.step` by name, and notes that it has met it. `_Mentions` turns that into
+#    the place (lib, "step").
+# b. The pool's `_Follower` has a `_Variable` for each place: a description of its value, and the
+#    places that the value names in turn, here (lib, "cfg"). All of them together are the `_Reach`.
+# c. Each description is a `_Notice`, which goes ahead of the request unless the worker has it.
+# d. Before the task runs, the worker's `_Mirror` compares each description with the last one, at
+#    first with its own import, and applies the difference: it sets `cfg["lr"]`, and nothing else.
+# e. The next `submit` asks the reach's `_Watch`, finds no change, and sends the request alone.
+#
+# The script's own globals need none of this, since they travel inside each request. The exception
+# is those that an initializer or a factory has used: they stay in the child, and so are followed.
+
+_numbers = itertools.count(1)  # For requests, notices and tokens.
+
+
+class _Notice:
+    """A frame that each child gets once, before a request that needs it.
+
+    It replaces the last notice for the same `subject`, which a later request may need again.
+    """
+
+    keeps: object = None  # What the child may ask for when it reads the notice.
+
+    def __init__(self, subject: object, message: _Message) -> None:
+        self.subject, self.message, self.serial = subject, message, next(_numbers)
+
+
+# ---- Surroundings
+#
+# Each row of `_SURROUNDINGS` reads some settings of one module as a dict, and writes one of them.
+
+
+def _read_process(_os: object, known_mask: list[int] = [0o077]) -> dict[str, Any]:  # noqa: B006
+    # The only way to read the umask is to set it. Setting the last known one is mostly no change.
+    mask = os.umask(known_mask[0])
+    if mask != known_mask[0]:
+        os.umask(mask)
+        known_mask[0] = mask
+    return {"folder": _working_folder(), "umask": mask, "locale": _locale.setlocale(_locale.LC_ALL)}
+
+
+def _write_process(_os: object, key: str, _old: object, value: Any) -> None:
+    if key == "umask":
+        os.umask(value)
+    elif key == "locale":
+        _locale.setlocale(_locale.LC_ALL, value)
+    elif value and (_mirror.has_begun or os.path.isdir(value)):
+        os.chdir(value)  # A pool's workers can still start once its first folder is gone.
+
+
+def _read_environment(_os: object) -> dict[Any, Any]:
+    return dict(getattr(os.environ, "_data", os.environ))  # Decoding it would take 40 µs.
+
+
+def _write_environment(_os: object, key: Any, _old: object, value: Any) -> None:
+    name = os.fsdecode(key)
+    if name in _mirror.pinned:
+        return
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = os.fsdecode(value)
+
+
+def _warning_filters() -> list[Any]:
+    module = sys.modules.get("warnings") or sys.modules["_warnings"]
+    # Since 3.14, `catch_warnings` may keep them in a context variable, with no public way there.
+    return module._get_filters() if hasattr(module, "_get_filters") else module.filters  # type: ignore[no-any-return]
+
+
+def _read_filters(_warnings: object) -> dict[str, Any]:
+    return {"filters": _filter_texts(*_warning_filters())}
+
+
+@functools.lru_cache(maxsize=1)
+def _filter_texts(*filters: Any) -> tuple[Any, ...]:
+    """Describe warning filters so that a child need import nothing in order to have them."""
+
+    def text(pattern: Any) -> Any:
+        return (pattern.pattern, pattern.flags) if hasattr(pattern, "pattern") else pattern
+
+    return tuple(
+        (action, text(message), (category.__module__, category.__qualname__), text(module), line)
+        for action, message, category, module, line in filters
+    )
+
+
+def _write_filters(_warnings: object, _key: str, old: Any, new: Any) -> None:
+    """Take the parent's filters. Our own go behind its new ones, and ahead of its older ones."""
+    import warnings
+
+    filters = _warning_filters()
+    present = dict(zip(_filter_texts(*filters), filters, strict=True))
+    own = [text for text in present if text not in old and text not in new]
+    older = len(list(itertools.takewhile(bool, map(operator.eq, old[::-1], new[::-1]))))
+    texts = [*new[: len(new) - older], *own, *new[len(new) - older :]]
+    warnings.resetwarnings()  # This also forgets which warnings have been shown.
+    filters += [present.get(text) or _lazy_filter(*text) for text in texts]
+
+
+def _lazy_filter(action: str, message: Any, category: Any, module: Any, line: int) -> Any:
+    home, name = category
+    kind = getattr(sys.modules.get(home), name, None) if home == "builtins" else None
+    kind = kind or _CategoryByName(name, (Warning,), {"__module__": home, "__qualname__": name})
+    patterns = [_LazyPattern(*text) if type(text) is tuple else text for text in (message, module)]
+    return action, patterns[0], kind, patterns[1], line
+
+
+class _CategoryByName(type):
+    """The type of a warning's category that stands for the class of the same full name."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return _full_name(cls) in map(_full_name, other.__mro__)
+
+
+class _LazyPattern:
+    """A regular expression that imports `re` only if a warning comes."""
+
+    def __init__(self, pattern: str, flags: int) -> None:
+        self.pattern, self.flags = pattern, flags
+
+    def match(self, text: str) -> object:
+        return _rebuild_import("re").match(self.pattern, text, self.flags)
+
+
+_DECIMAL_DEFAULTS = dict(
+    prec=28,
+    rounding="ROUND_HALF_EVEN",
+    Emin=-999999,
+    Emax=999999,
+    capitals=1,
+    clamp=0,
+    traps={"InvalidOperation", "DivisionByZero", "Overflow"},
+)
+
+
+def _read_decimal(decimal: Any) -> dict[str, Any]:
+    context = decimal.getcontext()
+    settings = {key: getattr(context, key) for key in _DECIMAL_DEFAULTS}
+    settings["traps"] = {kind.__name__ for kind, is_on in context.traps.copy().items() if is_on}
+    return settings
+
+
+def _write_decimal(decimal: Any, key: str, _old: object, value: Any) -> None:
+    context = decimal.getcontext()
+    if key == "traps":
+        value = {kind: kind.__name__ in value for kind in context.traps}
+    setattr(context, key, value)
+
+
+def _write_numpy(numpy: Any, key: str, _old: object, value: str) -> None:
+    numpy.seterr(**{key: value})
+
+
+def _read_torch(torch: Any) -> dict[str, Any]:
+    return {"dtype": str(torch.get_default_dtype()), "grad": torch.is_grad_enabled()}
+
+
+def _write_torch(torch: Any, key: str, _old: object, value: Any) -> None:
+    if key == "dtype":
+        torch.set_default_dtype(getattr(torch, value.removeprefix("torch.")))
+    else:
+        torch.set_grad_enabled(value)
+
+
+_NUMPY_DEFAULTS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
+# The module, its settings while it is not imported, `read(module)`, `write(module, key, old, new)`.
+_SURROUNDINGS: list[tuple[str, dict[str, Any], Any, Any]] = [
+    ("os", {}, _read_environment, _write_environment),
+    ("os", {}, _read_process, _write_process),
+    ("_warnings", {}, _read_filters, _write_filters),
+    ("decimal", _DECIMAL_DEFAULTS, _read_decimal, _write_decimal),
+    ("numpy", _NUMPY_DEFAULTS, operator.methodcaller("geterr"), _write_numpy),
+    ("torch", {"dtype": "torch.float32", "grad": True}, _read_torch, _write_torch),
+]
+
+
+def _read_surroundings() -> list[dict[Any, Any]]:
+    rows = []
+    for name, defaults, read, _ in _SURROUNDINGS:
+        try:
+            rows.append(read(sys.modules[name]) if name in sys.modules else defaults)
+        except AttributeError:  # Its import is under way.
+            rows.append(defaults)
+    return rows
+
+
+def _change_surroundings(old: list[dict[Any, Any]], new: list[dict[Any, Any]]) -> None:
+    """Write the settings that differ between two readings, and leave all others alone."""
+    for (name, _, _, write), before, after in zip(_SURROUNDINGS, old, new, strict=True):
+        for key in before | after if before != after else ():
+            if before.get(key) != after.get(key):
+                write(_rebuild_import(name), key, before.get(key), after.get(key))
+
+
+# ---- Random numbers
+
+
+def _generator_in(value: Any) -> Any:
+    """Return the random generator that `value` is, or is a method of. Else return None."""
+    legacy = sys.modules.get("numpy.random.mtrand")
+    if value is getattr(legacy, "seed", _MISSING):
+        return getattr(legacy, "_rand", None)
+    if type(value) in (types.MethodType, types.BuiltinFunctionType):
+        value = value.__self__
+    names = [(base.__module__, base.__name__) for base in type(value).__mro__]
+    has_state = ("random", "SystemRandom") not in names
+    return value if has_state and not _GENERATOR_TYPES.isdisjoint(names) else None
+
+
+def _global_generators() -> list[Any]:
+    found = [getattr(sys.modules.get(module), name, None) for module, name in _GLOBAL_GENERATORS]
+    return [generator for generator in found if generator is not None]
+
+
+def _draw_seed(generator: Any) -> bytes:
+    seed: bytes = generator.bytes(16) if hasattr(generator, "bytes") else generator.randbytes(16)
+    return seed
+
+
+def _reseed(generator: Any, seed: bytes, position: int) -> None:
+    """Give `generator` the stream that belongs to one position under this seed."""
+    key = seed + position.to_bytes(8)
+    if hasattr(generator, "bit_generator"):
+        generator.bit_generator.__init__(int.from_bytes(key))  # This renews `spawn` too.
+    elif hasattr(generator, "bytes"):
+        generator.seed(list(_integers(key, "I")))
+    else:
+        generator.seed(int.from_bytes(key))
+
+
+def _state_of(generator: Any) -> bytes:
+    if hasattr(generator, "bit_generator"):
+        bits = generator.bit_generator
+        return pickle.dumps((bits.state, getattr(bits.seed_seq, "n_children_spawned", 0)))
+    is_numpys = hasattr(generator, "bytes")
+    return pickle.dumps(generator.get_state(legacy=False) if is_numpys else generator.getstate())
+
+
+class _Original:
+    """In the parent: a generator of which children have exact copies."""
+
+    _recent: dict[
+        int, _Original
+    ] = {}  # By the generator's id. A generator takes no weak reference.
+    _LIMIT = 4096
+
+    def __init__(self, generator: object) -> None:
+        self._generator, self._serial = generator, next(_numbers)
+        self._spent: dict[int, object] = {}  # Its keys are the states that a task has drawn from.
+
+    @classmethod
+    def ticket(cls, generator: object, label: str) -> tuple[int, int, str]:
+        """Return the arguments with which a child calls `claim`."""
+        original = cls._recent.setdefault(id(generator), cls(generator))
+        if len(cls._recent) > 2 * cls._LIMIT:
+            for key in list(cls._recent)[: cls._LIMIT]:
+                cls._recent.pop(key, None)
+        return id(generator), original._serial, label
+
+    @classmethod
+    def claim(cls, key: int, serial: int, label: str, state: bytes) -> None:
+        """Note that a task has drawn from a copy in this state, or raise if another has too."""
+        original, mine = cls._recent.get(key), object()
+        if original is None or original._serial != serial:
+            return
+        if original._spent.setdefault(hash(state), mine) is not mine:
+            raise RuntimeError(
+                f"two tasks drew the same numbers from their copies of {label}. Give each task a "
+                "generator of its own, as from `rng.spawn(n)`; or if they are to draw the same "
+                "numbers, draw from `copy.deepcopy(rng)` in the task"
+            )
+
+
+class _Dice:
+    """In a child: the generators that came with one pickle."""
+
+    def __init__(self, streams: Any = (), copies: Any = (), may_seed: bool = False) -> None:
+        self.streams: list[tuple[Any, bytes]] = list(streams)  # Named generators, with seeds.
+        self.may_seed = may_seed  # The code has a word such as "seed" in it.
+        self.copies: dict[int, list[Any]] = {}  # Generator, ticket, its first state, its last.
+        for generator, ticket in copies:
+            self.add_copy(generator, ticket)
+
+    def add_copy(self, generator: object, ticket: object) -> None:
+        state = _state_of(generator)
+        self.copies[id(generator)] = [generator, ticket, state, state]
+
+    def deal(self, position: int) -> None:
+        """Before a task: give it its streams."""
+        for generator, seed in self.streams:
+            if id(generator) not in _mirror.own_generators:
+                _reseed(generator, seed, position)
+
+    def check(self) -> None:
+        """After a task: raise if it has drawn from a copy that another task has drawn from."""
+        for key, entry in list(self.copies.items()):
+            generator, ticket, first, last = entry
+            entry[3] = _state_of(generator)
+            if entry[3] != last:
+                _mirror.ask_parent(_Original.claim, *ticket, first)
+                del self.copies[key]  # From here on, its numbers are ours alone.
+
+
+def _fill_dice(streams: list[tuple[Any, bytes]], copies: Any, may_seed: bool) -> None:
+    """Tell the message that is being loaded which generators it has brought."""
+    named = [(_generator_in(value), seed) for value, seed in streams]
+    _loading.message.dice = _Dice([pair for pair in named if pair[0]], copies, may_seed)
+
+
+def _seeds_for_fork(target: object, args: list[Any]) -> _Dice:
+    """Return streams for the generators that a call names. Nothing is pickled for that."""
+    functions: dict[int, Any] = {}
+    generators: dict[int, Any] = {}
+    todo = [target, *args]
+    while todo:
+        value = todo.pop()
+        if generator := _generator_in(value):
+            generators[id(generator)] = generator
+        elif type(value) is types.MethodType:
+            todo.append(value.__func__)
+        elif type(value) is types.FunctionType and id(value) not in functions:
+            functions[id(value)] = value
+            if not _is_library(value.__globals__):
+                todo += [path[-1][2] for path in _paths_in(value)]
+    given = set(map(id, args))  # An argument is an exact copy.
+    return _Dice((each, _draw_seed(each)) for key, each in generators.items() if key not in given)
+
+
+# ---- What code names
+
+
+def _paths_in(func: types.FunctionType) -> Iterator[list[tuple[Any, str, Any]]]:
+    """For each `a.b.c` in a function, yield its steps (namespace, name, value) through modules.
+
+    The namespace is None for a closure variable and for a module that the function imports.
+    """
+    facts, variables = _facts_of(func.__code__), func.__globals__
+    cells = dict(zip(func.__code__.co_freevars, func.__closure__ or (), strict=True))
+    for is_global, name, *attributes in facts.chains:
+        path: list[tuple[Any, str, Any]]
+        if name in facts.imports:
+            level, module, first_attributes = facts.imports[name]
+            package = str(variables.get("__package__")).rsplit(".", level - 1)[0] if level else ""
+            path = [(None, name, sys.modules.get(f"{package}.{module}".strip(".")))]
+            attributes[:0] = first_attributes
+        elif is_global:
+            path = [(variables, name, variables.get(name, _MISSING))]
+        elif name in cells:
+            path = [(None, name, next(iter(gc.get_referents(cells[name])), None))]
+        else:
+            continue
+        for attribute in attributes:
+            if not issubclass(type(value := path[-1][2]), types.ModuleType):
+                break
+            namespace = object.__getattribute__(value, "__dict__")  # A lazy module stays so.
+            path.append((namespace, attribute, namespace.get(attribute, _MISSING)))
+        yield path
+
+
+class _OwnModules:
+    """The user's modules that are loaded now, and a way from an object to its name in one."""
+
+    def __init__(self, package: str, *_state_of_imports: object) -> None:
+        self._package = package  # It is the user's even if it is installed.
+        self.namespaces: list[dict[str, Any]] = []
+        self._by_value: dict[int, tuple[dict[str, Any], str]] = {}
+        self._by_name: dict[str, list[dict[str, Any]]] = {}
+        # A module moves to the end of this when its import is over, so an object's maker is first.
+        for module in sys.modules.copy().values():
+            if type(module) is types.ModuleType and self._is_users(vars(module)):
+                self._add(vars(module))
+
+    def _add(self, variables: dict[str, Any]) -> None:
+        self.namespaces.append(variables)
+        for name, value in variables.copy().items():
+            if not name.startswith("__"):
+                self._by_value.setdefault(id(value), (variables, name))
+                self._by_name.setdefault(name, []).append(variables)
+
+    def _is_users(self, variables: Any) -> bool:
+        name, file = variables.get("__name__"), variables.get("__file__")
+        if name == "__main__" or type(file) is not str or "_BYTECODE" in variables:
+            return False
+        is_ours = str(name).partition(".")[0] == self._package or not _is_library(variables)
+        is_listed = getattr(sys.modules.get(name), "__dict__", None) is variables
+        return is_ours and is_listed and file.endswith((".py", ".pyc"))
+
+    def has(self, variables: Any) -> bool:
+        """Tell whether these are the globals of a module of the user's that a child imports."""
+        if not self._is_users(variables):
+            return False
+        is_loading = getattr(variables.get("__spec__"), "_initializing", False)
+        return not is_loading and _importable(variables["__name__"])
+
+    def home_of(self, name: str, value: Any) -> tuple[dict[str, Any], str] | None:
+        """Return the place from which the script has imported `value`, if it has."""
+        if not self.namespaces or _is_small_atom(value) or _is_definition(value):
+            return None
+        places = [(variables, name) for variables in self._by_name.get(name, ())]
+        if id(value) in self._by_value:
+            places.insert(0, self._by_value[id(value)])
+        for variables, name in places:
+            if variables.get(name, _MISSING) is value and self.has(variables):
+                return variables, name
+        return None
+
+
+_cached_own_modules = functools.lru_cache(maxsize=4)(_OwnModules)
+
+
+def _own_modules(package: str) -> _OwnModules:
+    newest = None
+    with _Ignoring(RuntimeError):  # Another thread is importing.
+        newest = next(reversed(sys.modules.values()))
+    return _cached_own_modules(package, len(sys.modules), id(newest))
+
+
+def _is_small_atom(value: Any) -> bool:
+    return type(value) in _SCALARS or (type(value) in _ATOMS and len(value) <= 1024)
+
+
+def _callers_package() -> str:
+    """Return the top package of the code that has called into this file."""
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals is globals():
+        frame = frame.f_back
+    name = getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__")
+    package = str(name).partition(".")[0]
+    return "" if package in sys.stdlib_module_names else package
+
+
+class _Mentions:
+    """What some code names directly.
+
+    A "place" is a namespace and a name in it, or a class and None for all its attributes.
+    """
+
+    def __init__(self) -> None:
+        self.places: dict[tuple[int, Any], Any] = {}  # Each holder, by its id and the name.
+        self.flags: set[tuple[int, str]] = set()  # The places that one function reads and sets.
+        self.words: set[str] = set()  # All names in the code.
+        self.loose: dict[
+            int, Any
+        ] = {}  # Modules that are passed around, so any word may be theirs.
+        self.generators: dict[int, Any] = {}  # Named ones that are in no place.
+        self.functions: dict[
+            int, Any
+        ] = {}  # Those that need globals of the script which don't stay.
+        self.consulted: list[tuple[Any, str]] = []  # All this holds while these are not rebound.
+
+    def update(self, other: _Mentions) -> None:
+        self.places |= other.places
+        self.flags |= other.flags
+        self.words |= other.words
+        self.loose |= other.loose
+        self.generators |= other.generators
+        self.functions |= other.functions
+
+    def add_place(self, holder: Any, name: str | None) -> None:
+        self.places[id(holder), name] = holder
+
+    def add_all(self, follower: _Follower, sent: _Inventory, *, in_request: bool) -> None:
+        """Add what a pickler has met since the last call."""
+        own = follower.own_modules()
+        for holder, name in sent.homes:
+            self.add_place(holder, name)
+        while sent.met:
+            obj, is_by_value = sent.met.pop()
+            if is_by_value:
+                self._add_function(follower, obj, in_request)
+            elif issubclass(type(obj), types.ModuleType):
+                self._add_module(own, obj)
+            elif generator := _generator_in(obj):
+                self.generators[id(generator)] = generator
+                self.words.add(getattr(obj, "__name__", ""))
+            else:
+                self._add_definition(follower, obj)
+
+    def _add_module(self, own: _OwnModules, module: object) -> None:
+        if type(module) is types.ModuleType and own.has(vars(module)):
+            self.loose[id(vars(module))] = vars(module)
+            self.add_place(vars(module), "__name__")  # So that the child notes what it imported.
+
+    def _add_definition(self, follower: _Follower, obj: Any) -> None:
+        """Add a function or class that travels by its name."""
+        is_own = follower.own_modules().has(variables := _variables_of(obj))
+        if isinstance(obj, type) and (is_own or id(obj) in follower.kept.classes):
+            self.add_place(obj, None)
+        if is_own and (name := obj.__qualname__.partition(".")[0]) in variables:
+            self.add_place(variables, name)
+        if not isinstance(obj, type):
+            self.words.add(obj.__name__)
+
+    def _add_function(self, follower: _Follower, func: Any, in_request: bool) -> None:
+        own, variables = follower.own_modules(), func.__globals__
+        if not own.has(variables) and _is_library(variables):
+            return
+        facts = _facts_of(func.__code__)
+        self.words |= facts.words | facts.texts
+        for name in facts.writes:
+            if name in facts.reads and type(variables.get(name)) in (bool, int):
+                self.flags.add((id(variables), name))
+        for text in facts.texts:  # As in `importlib.import_module("settings")`.
+            self._add_module(own, sys.modules.get(text) if "import_module" in facts.words else None)
+        if "globals" in facts.reads and own.has(variables):
+            self.loose[id(variables)] = variables
+        for path in _paths_in(func):
+            self._add_path(follower, func, path, in_request)
+
+    def _add_path(self, follower: _Follower, func: Any, path: list[Any], in_request: bool) -> None:
+        own, is_followed = follower.own_modules(), False
+        for holder, name, value in path:
+            if holder is None:
+                continue
+            if value is None or value is _MISSING or type(value) is types.ModuleType:
+                self.consulted.append((holder, name))
+            is_followed = own.has(holder) or (id(holder), name) in follower.kept.globals
+            if is_followed:
+                if value is not _MISSING or not hasattr(sys.modules["builtins"], name):
+                    self.add_place(holder, name)
+            elif holder is func.__globals__ and value is not _MISSING and not in_request:
+                self.functions[id(func)] = func
+        self._add_module(own, value)
+        if type(value) not in _ATOMS and (generator := _generator_in(value)):
+            is_in_request = in_request and not (is_followed or own.home_of(name, value))
+            if is_in_request or generator in _global_generators():
+                self.generators[id(generator)] = generator
+
+    def add_loose_words(self) -> None:
+        """Add the places that the code may reach in the modules that it passes around."""
+        reads_any = not self.words.isdisjoint(("getattr", "vars", "globals", "__dict__"))
+        for variables in self.loose.values():
+            for name, value in variables.copy().items():
+                is_plain = type(value) in _ATOMS or type(value) in _CONTAINERS
+                if (name in self.words or (reads_any and is_plain)) and not name.startswith("__"):
+                    self.add_place(variables, name)
+
+
+# ---- Describing a value
+#
+# A description is one of these:
+#
+#   bytes     the pickle of a number or a short string, or b"" for a name that is not defined
+#   _Keyed    a dict, a class or a plain object, with a description for each key
+#   _Whole    any other object
+#   None      what cannot travel, of which each process keeps its own
+
+_LARGE_VALUE = 1 << 20
+_MOST_KEYS, _DEEPEST_KEY = 20_000, 12
+
+
+class _Keyed:
+    def __init__(self, serial: int, blank: bytes) -> None:
+        self.serial = serial  # Its `_Token`'s.
+        self.blank = blank  # The pickle of an empty object of its kind.
+        self.parts: dict[Any, Any] = {}
+
+
+class _Whole:
+    tickets: Sequence[tuple[int, Any]] = ()  # For the generators among its members, by index.
+    has_members = False  # A task may refer to objects inside it.
+
+    def __init__(self, serial: int, digest: bytes, data: bytes | None) -> None:
+        self.serial, self.digest = serial, digest
+        self.data = data  # Its pickle. Without one, a child that needs the value asks for it.
+
+
+class _Token:
+    """Gives one of the parent's objects a serial number, for as long as a description names it."""
+
+    _by_id: weakref.WeakValueDictionary[int, _Token] = weakref.WeakValueDictionary()
+    _by_serial: weakref.WeakValueDictionary[int, _Token] = weakref.WeakValueDictionary()
+    large: tuple[object, _Whole, _Mentions] | None = (
+        None  # A large value's size, and its last look.
+    )
+    redigest: Callable[[object], _Digest]
+
+    def __init__(self, value: object) -> None:
+        self.value, self.serial = value, next(_numbers)
+        self._by_serial[self.serial] = self
+
+    @classmethod
+    def of(cls, value: object) -> _Token:
+        return cls._by_id.get(id(value)) or cls._by_id.setdefault(id(value), cls(value))
+
+    @classmethod
+    def fetch(cls, serial: int, digest: bytes, label: str) -> object:
+        """Return the value to a child whose own import differs."""
+        token = cls._by_serial[serial]
+        if token.redigest(token.value).digest != digest:
+            raise RuntimeError(
+                f"{label} was changed in place while a task that uses it was waiting. Wait for "
+                "the task first, or assign a new value to the name, or use as_shared()"
+            )
+        return token.value
+
+
+class _HashingFile:
+    """Keeps what is written to it, or only a hash once that has grown large."""
+
+    hash: Any = None
+
+    def __init__(self) -> None:
+        self.data = bytearray()
+
+    def write(self, part: Any) -> None:
+        with pickle.PickleBuffer(part).raw() as view:
+            if self.hash is None and len(self.data) + len(view) > _LARGE_VALUE:
+                self.hash = _rebuild_import("hashlib").sha256(self.data)
+            self.hash.update(view) if self.hash else self.data.extend(view)
+
+
+class _Digest(_MessagePickler):
+    """Pickles one value in order to compare it, without the globals of its functions.
+
+    It keeps no copy of a large value, and stands for shared memory by its identity.
+    """
+
+    _sends_globals, _marshal_version = False, 2  # Later versions depend on reference counts.
+    is_whole = True  # All of it can travel.
+    has_references = False
+
+    def __init__(self, value: object, home: object, classes: Mapping[int, type]) -> None:
+        """The definitions at `home`, a module's name and a global's, go by value."""
+        self._file = file = _HashingFile()
+        super().__init__(file, 5)
+        self.packer, self._value, self._own_place = _Packer(), value, home
+        self.packer.known_classes = (classes,)
+        self.members: list[object] = []  # The objects in it that are equal only to themselves.
+        self._codes: list[bytes] = []
+        try:
+            self.dump(value)
+        except Exception as error:
+            if _is_interrupt(error):
+                raise
+            self.is_whole = False
+        self.is_large = file.hash is not None
+        self.digest: bytes = file.hash.digest() if file.hash else bytes(file.data)
+        if not self.is_whole:
+            self.digest = b"".join(self._codes)
+
+    def data(self) -> bytes | None:
+        """Return pickles of the value and its members, or None if it needs a message's help."""
+        if self.is_large or self.has_references:
+            return None
+        if not self.members:
+            return self.digest
+        self.dump(list(self.members))
+        return None if self._file.hash else bytes(self._file.data)
+
+    def attach(self, file: _File) -> int:
+        self.has_references = True
+        return hash(_inode(file)[0])
+
+    def _finds(self, obj: Any) -> bool:
+        place = obj.__module__, obj.__qualname__.partition(".")[0]
+        return place != self._own_place and super()._finds(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is _Wire:
+            self.has_references = True
+            return int, (id(obj),)
+        if kind is types.CodeType:
+            self._codes.append(marshal.dumps(obj, 2))
+        try:
+            return self._reduce(obj)
+        except Exception as error:
+            # A function may hold a lock, and its code still has to be compared and followed.
+            if _is_interrupt(error) or not _is_definition(self._value):
+                raise
+            self.is_whole = False
+            return int, ()
+
+    def _reduce(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        if _MESSAGE_REDUCERS.get((kind.__module__, kind.__name__)) in _CHANNEL_REDUCERS:
+            raise TypeError("two processes would mix up their messages on it")
+        reduction = super().reducer_override(obj)
+        if reduction is not NotImplemented or _is_definition(obj) or _is_fixed(obj):
+            return reduction
+        if kind.__hash__ is object.__hash__:
+            self.members.append(obj)
+        reducer = copyreg.dispatch_table.get(kind)
+        return reducer(obj) if reducer else obj.__reduce_ex__(5)
+
+
+def _entries_in(value: Any) -> Any:
+    """Return the dict that holds the keys of a dict or a plain object. Else return None."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return value if kind.__module__ in ("builtins", "collections") else None
+    if kind is types.SimpleNamespace or _full_name(kind) == "argparse.Namespace":
+        return vars(value)
+    for base in kind.__mro__[:-1]:
+        is_neutral = base.__module__ in ("abc", "typing")
+        has_hooks = vars(base).keys() & {"__slots__", *_PICKLING_HOOKS}
+        if not is_neutral and (has_hooks or base.__flags__ & _IMMUTABLE_TYPE):
+            return None
+    is_plain = kind.__dictoffset__ and not _is_library(_variables_of(kind))
+    return vars(value) if is_plain else None
+
+
+def _followed_body(cls: type) -> dict[str, Any]:
+    """Return a class's attributes, less the data of Python's and of a library's metaclass."""
+    makers = [meta for meta in type(cls).__mro__[:-2] if _is_library(_variables_of(meta))]
+    packages = {meta.__module__.partition(".")[0] for meta in makers}
+    body = {}
+    for name, value in _class_body(cls).items():
+        is_special = name[0] == name[-1] == "_"
+        is_makers = str(type(value).__module__).partition(".")[0] in packages
+        is_followed = _is_written(name, value) if is_special else not is_makers
+        if is_followed:
+            body[name] = value
+    return body
+
+
+def _is_written(name: str, value: Any) -> bool:
+    """Tell whether a class's special attribute is a method from a source, and was not generated."""
+    if type(value) is not types.FunctionType:
+        return _is_definition(value)
+    variables = value.__globals__
+    module = sys.modules.get(variables.get("__name__", ""))
+    is_in_module = getattr(module, "__dict__", None) is variables or _STAND_IN in variables
+    return is_in_module and "__annotate" not in name
+
+
+def _flags_of(cls: type) -> set[str]:
+    """Return the attributes that one method of a class both reads and sets."""
+    methods = [
+        getattr(each, "__func__", each) for base in cls.__mro__ for each in vars(base).values()
+    ]
+    codes = [method.__code__ for method in methods if type(method) is types.FunctionType]
+    return {name for code in codes for name in _facts_of(code).updates}
+
+
+def _home_of_place(holder: Any, name: str | None) -> tuple[str, str]:
+    if name is None:
+        return holder.__module__, holder.__qualname__.partition(".")[0]
+    return holder.get("__name__"), name
+
+
+class _Variable:
+    """In the parent: one place, as it was when we last looked. It is replaced and never changed."""
+
+    def __init__(self, follower: _Follower, holder: Any, name: str | None, thorough: bool) -> None:
+        self._follower, self._thorough = follower, thorough
+        self._home = _home_of_place(holder, name)
+        self.holder, self.name, self.label = holder, name, ".".join(map(str, self._home))
+        self.mentions, self.watch = _Mentions(), _Watch(budget=4 * _MOST_KEYS)
+        self.tokens: list[_Token] = []
+        self.mutables: set[int] = set()  # The serials of the objects that others may hold too.
+        self.members: dict[int, tuple[int, int | None]] = {}  # By id: a serial, and an index in it.
+        self.generator: _Token | None = None  # The value, if it is a random generator.
+        self.is_large = False
+        self._described: dict[int, Any] = {}
+        self._keys_left = _MOST_KEYS
+        self.value = holder if name is None else holder.get(name, _MISSING)
+        description = self._describe_class(holder) if name is None else self._describe_global()
+        self.notice = self._make_notice(description)
+        for variables, consulted in self.mentions.consulted:
+            self.watch.add_name(variables, consulted)
+        self.watch.start()
+        del self._follower, self._described
+
+    def _make_notice(self, description: object) -> _Notice:
+        packer, holder = _Packer(), self.holder
+        packer.known_classes = (self._follower.kept.classes,)
+        variables = _variables_of(holder) if self.name is None else holder
+        module: object = None
+        if is_imported := self._follower.own_modules().has(variables):
+            self.watch.add_name(variables, "__spec__")
+            module = _Step(_rebuild_reloaded, variables["__name__"], _reload_count(variables))
+        elif self.name is not None:
+            module = _Later(lambda pickler: pickler._shell(variables, _namespace_shell))
+        args = module, holder if self.name is None else self.name, description
+        stage = _BEFORE_LOAD if is_imported else _AFTER_LOAD
+        message = _encode((_adopt_variable, args), packer, _NOTICE, stage)
+        notice = _Notice((id(holder), self.name), message)
+        notice.keeps = self.tokens
+        return notice
+
+    def _describe_global(self) -> object:
+        self.watch.add_name(self.holder, self.name)
+        if type(self.value) is types.ModuleType and _is_fixed(self.value):
+            # As a plain reference, since only what the code names in it counts.
+            data = _Digest(self.value, None, {}).digest
+            return _Whole(self._token(self.value).serial, data, data)
+        generator = _generator_in(self.value)
+        if generator is None or generator in _global_generators():
+            return self._describe(self.value, 0)
+        # Each task seeds it anew, so its state does not matter.
+        self.generator = self._token(self.value)
+        blank = _Digest(self.value, None, {})
+        return _Whole(self.generator.serial, b"", blank.digest) if blank.is_whole else None
+
+    def _describe_class(self, cls: type) -> _Keyed:
+        self.watch.add_dict(_class_dict(cls))
+        for base in *cls.__bases__, type(cls):
+            self.mentions._add_definition(self._follower, base)
+        keyed = _Keyed(self._token(cls).serial, b"")
+        return self._describe_parts(keyed, _followed_body(cls), cls, 0)
+
+    def _token(self, value: object) -> _Token:
+        self.tokens.append(token := _Token.of(value))
+        if not _is_definition(value):
+            self.mutables.add(token.serial)
+        return token
+
+    def _describe(self, value: Any, depth: int) -> Any:
+        if value is _MISSING or _is_small_atom(value):
+            return b"" if value is _MISSING else pickle.dumps(value, 5)
+        if id(value) not in self._described:
+            entries = _entries_in(value) if depth < _DEEPEST_KEY else None
+            fits = entries is not None and len(entries) <= self._keys_left
+            if entries is not None and fits and all(map(_is_key, list(entries))):
+                return self._describe_keyed(value, entries, depth)
+            self._described[id(value)] = self._describe_whole(value)
+        return self._described[id(value)]
+
+    def _describe_keyed(self, value: Any, entries: dict[Any, Any], depth: int) -> _Keyed:
+        blank = b""
+        if type(value) is not dict:
+            factory = getattr(value, "default_factory", None) if value is entries else None
+            blank = self._digest(_Step(_rebuild_blank, type(value), factory), self.mentions).digest
+        keyed = self._described[id(value)] = _Keyed(self._token(value).serial, blank)
+        self._keys_left -= len(entries)
+        self.watch.add_dict(entries)
+        if value is not entries:
+            self.watch.add_holder(value)
+            self.members[id(value)] = keyed.serial, None
+        return self._describe_parts(keyed, entries.copy(), type(value), depth)
+
+    def _describe_parts(self, keyed: _Keyed, entries: Any, cls: type, depth: int) -> _Keyed:
+        keyed.parts = {key: self._describe(part, depth + 1) for key, part in entries.items()}
+        if None in keyed.parts.values():  # A "ready" flag must not go without what it stands for.
+            for key in _flags_of(cls):
+                if type(entries.get(key)) in (bool, int):
+                    keyed.parts[key] = None
+        return keyed
+
+    def _digest(self, value: object, mentions: _Mentions) -> _Digest:
+        digest = _Digest(value, self._home, self._follower.kept.classes)
+        sent = digest.packer.inventory()
+        if not digest.is_large:
+            for func in [obj for obj, is_by_value in sent.met if is_by_value]:
+                self.watch.add_function(func)
+            for cls in sent.classes.values():
+                self.watch.add_class(cls)
+        if digest.is_whole or _is_definition(value):
+            mentions.add_all(self._follower, sent, in_request=False)
+        else:  # The child has its own, whose methods it will run.
+            mentions._add_definition(self._follower, type(value))
+        return digest
+
+    def _describe_whole(self, value: Any) -> _Whole | None:
+        token = self._token(value)
+        if not token.large or self._thorough or token.large[0] != _size_of(value):
+            mentions = _Mentions()
+            digest = self._digest(value, mentions)
+            token.large, whole = None, self._whole_from(digest, token)
+            if whole is None or not digest.is_large:
+                self.mentions.update(mentions)
+                self.mentions.consulted += mentions.consulted
+                self.watch.add(value) if digest.is_whole else self.watch.add_size(value)
+                return whole
+            token.large = _size_of(value), whole, mentions
+        self.is_large = True
+        self.watch.add_size(value)
+        self.mentions.update(token.large[2])
+        return token.large[1]
+
+    def _whole_from(self, digest: _Digest, token: _Token) -> _Whole | None:
+        if not digest.is_whole:
+            if not _is_definition(token.value):
+                return None
+            failure = _Digest(_Step(_rebuild_error, _cannot_follow(self.label)), None, {})
+            return _Whole(token.serial, digest.digest, failure.digest)
+        members = list(digest.members)
+        whole = _Whole(token.serial, digest.digest, digest.data())
+        classes = self._follower.kept.classes
+        token.redigest = functools.partial(_Digest, home=self._home, classes=classes)
+        if members and whole.data is not None:
+            whole.has_members, whole.tickets = True, []
+            for index, member in enumerate(members):
+                self.members[id(member)] = token.serial, index
+                if _generator_in(member):
+                    label = f"the random generator in {self.label}"
+                    whole.tickets.append((index, _Original.ticket(member, label)))
+            self.tokens += map(_Token.of, members)  # Their ids must stay theirs.
+        return whole
+
+
+def _is_key(key: object) -> bool:
+    return type(key) in _ATOMS or (type(key) is tuple and _is_plain(key))
+
+
+def _cannot_follow(label: str) -> Exception:
+    return pickle.PicklingError(
+        f"{label} is other code than this child has, and holds something that cannot travel. "
+        "Replace it by a plain function, or do that in an initializer"
+    )
+
+
+_reloads: dict[str, tuple[object, int]] = {}  # Each module's spec, and how many came before it.
+
+
+def _reload_count(variables: dict[str, Any]) -> int:
+    """Return a number that grows when a module is reloaded, which gives it a new spec."""
+    spec = variables.get("__spec__")
+    known, count = _reloads.get(variables["__name__"], (spec, 0))
+    _reloads[variables["__name__"]] = spec, count + (known is not spec)
+    return count + (known is not spec)
+
+
+# ---- The parent's side
+
+_BEFORE_LOAD, _AFTER_LOAD = 0, 1  # A notice's number: whether it counts on the first request.
+
+
+class _Reach:
+    """All the variables that some code names, directly or through others."""
+
+    def __init__(self, variables: list[_Variable], mentions: _Mentions) -> None:
+        # A reference to a function must find the new one, so definitions come first.
+        variables.sort(key=lambda variable: not _is_at_home(variable))
+        self.notices = tuple(variable.notice for variable in variables)
+        self.mentions = mentions
+        self.generators = [variable.generator for variable in variables if variable.generator]
+        self.is_large = any(variable.is_large for variable in variables)
+        self.members: dict[int, tuple[int, int | None]] = {}
+        for variable in variables:
+            self.members |= variable.members
+        self.blind = [variable for variable in variables if variable.watch.is_blind]
+        watches = [each.watch for each in variables if not each.watch.is_blind]
+        self.watch = _Watch.of_all(watches, mentions.loose.values())
+
+
+def _is_at_home(variable: _Variable) -> bool:
+    value = variable.value
+    return _is_code(value) and (value.__module__, value.__qualname__) == variable._home
+
+
+def _is_code(value: object) -> bool:
+    return type(value) in (types.FunctionType, _LRU_CACHE) or issubclass(type(value), type)
+
+
+class _Follower:
+    """Works out, for one handle, what its children must be told before each request.
+
+    Any thread may use it. It runs users' code, so the hub may call only `let_go`.
+    """
+
+    def __init__(self, is_for_life: bool) -> None:
+        self._is_for_life = is_for_life  # One child keeps an object, which any call may use.
+        self._package = _callers_package()
+        self.clear()
+
+    def clear(self) -> None:
+        self.kept = _Inventory()  # What came with each child's first request, and stays there.
+        self._standing = _Mentions()  # What that request named, and for life all later ones too.
+        self._standing_reach: _Reach | None = None
+        self._state_names: set[str] = set()  # Where an initializer may have left an object.
+        self._variables: dict[tuple[int, Any], _Variable] = {}
+        self._reaches: dict[object, _Reach] = {}
+        self._streamed: dict[int, object] = {}  # The generators that have their stream for life.
+
+    def own_modules(self) -> _OwnModules:
+        return _own_modules(self._package)
+
+    # ---- While a message is pickled
+
+    def enclose(self, obj: object, packer: _Packer, thorough: bool = False) -> _Step:
+        """Return what to pickle in place of `obj`. Afterwards, `packer.reach` is set.
+
+        With `thorough`, large values are compared in full.
+        """
+        packer.home_of, packer.mentions = self.own_modules().home_of, _Mentions()
+        return _Step(_rebuild_first, obj, _Later(functools.partial(self._conclude, thorough)))
+
+    def _reach_so_far(self, packer: _Packer, thorough: bool = False) -> _Reach:
+        packer.mentions.add_all(self, packer.inventory(), in_request=True)
+        return self._reach(packer.mentions, thorough)
+
+    def share_members(self, pickler: _MessagePickler) -> None:
+        """Have an argument that is also in its function's globals arrive as that same object."""
+        if not self._is_for_life and pickler._sent.met:
+            pickler._members = self._reach_so_far(pickler.packer).members
+
+    def _conclude(self, thorough: bool, pickler: _MessagePickler) -> object:
+        packer = pickler.packer
+        reach = self._reach_so_far(packer, thorough)
+        functions = reach.mentions.functions
+        if missing := [functions[key] for key in functions if key not in pickler._shells]:
+            return missing, _Later(functools.partial(self._conclude, False))
+        packer.reach, named = reach, packer.mentions.generators
+        streams = [(each, each) for each in named.values() if each not in _global_generators()]
+        streams += self._lasting_streams(reach, named)
+        copies = [
+            (generator, _Original.ticket(generator, label))
+            for key, (generator, label) in pickler._sent.generators.items()
+            if key not in named
+        ]
+        may_seed = packer.is_first and any(map(_is_seeding, reach.mentions.words))
+        packer.has_dice = bool(streams or copies or may_seed)
+        seeds = [(ours, _draw_seed(generator)) for ours, generator in streams]
+        return _Step(_fill_dice, seeds, copies, may_seed) if packer.has_dice else None
+
+    def _lasting_streams(self, reach: _Reach, named: dict[int, Any]) -> list[tuple[object, Any]]:
+        """Return the named generators that the child has already, each after its address there."""
+        found: dict[int, tuple[object, Any]] = {}
+        for generator in _global_generators():
+            if id(generator) in reach.mentions.generators or id(generator) in named:
+                found[id(generator)] = generator, generator
+        for token in reach.generators:
+            found[id(token.value)] = _Step(_rebuild_member_of, token.serial), token.value
+        pairs = [pair for key, pair in found.items() if key not in self._streamed]
+        if self._is_for_life:
+            self._streamed |= found
+        return [(address, _generator_in(value)) for address, value in pairs]
+
+    def keep(self, packer: _Packer) -> _Reach:
+        """After the first request is pickled: follow what it has brought, and return its reach."""
+        kept = self.kept = packer.inventory()
+        mentions = packer.mentions
+        if self._is_for_life:
+            self._streamed |= mentions.generators
+        for (_, name), variables in kept.globals.items():
+            mentions.add_place(variables, name)
+        for cls in kept.classes.values():
+            mentions.add_place(cls, None)
+        self._standing, self._variables, self._reaches = mentions, {}, {}
+        reach = self._reach(mentions, False)
+        for (_, name), holder in (reach.mentions.places | kept.assigned).items():
+            value = holder.get(name) if name else holder
+            if value is None or not (_is_definition(value) or type(value) in _ATOMS):
+                self._state_names.add(name)
+        return reach
+
+    # ---- Without a pickle
+
+    def standing_notices(self) -> tuple[_Notice, ...] | None:
+        """Return what a call of a method by its name needs, or None if that takes a pickle."""
+        reach = self._standing_reach
+        if reach is None or not self.holds(reach):
+            reach = self._reach(_Mentions(), False)
+            named = {*reach.mentions.generators, *(id(token.value) for token in reach.generators)}
+            if reach.mentions.functions or not named <= self._streamed.keys():
+                return None
+            self._standing_reach = reach
+        return reach.notices
+
+    def holds(self, reach: _Reach) -> bool:
+        """Tell whether nothing in `reach` has changed."""
+        if reach.notices and not reach.watch.is_same():
+            return False
+        for variable in reach.blind:
+            if self._look(variable.holder, variable.name, False).notice is not variable.notice:
+                return False
+        return True
+
+    def let_go(self) -> bool:
+        """Drop the large values that the program has dropped, and tell whether others remain."""
+        large = {key: each for key, each in self._variables.copy().items() if each.is_large}
+        for key, variable in large.items():
+            if variable.name and variable.holder.get(variable.name) is not variable.value:
+                self._variables.pop(key, None)
+                self._forget_reaches()
+        return bool(large)
+
+    # ---- The walk
+
+    def _forget_reaches(self) -> None:
+        reaches, self._reaches, self._standing_reach = self._reaches, {}, None
+        for reach in list(reaches.values()):
+            reach.watch.is_blind = True  # A cached head may still hold it.
+
+    def _reach(self, direct: _Mentions, thorough: bool) -> _Reach:
+        if self._is_for_life:
+            standing, before = self._standing, len(self._standing.places)
+            standing.places |= direct.places
+            standing.flags |= direct.flags
+            standing.loose |= direct.loose
+            standing.words |= direct.words
+            if len(standing.places) > before or direct.loose:
+                self._standing_reach = None
+            direct = standing
+        key = tuple(direct.places), *map(frozenset, (direct.flags, direct.loose, direct.words))
+        reach = self._reaches.get(key)
+        if reach is None or (thorough and reach.is_large) or not self.holds(reach):
+            reach = self._walk(direct, thorough)
+            if len(self._reaches) >= 64:
+                self._forget_reaches()
+            self._reaches[key] = reach
+        return reach
+
+    def _walk(self, direct: _Mentions, thorough: bool) -> _Reach:
+        found: dict[Any, _Variable] = {}
+        total = _Mentions()
+        total.update(direct)
+        total.generators = {}  # Those travel in their request.
+        while True:
+            if not total.words.isdisjoint(self._state_names):
+                total.places |= self._standing.places  # The initializer's objects may name them.
+            total.add_loose_words()
+            new = {key: holder for key, holder in total.places.items() if key not in found}
+            if not new:
+                break
+            for key, holder in new.items():
+                found[key] = self._look(holder, key[1], thorough)
+                total.update(found[key].mentions)
+        return _Reach([found[key] for key in found if key not in total.flags], total)
+
+    def _look(self, holder: Any, name: str | None, thorough: bool) -> _Variable:
+        """Return the variable for a place as it is now. Its notice is new only after a change."""
+        old = self._variables.get((id(holder), name))
+        if old is not None and not (thorough and old.is_large) and old.watch.is_same():
+            return old
+        new = _Variable(self, holder, name, thorough)
+        if old is not None and old.notice.message.parts == new.notice.message.parts:
+            new.notice = old.notice
+        else:
+            # The child will change an object that another place holds too. If the parent then
+            # undoes that, the other place would look unchanged, and its notice would not go again.
+            for key, other in self._variables.copy().items() if new.mutables else ():
+                if not (other.mutables.isdisjoint(new.mutables) or other.watch.is_same()):
+                    self._variables.pop(key, None)
+                    self._forget_reaches()
+            if old is not None:
+                self._forget_reaches()
+        self._variables[id(holder), name] = new
+        return new
+
+
+def _is_seeding(word: str) -> bool:
+    return "seed" in word.lower() or word in ("setstate", "set_state", "bit_generator")
+
+
+# ---- The child's side
+
+
+class _Twin:
+    """A child's object that follows one of the parent's, and the last description of that."""
+
+    is_state = False  # The initializer has changed it.
+    digest = b""  # Ours of a whole value, when it was last in step with the parent's.
+    members: Sequence[object] = ()
+
+    def __init__(self, value: Any, serial: int = 0) -> None:
+        self.value, self.serial = value, serial
+        self.whole: _Whole | None = None
+        self.last: dict[Any, Any] = {}  # For each key: a twin, or else its description.
+
+
+class _Mirror:
+    """In a child: brings globals and surroundings in line with the parent's notices."""
+
+    ask_parent: Callable[..., Any]  # Calls a function there.
+    has_begun = False  # The first request has been loaded.
+    keeps_state = False  # What any request changes is state, and not only what the first does.
+    pinned: Sequence[str] = ()  # The names in `env_update`.
+
+    def __init__(self) -> None:
+        self.pending: list[_Frame] = []  # The notices that wait for the next request.
+        self.surroundings: list[dict[Any, Any]] | None = None  # The parent's, as last told.
+        self.classes: Mapping[int, type] = {}  # Those that came with the first request.
+        self.dice = _Dice()  # The copies of generators that stay here.
+        self.own_generators: dict[int, object] = {}  # The initializer has seeded them. By id.
+        self.reloads: dict[str, int] = {}
+        self.roots: dict[int, _Twin] = {}  # For namespaces and classes, by id.
+        self.imported: dict[int, dict[str, Any]] = {}  # Each namespace as we first saw it, by id.
+        self.twins: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
+        self.twins_by_id: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
+
+    def catch_up(self, *stages: int) -> None:
+        """Act on the notices of these stages. After an error, the parent must send all again."""
+        frames = [frame for frame in self.pending if frame.number in stages]
+        later = [frame for frame in self.pending if frame.number not in stages]
+        self.pending = []
+        for frame in frames:
+            count, before = len(sys.modules), _read_surroundings()
+            func, args = frame.load(frame.payload(), "task")
+            if len(sys.modules) > count and self.surroundings is not None:
+                # In the parent, what an import sets came before whatever the program set.
+                _change_surroundings(_read_surroundings(), before)
+            func(frame, *args)
+        self.pending = later
+
+    def follow_surroundings(self, new: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+        """Apply what the parent has changed, and return its earlier surroundings."""
+        old = self.surroundings
+        if old is None:
+            old = _read_surroundings()
+            if any(name.startswith(("LC_", "LANG")) for name in self.pinned):
+                old[1]["locale"] = new[1]["locale"]
+            if "PYTHONWARNINGS" in self.pinned:
+                old[2] = new[2]
+        _change_surroundings(old, new)
+        self.surroundings = new
+        return old
+
+    @contextlib.contextmanager
+    def initializing(self, dice: _Dice) -> Iterator[None]:
+        """Around a pool's initializer: note what it seeds and what it changes."""
+        candidates = [generator for generator, _ in dice.streams] + _global_generators()
+        before = {id(generator): _state_of(generator) for generator in candidates}
+        yield
+        for generator in candidates + _global_generators() if dice.may_seed else ():
+            if _state_of(generator) != before.get(id(generator)):
+                self.own_generators[id(generator)] = generator
+        self.keeps_state = False
+        for twin in list(self.twins.values()):
+            if twin.digest:
+                twin.is_state = _Digest(twin.value, None, self.classes).digest != twin.digest
+
+
+_mirror = _Mirror()
+
+
+def _rebuild_reloaded(name: str, count: int) -> types.ModuleType:
+    """Import a module, or reload it if the parent has."""
+    module = _rebuild_import(name)
+    if count > _mirror.reloads.setdefault(name, count):
+        _rebuild_import("importlib").reload(module)
+        _mirror.reloads[name] = count
+        _mirror.roots.pop(id(vars(module)), None)
+        _mirror.imported.pop(id(vars(module)), None)
+    return module
+
+
+def _rebuild_blank(kind: type, default_factory: object) -> object:
+    """Make an empty dict or plain object, for a `_Keyed` description to fill."""
+    blank = _native(kind, "__new__")(kind)
+    if default_factory is not None:
+        blank.default_factory = default_factory
+    return blank
+
+
+def _adopt_variable(frame: _Frame, module: Any, place: Any, description: Any) -> None:
+    """Bring one global of `module`, or all the attributes of a class, in line."""
+    is_class = isinstance(place, type)
+    holder: Any = place if is_class else vars(module)
+    home = _home_of_place(holder, None if is_class else place)
+    update = _Update(frame, home, is_trusted=frame.number == _AFTER_LOAD and not _mirror.has_begun)
+    root = _mirror.roots.setdefault(id(holder), _Twin(holder))
+    if is_class:
+        return update.apply_parts(root, description, ".".join(home))
+    if _STAND_IN in holder:
+        holder[_STAND_IN].owned.add(place)
+    elif place not in root.last:
+        # Code that we could not see into may have assigned it, and that too is to stay.
+        imported = _mirror.imported.setdefault(id(holder), holder.copy()).get(place, _MISSING)
+        if _is_small_atom(imported) and description == pickle.dumps(imported, 5):
+            root.last[place] = description
+    update.apply(root, place, description, ".".join(home))
+
+
+class _Update:
+    """Applies one notice in a child. Errors name the value by its `label`."""
+
+    def __init__(self, frame: _Frame, home: tuple[str, str], is_trusted: bool) -> None:
+        self._frame, self._home = frame, home
+        self._is_trusted = is_trusted  # The values have just come by value, so they are right.
+        self._visited: set[int] = set()
+
+    def apply(self, owner: _Twin, key: Any, new: Any, label: str) -> None:
+        """Apply the description of one key of `owner`, if it differs from the last."""
+        current = self._entries(owner.value).get(key, _MISSING)
+        is_first, last = key not in owner.last, owner.last.get(key)
+        value = current
+        if new is None:
+            if _is_code(current) and not isinstance(current, type) and not self._is_trusted:
+                raise _cannot_follow(label)
+        elif type(new) is bytes:
+            is_same = _is_small_atom(current) and pickle.dumps(current, 5) == new
+            if new != last and not is_same and not (is_first and self._stays(key, current)):
+                value = pickle.loads(new) if new else _MISSING
+        else:
+            is_same_object = type(last) is _Twin and last.serial == new.serial
+            find = self._find_keyed if type(new) is _Keyed else self._find_whole
+            twin, is_replaced = find(new, current, is_same_object, is_first and key, label)
+            if twin is not None and (is_replaced or not is_same_object):
+                value = twin.value
+            new = twin
+        if value is not current:
+            self._assign(owner.value, key, value)
+        owner.last[key] = new
+
+    def apply_parts(self, twin: _Twin, new: _Keyed, label: str) -> None:
+        if new.serial in self._visited:
+            return
+        self._visited.add(new.serial)
+        entries, old_keys = self._entries(twin.value), list(twin.last)
+        is_dict = entries is twin.value
+        for key in old_keys or list(entries):
+            if key not in new.parts:
+                self.apply(twin, key, b"", label)
+                del twin.last[key]
+        for key, part in new.parts.items():
+            self.apply(twin, key, part, f"{label}[{key!r}]" if is_dict else f"{label}.{key}")
+        if is_dict and old_keys != list(new.parts):  # Their order counts too.
+            twin.last = {key: twin.last[key] for key in new.parts}
+            for key in new.parts if list(entries) != list(new.parts) else ():
+                if key in entries:
+                    entries[key] = entries.pop(key)
+
+    @staticmethod
+    def _entries(holder: Any) -> Any:
+        if issubclass(type(holder), type):
+            return _followed_body(holder)
+        return holder if isinstance(holder, dict) else vars(holder)
+
+    def _assign(self, holder: Any, key: Any, value: object) -> None:
+        if issubclass(type(holder), type):
+            hook = _native(type(holder), "__delattr__" if value is _MISSING else "__setattr__")
+            hook(holder, key) if value is _MISSING else hook(holder, key, value)
+        elif value is _MISSING:
+            del self._entries(holder)[key]
+        else:
+            self._entries(holder)[key] = value
+
+    def _stays(self, key: object, current: object) -> bool:
+        """Tell whether our own value of a key stays, when the parent first describes it."""
+        if self._is_trusted or current is _MISSING or _is_definition(current):
+            return self._is_trusted
+        return key in _per_process_names(self._home[0])
+
+    @staticmethod
+    def _is_taken(value: object) -> bool:
+        """Tell whether `value` follows another object, as after the parent has rebound one name."""
+        twin = _mirror.twins_by_id.get(id(value))
+        return twin is not None and twin.value is value
+
+    @staticmethod
+    def _new_twin(value: object, serial: int) -> _Twin:
+        twin = _mirror.twins[serial] = _mirror.twins_by_id[id(value)] = _Twin(value, serial)
+        return twin
+
+    def _find_keyed(
+        self, new: _Keyed, current: Any, is_same_object: bool, _first_key: object, label: str
+    ) -> tuple[_Twin | None, bool]:
+        """Return the twin for a description, brought up to date, and whether its object is new."""
+        twin = _mirror.twins.get(new.serial)
+        if twin is None:
+            blank = self._frame.load(new.blank, "task") if new.blank else {}
+            if type(current) is not type(blank):
+                if self._is_trusted or (None in new.parts.values() and type(blank) is not dict):
+                    return None, False  # It would lack a part, so we make our own when we need it.
+            elif self._is_taken(current):  # Only what cannot travel is of use in it.
+                self._entries(blank).update(self._entries(current))
+            else:
+                blank = current
+            twin = self._new_twin(blank, new.serial)
+        elif is_same_object and type(current) is type(twin.value):
+            twin.value = current  # We may have rebound it.
+        self.apply_parts(twin, new, label)
+        return twin, False
+
+    def _find_whole(
+        self, new: _Whole, current: Any, is_same_object: bool, first_key: object, label: str
+    ) -> tuple[_Twin | None, bool]:
+        """Do the same for a value that is compared as a whole."""
+        twin = _mirror.twins.get(new.serial)
+        if twin is not None and twin.whole is not None and twin.whole.digest == new.digest:
+            return twin, False
+        if twin is not None:  # The parent has changed it in place.
+            self._check_conflict(twin, current if is_same_object else twin.value, label)
+            value, members = self._load(new, label)
+            if not _overwrite(twin.value, value):
+                twin.value = value
+        else:
+            value, members = self._choose(new, current, first_key, label)
+            twin = self._new_twin(value, new.serial)
+        twin.whole, twin.members = new, members
+        for index, ticket in new.tickets if members else ():
+            _mirror.dice.add_copy(members[index], ticket)
+        twin.digest = b""
+        if _mirror.keeps_state and new.digest and not (callable(value) or _is_fixed(value)):
+            is_small = new.data is not None
+            twin.digest = self._digest(twin.value).digest if is_small else new.digest
+        return twin, True
+
+    def _digest(self, value: object) -> _Digest:
+        return _Digest(value, self._home, _mirror.classes)
+
+    def _choose(self, new: _Whole, current: Any, first_key: object, label: str) -> tuple[Any, Any]:
+        """Return our own value if it will do, or else the parent's; and the members of that."""
+        if self._is_trusted:
+            return current, self._digest(current).members if new.has_members else ()
+        is_free = current is not _MISSING and not self._is_taken(current)
+        if is_free and not new.digest and first_key and _generator_in(current):
+            return current, ()
+        if is_free and not _is_small_atom(current):
+            ours = self._digest(current)
+            if ours.digest == new.digest:
+                return current, ours.members
+        if first_key and self._stays(first_key, current):
+            return current, ()
+        value, members = self._load(new, label)
+        # Closures of one name may be many, so one that differs is not known to be this one.
+        is_same = is_free and first_key and not getattr(current, "__closure__", None)
+        return current if is_same and _overwrite(current, value) else value, members
+
+    def _load(self, new: _Whole, label: str) -> tuple[Any, Any]:
+        if new.data is None:
+            return _mirror.ask_parent(_Token.fetch, new.serial, new.digest, label), ()
+        unpickler = pickle.Unpickler(io.BytesIO(new.data))
+        value = self._frame.load(unpickler, "task", pickle.Unpickler.load)
+        return value, unpickler.load() if new.has_members else ()
+
+    def _check_conflict(self, twin: _Twin, current: object, label: str) -> None:
+        is_watched = _mirror.keeps_state and twin.digest
+        if twin.is_state or (is_watched and self._digest(current).digest != twin.digest):
+            raise RuntimeError(
+                f"{label} was changed in place both by the parent and by this worker or its "
+                "initializer, and one change would be lost. Keep the worker's part under another "
+                "name, or have the parent assign a new value to it"
+            )
+
+
+def _overwrite(target: Any, source: Any) -> bool:
+    """Give `target` the contents of `source`, so that all who hold it see them; or return False."""
+    kind = type(target)
+    if kind is not type(source):
+        return False
+    if kind in (list, bytearray):
+        target[:] = source
+    elif kind in (set, dict):
+        target.clear()
+        target.update(source)
+    elif kind is types.FunctionType:
+        return _overwrite_function(target, source)
+    elif _full_name(kind) == "numpy.ndarray" and _layout(target) == _layout(source):
+        # The memory of a view may be another global's, a file's or another process's.
+        if not (target.flags.owndata and target.flags.writeable) or is_shared(source):
+            return False
+        target[...] = source
+    else:
+        return False
+    return True
+
+
+def _overwrite_function(target: Any, source: Any) -> bool:
+    identity = operator.attrgetter("__qualname__", "__code__.co_freevars")
+    if identity(target) != identity(source) or target.__globals__ is not source.__globals__:
+        return False
+    if target.__name__ == "<lambda>" and target.__code__ != source.__code__:
+        return False  # Its name does not tell that it is the same function.
+    for name in "__code__", "__defaults__", "__kwdefaults__", "__dict__", "__doc__":
+        setattr(target, name, getattr(source, name))
+    for ours, theirs in zip(target.__closure__ or (), source.__closure__ or (), strict=True):
+        for contents in gc.get_referents(theirs):
+            ours.cell_contents = target if contents is source else contents
+    return True
+
+
+@functools.cache
+def _per_process_names(module: str) -> set[object]:
+    """Return the names and keys that a module's import derives from the pid or from `env_update`.
+
+    Only its source can tell: the parent's value differs from ours just as if it had been assigned.
+    """
+    variables = getattr(sys.modules.get(module), "__dict__", {})
+    if _STAND_IN in variables or not hasattr(loader := variables.get("__loader__"), "get_source"):
+        return set()
+    source = loader.get_source(module) or ""  # type: ignore[union-attr]
+    derived: set[object] = {"getpid", *_mirror.pinned}
+    own = _own_modules(module.partition(".")[0])
+    for other in itertools.takewhile(lambda each: each is not variables, own.namespaces):
+        if other["__name__"].rpartition(".")[2] in source:  # It may import from that one.
+            derived |= _per_process_names(other["__name__"])
+    if not any(str(word) in source for word in derived):
+        return set()
+    finder = _Derivation(derived)
+    finder.visit(_rebuild_import("ast").parse(source), derived, False)
+    return (finder.keys | derived) - {"getpid", *_mirror.pinned}
+
+
+class _Derivation:
+    """Goes through a module's syntax tree in order, and gathers what depends on some words."""
+
+    def __init__(self, words: set[object]) -> None:
+        self._ast = _rebuild_import("ast")
+        self.keys: set[object] = set()  # The attributes and keys whose values depend on them.
+
+    def _uses(self, node: Any, words: set[object]) -> bool:
+        if node is None or isinstance(node, self._ast.Dict):  # A dict is judged key by key.
+            return False
+        return any(self._word(part) in words for part in self._ast.walk(node))
+
+    def _word(self, node: Any) -> object:
+        if isinstance(node, self._ast.Subscript):
+            node = node.slice
+        if isinstance(node, self._ast.Constant):
+            return node.value
+        return getattr(node, "id", None) or getattr(node, "attr", _MISSING)
+
+    def visit(self, node: Any, words: set[object], is_chosen: bool) -> None:
+        """Add to `words` the variables that depend on them. `is_chosen`: an `if` above it does."""
+        ast = self._ast
+        if isinstance(node, ast.FunctionDef):
+            inner = set(words)
+            for statement in node.body:
+                self.visit(statement, inner, False)
+            if "return" in inner:
+                words.add(node.name)
+            return
+        pairs = []
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            for target in getattr(node, "targets", None) or [node.target]:
+                pairs += [(each, node.value) for each in getattr(target, "elts", [target])]
+        elif isinstance(node, ast.Return):
+            pairs = [(ast.Name("return"), node.value)]
+        elif isinstance(node, ast.Dict):
+            pairs = list(zip(node.keys, node.values, strict=True))
+        elif isinstance(node, ast.keyword):
+            pairs = [(ast.Constant(node.arg), node.value)]
+        for target, value in pairs:
+            if is_chosen or self._uses(value, words):
+                (words if isinstance(target, ast.Name) else self.keys).add(self._word(target))
+        is_chosen = is_chosen or (isinstance(node, ast.If) and self._uses(node.test, words))
+        for child in ast.iter_child_nodes(node):
+            self.visit(child, words, is_chosen)
+
+
 # ==== Process =====================================================================================
 #
 # The one protocol, the child's loop that serves it, and the parent's core that drives it.
@@ -4912,15 +6591,16 @@ class SharedArrays:
 #
 # A request may need frames to go ahead of it, which get no reply:
 #
-#   _NOTICE   Call a function of ours.
+#   _NOTICE   Call a function of ours when the request comes. If that fails, the answer is _REFUSAL:
+#             an _ERROR, after which the parent sends all notices again.
 #   _HEAD     Keep this pickled function under the frame's number, for requests to name.
 #   _FORGET   Let go of that.
 #
 # Unasked, a child may send _UPCALL, which names a second wire that holds a _CALL for the parent,
 # and _EXIT with its status.
 
-_CALL, _KEEP, _METHOD, _BATCH, _NOTICE, _HEAD, _FORGET = range(1, 8)
-_VALUE, _ERROR, _UPCALL, _EXIT = range(8, 12)
+_CALL, _KEEP, _METHOD, _BATCH, _HEAD, _FORGET = range(2, 8)
+_VALUE, _ERROR, _REFUSAL, _UPCALL, _EXIT = range(8, 13)
 _LONE = 4  # A request's flag: its sender makes one call after another, so polling pays.
 _TRACKED = 8  # Another: its sender wants to know how far it has come.
 _BY_HEAD = 16  # Another: in place of its function it has the number of a _HEAD.
@@ -4930,13 +6610,13 @@ _LOADING, _RUNNING, _REPLYING, _FINISHED = range(4)
 _MAX_DEPTH = 16
 _GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
 _ALLOWANCE = 30.0  # The least that a timeout leaves for loading a task, and for its reply.
-_numbers = itertools.count(1)
 
 
 class _EventLoop:
     """Runs coroutines to their end, all on one loop that is made for the first."""
 
     _runner: Any = None
+    context: Any = None  # Their context variables, once there has been one.
 
     def finish(self, result: Any) -> Any:
         if type(result) is not types.CoroutineType:
@@ -4945,7 +6625,8 @@ class _EventLoop:
             import asyncio
 
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        return self._runner.run(result)
+            self.context = _rebuild_import("contextvars").copy_context()
+        return self._runner.run(result, context=self.context)
 
     def close(self) -> None:
         if self._runner is not None:
@@ -4957,6 +6638,8 @@ class _Here:
 
     depth = 0
     top = _PROCESS_TOKEN
+    hash_seed = str(int(_PROCESS_TOKEN[:7], 16) + 1)  # All children of one top agree on `hash()`.
+    number = 0  # How many children its group had started before it.
     forked = False
     parent: _Wire | None = None
     scratch: mmap.mmap  # Its progress and its journal.
@@ -4965,6 +6648,7 @@ class _Here:
     heads: dict[int, _ReceivedHead] = {}  # By their number.
     channels: list[tuple[int, _Wire]] = []  # Spare wires for upcalls, with their numbers.
     loop = _EventLoop()
+    first_dice: _Dice | None = None  # The random generators that came with the first request.
     has_parents_tracker = False
 
 
@@ -5071,8 +6755,8 @@ def _answer(wire: _Wire, frame: _Frame, run: Callable[[_Wire, _Frame], _Message]
     except BaseException as error:
         if _ends_child(error) if wire is _Here.parent else _is_interrupt(error):
             raise
-        packer = _reply_packer(wire, frame)
-        reply = _encode(_pack_error(packer, error), packer, _ERROR, frame.number)
+        packer, kind = _reply_packer(wire, frame), _REFUSAL if frame.is_refused else _ERROR
+        reply = _encode(_pack_error(packer, error), packer, kind, frame.number)
     _flush_prints()
     wire.send(reply)
 
@@ -5088,13 +6772,25 @@ def _call_top(func: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str,
     """Have the parent make this same call, unless we are the top."""
     if _Here.parent is None:
         return func(*args, **kwargs)
-    if _Here.parent.closed:
+    result: _T = _open_reply(_upcall(_call_top, (func, args, kwargs)))
+    return result
+
+
+def _ask_parent(func: Callable[..., Any], *args: Any) -> Any:
+    """Call a function of ours in the parent, and load its result as a part of a task."""
+    reply = _upcall(func, args)
+    return reply.decode("task") if reply.kind == _VALUE else _open_reply(reply)
+
+
+def _upcall(func: Callable[..., Any], args: Sequence[Any]) -> _Frame:
+    """Have the parent call `func(*args)`, and return the frame of its reply."""
+    if _Here.parent is None or _Here.parent.closed:
         raise ProcConnectionDied("a plain fork of a child cannot call the top process")
     number, wire, far_end = _take_channel()
     try:
         packer = _Packer(wire.buffers)
         packer.home = _Here.top
-        message = _encode((func, args, kwargs), packer, _CALL)
+        message = _encode((func, args), packer, _CALL)
         _flush_prints()
         _Here.parent.send(_encode(far_end, _Packer(), _UPCALL, number))
         del far_end  # A copy left here would hide EOF.
@@ -5105,8 +6801,7 @@ def _call_top(func: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str,
         raise
     reply = wire.take()
     _Here.channels.append((number, wire))
-    result: _T = _open_reply(reply)
-    return result
+    return reply
 
 
 def _take_channel() -> tuple[int, _Wire, _Wire | None]:
@@ -5123,7 +6818,8 @@ def _take_channel() -> tuple[int, _Wire, _Wire | None]:
 
 
 def _run_upcall(wire: _Wire, frame: _Frame) -> _Message:
-    return _encode(_call_top(*frame.decode("home")), _Packer(wire.buffers), _VALUE)
+    func, args = frame.decode("home")
+    return _encode(func(*args), _Packer(wire.buffers), _VALUE)
 
 
 class _Logs:
@@ -5188,16 +6884,6 @@ def _handle_record(fields: dict[str, Any]) -> None:
 # ---- What a child must know before a request
 
 
-class _Notice:
-    """A frame that each child gets once, before a request that needs it.
-
-    It replaces the last notice for the same `subject`, which a later request may need again.
-    """
-
-    def __init__(self, subject: object, message: _Message) -> None:
-        self.subject, self.message, self.serial = subject, message, next(_numbers)
-
-
 _serial_of = operator.attrgetter("serial")
 
 
@@ -5215,24 +6901,23 @@ class _Context(_Notice):
             len(copyreg.dispatch_table),
             _Life.deaths[0],
             _Logs.forwarded and _Logs.version(),
+            _read_surroundings(),
             "multiprocessing.resource_tracker" in sys.modules and _tracker_fd(),
         )
-        is_same = latest is not None and latest._state == state and latest._path == sys.path
-        if latest and is_same and (not latest._folder or latest._folder == _working_folder()):
+        if latest is not None and latest._state == state and latest._path == sys.path:
             return latest
         latest = cls._latest = cls(state)
         return latest
 
     def __init__(self, state: tuple[Any, ...]) -> None:
         self._state, self._path = state, list(sys.path)
-        self._folder = "" if all(map(os.path.isabs, _search_path())) else _working_folder()
         packer, levels = _Packer(), None
         if _Logs.forwarded:
             levels = {logger.name: logger.level for logger in _Logs.loggers() if logger.level}
         if state[-1]:
             packer.files.append(_TrackerPipe())
         lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive)
-        args = _absolute_path(), self._pickled(), lives, levels
+        args = _absolute_path(), self._pickled(), lives, levels, state[-2]
         super().__init__("context", _encode((_adopt_context, args), packer, _NOTICE))
 
     @classmethod
@@ -5265,7 +6950,12 @@ class _TrackerPipe(_File):
         return _tracker_fd() or -1
 
 
-def _adopt_context(frame: _Frame, path: list[str], reducers: Any, lives: Any, levels: Any) -> None:
+def _adopt_context(
+    frame: _Frame, path: list[str], reducers: Any, lives: Any, levels: Any, surroundings: Any
+) -> None:
+    earlier = _mirror.follow_surroundings(surroundings)
+    if _Here.loop.context is not None:  # Some are context variables, of which it has its own.
+        _Here.loop.context.run(_change_surroundings, earlier, surroundings)
     ours = _absolute_path()
     for index, entry in enumerate(path):
         if entry not in ours:
@@ -5298,10 +6988,12 @@ class _Head(_Notice):
 
     _group: Callable[[], _Group | None] | None = None
 
-    def __init__(self, group: _Group, func: object, packer: _Packer) -> None:
+    def __init__(self, group: _Group, func: object, packer: _Packer, thorough: bool) -> None:
         packer.for_many = True
-        parts, self._pickler = packer.pickle((group.redefinitions(), func))
+        parts, self._pickler = packer.pickle(group.follower.enclose(func, packer, thorough))
         self.number, self.sent = next(_numbers), packer.inventory()
+        self.reach: _Reach = group.note_reach(packer.reach)
+        self.has_dice = packer.has_dice
         message = _Message(_HEAD, self.number, parts, packer.files, packer.flags)
         super().__init__(self.number, message)
         self._group = weakref.ref(group)
@@ -5314,6 +7006,7 @@ class _Head(_Notice):
     def lend_to(self, packer: _Packer) -> None:
         """Have `packer` refer to the objects in this pickle, so that they keep their identity."""
         packer.references, packer.shells = self.memo, self._pickler._shells or {}
+        packer.members = self.reach.members
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         group = self._group and self._group()
@@ -5324,7 +7017,7 @@ class _Head(_Notice):
 def _watch_function(func: object, sent: _Inventory, budget: int) -> _Watch:
     """Return a watch on all that went into a pickle of `func`."""
     watch = _Watch(budget)
-    for (_, name), variables in (sent.globals | sent.absent).items():
+    for (_, name), variables in (sent.globals | sent.absent | sent.assigned).items():
         watch.add_name(variables, name)
         watch.add(variables.get(name))
     for cls in sent.classes.values():
@@ -5345,17 +7038,23 @@ class _RecentHeads:
         self.heads: dict[int, tuple[_Head, _Watch, object, object]] = {}  # By the function's id.
         self._misses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def find(self, func: object, context: _Context, args: Any, kwargs: Any) -> _Head | None:
+    def find(self, group: _Group, call: Sequence[Any], context: _Context) -> _Head | None:
+        func, args, kwargs = call
         if (entry := self.heads.get(id(func))) is None:
             return None
         head, watch, conditions, _ = entry
-        if conditions != (context, len(_StandIn.ever_sent)) or not watch.is_same():
+        is_same = conditions == self._conditions(context) and watch.is_same()
+        if not (is_same and group.follower.holds(head.reach)):
             self.heads.pop(id(func), None)
             return None
         self._misses[func] = 0
         if watch.has_data and not _ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
             return None  # An argument may be among the function's globals too, and must stay so.
         return head
+
+    @staticmethod
+    def _conditions(context: _Context) -> object:
+        return context, len(_StandIn.ever_sent), len(_StandIn.ever_assigned)
 
     def consider(self, group: _Group, func: object, sent: _Inventory, context: _Context) -> None:
         """After `func` has been pickled whole: make its head, less often the less that helps."""
@@ -5367,10 +7066,11 @@ class _RecentHeads:
         if misses not in (2, 4, 16) and misses % 64:
             return
         watch = _watch_function(func, sent, budget=2000)
-        if not (watch.is_blind or watch.has_hooks or group.redefinitions()):
-            head = _Head(group, func, group.packer())
-            if head.message.size < 1 << 18 and head.sent.globals.keys() <= sent.globals.keys():
-                self.heads[id(func)] = head, watch, (context, len(_StandIn.ever_sent)), func
+        if not (watch.is_blind or watch.has_hooks):
+            head = _Head(group, func, group.packer(), thorough=False)
+            is_covered = head.sent.globals.keys() <= sent.globals.keys()
+            if head.message.size < 1 << 18 and is_covered and not head.has_dice:
+                self.heads[id(func)] = head, watch, self._conditions(context), func
                 _hub.post(group.expire_caches)
 
 
@@ -5393,6 +7093,11 @@ class _ReceivedHead:
     @property
     def classes(self) -> Mapping[int, type]:
         return self._frame.classes
+
+    @property
+    def dice(self) -> _Dice | None:
+        dice: _Dice | None = self._frame.dice
+        return dice
 
     def objects(self) -> dict[int, Any]:
         """Return the objects in the pickle, by their place in pickle's memo."""
@@ -5420,7 +7125,7 @@ class _ReceivedHead:
         frame, self._watch, self._unpickler = self._frame, None, None
         self._data = self._data or frame.take_payload()
         frame.arrivals, unpickler = [], pickle.Unpickler(io.BytesIO(self._data))
-        _, self.func = frame.load(unpickler, "task", pickle.Unpickler.load)
+        self.func = frame.load(unpickler, "task", pickle.Unpickler.load)
         self._unpickler, self._objects = unpickler, {}
         self._globals = {(module, name): value for module, name, value in frame.arrivals}
 
@@ -5482,6 +7187,7 @@ class _BatchRun:
         frame.head = self._heads[0]
         self._results: list[Any] = []
         self._buffered_bytes = 0
+        self._has_dice = bool(_mirror.dice.copies)  # Random generators need our attention.
 
     def reply(self) -> _Message:
         """Run as many items as the time and the journal allow, and at least one."""
@@ -5513,7 +7219,10 @@ class _BatchRun:
                     item = self._load(*item)
                 if is_timed:
                     _note_progress(number, _RUNNING)
-                result = func(*item) if is_spread else func(item)
+                if self._has_dice:
+                    result = self._call_with_dice(func, item, start + done - 1)
+                else:
+                    result = func(*item) if is_spread else func(item)
                 if type(result) not in scalars:
                     result = self._copy(result)
             except BaseException as error:
@@ -5540,14 +7249,28 @@ class _BatchRun:
         is_due = self._is_afresh and (is_new_here or not position % self._chunksize)
         for head in self._heads:
             head.refresh() if is_due else head.resume()
+            self._has_dice |= head.dice is not None
         return self._frame.head.func
+
+    def _call_with_dice(self, func: Any, item: Any, position: int) -> Any:
+        # Which of the later heads a batch has depends on timing, so the earlier ones count more.
+        all_dice = [*(head.dice for head in reversed(self._heads)), self._frame.dice, _mirror.dice]
+        self._frame.dice = None  # It was the item's.
+        for dice in filter(None, all_dice):
+            dice.deal(position)
+        result = _Here.loop.finish(func(*item) if self._is_spread else func(item))
+        for dice in filter(None, all_dice):
+            dice.check()
+        return result
 
     def _load(self, data: bytes, places: list[int]) -> Any:
         if self._is_timed:
             _note_progress(self._frame.number, _LOADING)
         if self._frame.attachments is not None:
             self._frame.attachments.places = places
-        return self._frame.load(data, "task", _load_item)
+        item = self._frame.load(data, "task", _load_item)
+        self._has_dice |= self._frame.dice is not None
+        return item
 
     def _packer(self) -> _Packer:
         packer = _Packer(self._wire.buffers)
@@ -5594,23 +7317,53 @@ def _close_kept(kept: list[Any] | None = None) -> Any:
     return None
 
 
-def _run_request(wire: _Wire, frame: _Frame) -> _Message:
-    kind, number, is_tracked = frame.kind, frame.number, frame.flags & _TRACKED
-    if kind == _BATCH:  # First, or the parent would take the last batch's journal for this one's.
-        _COUNT.pack_into(_Here.scratch, _PROGRESS.size, 0)
-    if is_tracked:
-        _note_progress(number, _LOADING)
-    if kind == _BATCH:
-        return _BatchRun(wire, frame).reply()
-    _, func, args, kwargs = frame.decode("task")
+def _catch_up(frame: _Frame, *stages: int) -> None:
+    """Act on the notices that came ahead of a request."""
+    frame.is_refused = True
+    _mirror.catch_up(*stages)
+    frame.is_refused = False
+
+
+def _load_first_call(frame: _Frame) -> Any:
+    """Load the call that builds the child's object. The globals that it brings stay."""
+    _mirror.keeps_state = True
+    _catch_up(frame, _BEFORE_LOAD)
+    call = frame.decode("task")
+    _keep_arrivals(frame)
+    _mirror.classes = frame.classes
+    _catch_up(frame, _AFTER_LOAD)
+    if frame.dice is not None:  # The object may draw from them in any later call.
+        _mirror.dice.copies |= frame.dice.copies
+        frame.dice.copies = {}
+    _Here.first_dice = frame.dice
+    return call
+
+
+def _load_call(frame: _Frame) -> Any:
+    func, args, kwargs = _load_first_call(frame) if frame.kind == _KEEP else frame.decode("task")
+    _mirror.has_begun = True
     if frame.flags & _BY_HEAD:
         head = _Here.heads[func]
         head.refresh()
         func, frame.classes = head.func, head.classes
     if frame.end > _SMALLEST_OTHER:
         frame.close()  # A large payload need not stay while the call runs.
-    if kind == _KEEP:
-        _keep_arrivals(frame)
+    if frame.dice is not None:
+        frame.dice.deal(_Here.number if frame.kind == _KEEP else 0)
+    return func, args, kwargs
+
+
+def _run_request(wire: _Wire, frame: _Frame) -> _Message:
+    kind, number, is_tracked = frame.kind, frame.number, frame.flags & _TRACKED
+    if kind == _BATCH:  # First, or the parent would take the last batch's journal for this one's.
+        _COUNT.pack_into(_Here.scratch, _PROGRESS.size, 0)
+    if is_tracked:
+        _note_progress(number, _LOADING)
+    if _mirror.pending and kind != _KEEP:
+        _catch_up(frame, _BEFORE_LOAD, _AFTER_LOAD)
+    if kind == _BATCH:
+        return _BatchRun(wire, frame).reply()
+    func, args, kwargs = _load_call(frame)
     if is_tracked:
         _note_progress(number, _RUNNING)
     if kind == _METHOD:
@@ -5624,6 +7377,10 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
     if kind == _KEEP:
         _Here.kept.append(result)
         result = None
+    if frame.dice is not None:
+        frame.dice.check()
+    if _mirror.dice.copies:
+        _mirror.dice.check()
     plain = _encode_plain(result, _VALUE, number)
     return plain or _encode(result, _reply_packer(wire, frame), _VALUE, number)
 
@@ -5633,8 +7390,7 @@ def _serve_frame(wire: _Wire) -> bool:
     wire.await_frame()
     frame = wire.take()
     if frame.kind == _NOTICE:
-        func, args = frame.load(frame.payload(), "task")
-        func(frame, *args)
+        _mirror.pending.append(frame)
         return False
     if frame.kind == _HEAD:
         _Here.heads[frame.number] = _ReceivedHead(frame)
@@ -5665,6 +7421,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
     _Here.scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
     _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
     _show_title(role["title"])
+    _Here.number, _mirror.ask_parent, _Load.twins = role["number"], _ask_parent, _mirror.twins
     if role["logs"]:
         _Logs.begin()
     status, me = 0, os.getpid()
@@ -5694,6 +7451,8 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
 def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
     _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
     _Here.heads, _Here.channels, _Here.loop = {}, [], _EventLoop()
+    vars(_mirror).clear()
+    _mirror.__init__()  # type: ignore[misc]
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
         threading._shutdown()  # type: ignore[attr-defined]
@@ -6130,7 +7889,8 @@ class _Child:
         # The title goes on the command line, which takes only what the locale can spell.
         encoding = sys.getfilesystemencoding()
         title = str(self.name)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
-        return {"title": title, "timed": self._group.timeout is not None, "logs": _Logs.forwarded}
+        is_timed, number = self._group.timeout is not None, next(self._group.child_numbers)
+        return {"title": title, "timed": is_timed, "logs": _Logs.forwarded, "number": number}
 
     def spawn(self, launch: _Launch, env: _Env) -> None:
         try:
@@ -6216,6 +7976,10 @@ class _Child:
             self._expect_exit()
             return False
         frame, request = self.wire.take(), self.request
+        if frame.kind == _REFUSAL:
+            frame.kind = _ERROR
+            self._told = {key: self._told[key] for key in self._told if type(key) is int}  # Heads.
+            self.knows = frozenset(self._told.values())
         if frame.kind == _UPCALL:
             self._group.on_upcall(self, frame)
         elif frame.kind == _EXIT:
@@ -6453,8 +8217,7 @@ class _Group(_Service):
         self.children: tuple[_Child, ...] = ()
         self.delivery, self.buffers = _Delivery(self), _BufferPool(buffers)
         self._ended = _Waiters()
-        self._owned = _Inventory()  # What came with each child's first request, and stays there.
-        self._definitions: list[tuple[dict[str, Any], str, object]] = []
+        self.follower, self.child_numbers = _Follower(not self.retries), itertools.count()
         self._quiet_waiters: list[_Request] = []
         self._recent = _RecentHeads()
 
@@ -6462,59 +8225,65 @@ class _Group(_Service):
 
     def packer(self) -> _Packer:
         packer = _Packer(self.buffers)
-        packer.known_globals, packer.known_classes = self._owned.globals, (self._owned.classes,)
+        kept = self.follower.kept
+        packer.known_globals, packer.known_classes = kept.globals, (kept.classes,)
         return packer
 
-    def redefinitions(self) -> list[_Redefinition]:
-        """Return what has replaced the functions and classes that the children keep."""
-        return [
-            _Redefinition(variables, name)
-            for variables, name, old in self._definitions
-            if variables.get(name, old) is not old and _is_code(variables[name])
-        ]
-
     def request(self, kind: int, call: Sequence[Any]) -> _Request:
-        """Copy a (function, args, kwargs) call into a request."""
+        """Copy a (function, args, kwargs) call into a request, in the cheapest right way."""
         flags = self._flags | _LONE if _hub.last_collected == id(self) else self._flags
         _hub.last_collected = 0
         (func, args, kwargs), context = call, _Context.now()
-        changes = self.redefinitions() if self._definitions else None
-        if type(func) is str and not changes:
-            message = _encode_plain((None, *call), kind, next(_numbers), flags)
-            if message is not None:
-                return _Request(message, func, self.timeout, (context,))
-        elif not changes and (head := self._recent.find(func, context, args, kwargs)):
-            payload = None, head.number, args, kwargs
+        if type(func) is str:
+            notices = self.follower.standing_notices()
+            if notices is not None and (
+                message := _encode_plain(call, kind, next(_numbers), flags)
+            ):
+                return _Request(message, func, self.timeout, (context, *notices))
+        elif head := self._recent.find(self, call, context):
+            payload = head.number, args, kwargs
             if message := _encode_plain(payload, kind, next(_numbers), flags | _BY_HEAD):
-                request = _Request(message, _name_of(func), self.timeout, (context, head))
+                notices = context, *head.reach.notices, head
+                request = _Request(message, _name_of(func), self.timeout, notices)
                 request.keeps = head.sent
                 return request
         packer = self.packer()
         packer.flags |= flags
-        if self.queue:  # It will wait, so it shares its function's globals with the others.
-            packer.for_many = True
-            args = _Later(lambda _: setattr(packer, "for_many", False) or call[1])  # type: ignore
-        request = self.wrap(kind, (changes, func, args, kwargs), packer, _name_of(func))
+        packer.for_many = bool(self.queue)  # It will wait, so it shares its function's globals.
+        arguments = _Later(functools.partial(self._begin_arguments, args))
+        request = self._wrap(kind, (func, arguments, kwargs), packer, _name_of(func))
         with _Ignoring(IndexError):
             if request.message and (last := self.queue[-1].message):
                 request.message.share_with(last)
-        self._recent.consider(self, func, packer.inventory(), context)
+        if not packer.has_dice:
+            self._recent.consider(self, func, packer.inventory(), context)
         return request
 
-    def wrap(self, kind: int, payload: object, packer: _Packer, name: str) -> _Request:
+    def _begin_arguments(self, args: object, pickler: _MessagePickler) -> object:
+        pickler.packer.for_many = False
+        if not _is_plain(args):
+            self.follower.share_members(pickler)
+        return args
+
+    def _wrap(self, kind: int, call: object, packer: _Packer, name: str) -> _Request:
         packer.flags |= self._flags
-        message = _encode(payload, packer, kind, next(_numbers))
-        request = _Request(message, name, self.timeout, (_Context.now(),))
+        message = _encode(self.follower.enclose(call, packer), packer, kind, next(_numbers))
+        reach = self.follower.keep(packer) if packer.is_first else packer.reach
+        notices = _Context.now(), *self.note_reach(reach).notices
+        request = _Request(message, name, self.timeout, notices)
         request.keeps = packer.sent
         return request
 
+    def note_reach(self, reach: _Reach) -> _Reach:
+        if reach.is_large and self._empty_caches not in _hub.alarms:
+            _hub.post(self.expire_caches)
+        return reach
+
     def keep_request(self, call: Sequence[Any], packer: _Packer) -> _Request:
         """Copy the call that builds each child's object. Later requests leave its globals out."""
-        request = self.wrap(_KEEP, (None, *call), packer, self.name)
-        request.timeout, self._owned = None, packer.inventory()
-        for (_, name), variables in self._owned.globals.items():
-            if _is_code(variables.get(name)):
-                self._definitions.append((variables, name, variables[name]))
+        packer.is_first = True
+        request = self._wrap(_KEEP, call, packer, self.name)
+        request.timeout = None
         return request
 
     def submit(self, request: _Request) -> None:
@@ -6699,12 +8468,14 @@ class _Group(_Service):
 
     def expire_caches(self) -> None:
         """See to it that the caches are emptied soon: they keep the user's objects alive."""
-        if self.state != _CLOSED:
+        if self in _hub.groups:
             _hub.alarms.setdefault(self._empty_caches, _deadline(_SPARE_SECONDS))
 
     def _empty_caches(self) -> None:
         _hub.alarms.pop(self._empty_caches, None)
         self._recent.heads.clear()
+        if self.follower.let_go():
+            self.expire_caches()
 
     def _abandon(self, request: _Request) -> None:
         upcalls, request.upcalls = request.upcalls, None
@@ -6795,7 +8566,7 @@ class _Group(_Service):
 
     def _release(self) -> None:
         self.buffers.close()
-        self._owned, self._definitions = _Inventory(), []
+        self.follower.clear()
         self._empty_caches()
 
     def crash(self, error: BaseException) -> None:
@@ -6830,10 +8601,6 @@ class _Group(_Service):
         raise NotImplementedError
 
 
-def _is_code(value: object) -> bool:
-    return type(value) is types.FunctionType or isinstance(value, type | _LRU_CACHE)
-
-
 def _value_of(request: _Request) -> Any:
     value, error = request.outcome or (None, None)
     if error is not None:
@@ -6850,6 +8617,7 @@ def _new_launch() -> _Launch:
         "argv": list(map(str, sys.argv)),
         "recursion limit": sys.getrecursionlimit(),
         "family": (_Here.depth + 1, _Here.top),
+        "hash seed": _Here.hash_seed,
     }
     return _Launch(settings)
 
@@ -7041,6 +8809,16 @@ def _started(group: _GroupT | None) -> _GroupT:
     return group
 
 
+def _forked_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
+    dice = _seeds_for_fork(target, [*args, *kwargs.values()])
+
+    def call() -> Any:
+        dice.deal(0)
+        return target(*args, **kwargs)
+
+    return call
+
+
 class ExecingProcess(_Handle, Generic["_T"]):
     """Runs `target(*args, **kwargs)` in a fresh interpreter, from `start()` or `with` on.
 
@@ -7082,7 +8860,7 @@ class ExecingProcess(_Handle, Generic["_T"]):
             request = group.request(_CALL, self._call)
         if attended:
             request.raw, request.upcalls = True, []
-        forked_call = functools.partial(target, *args, **kwargs) if self._fork else None
+        forked_call = _forked_call(target, args, kwargs) if self._fork else None
         self._start_group(group, request, self._env, forked_call)
         self._call = None
 
@@ -7602,7 +9380,7 @@ class _WorkerGroup(_SingleGroup):
     def begin(self, factory: Callable[..., Any], args: Sequence[Any]) -> _Request:
         """Return the first request."""
         self.last = last = self.request(_CALL, (_close_kept, (), {}))
-        last.name, last.vital, last.awaited = "close", True, False
+        last.name, last.vital, last.awaited, last.notices = "close", True, False, ()
         return self.keep_request((factory, args, {}), self.packer())
 
     def call(self, *call: Any) -> Any:
@@ -8088,8 +9866,9 @@ class BackgroundTask(_Handle):
 
 
 def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
-    if initializer is not None:
-        _Here.loop.finish(initializer(*args))
+    with _mirror.initializing(_Here.first_dice or _Dice()):
+        if initializer is not None:
+            _Here.loop.finish(initializer(*args))
 
 
 def _thread_caps(workers: int, given: _Env) -> dict[str, str]:
@@ -8574,7 +10353,10 @@ class _MapInput:
         self.count = 0  # How many items have been drawn.
         self.error: BaseException | None = None  # What ended the source early.
         self._known = _Inventory()  # What the heads have brought, so the items leave it out.
-        self._known.globals.update(self._group.packer().known_globals)  # type: ignore[arg-type]
+        self._known.globals.update(self._group.follower.kept.globals)
+        self._told: dict[object, _Notice] = {}  # By subject. The first counts for the whole map.
+        self._told_at_last_item = 0
+        self._add_notices([_Context.now()])
         self._add_head(func)
         sent = map_.heads[0].sent
         watch = _watch_function(func, sent, budget=2000)
@@ -8591,14 +10373,20 @@ class _MapInput:
         return packer
 
     def _add_head(self, obj: object) -> None:
-        head = _Head(self._group, obj, self._packer())
+        head = _Head(self._group, obj, self._packer(), thorough=True)
         self._known.globals.update(head.sent.globals)
         self._known.classes.update(head.sent.classes)
-        self._map.notices = (_Context.now(),)
+        self._add_notices(head.reach.notices)
         self._map.heads += (head,)
 
+    def _add_notices(self, notices: Iterable[_Notice]) -> None:
+        for notice in notices:
+            self._told.setdefault(notice.subject, notice)
+        if len(self._told) > len(self._map.notices):
+            self._map.notices = tuple(self._told.values())
+
     def close(self) -> None:
-        self.source, self._known = None, _Inventory()
+        self.source, self._known, self._told = None, _Inventory(), {}
 
     def draw(self, count: int, until: float = _NEVER) -> None:
         """Draw up to `count` items, or until that time. Raises only an interrupt."""
@@ -8671,7 +10459,10 @@ class _MapInput:
         self._map.heads[0].lend_to(packer)
         if self._may_share_data:
             packer.pickler_class = _ItemPickler
-        data = b"".join(packer.pack(item))
+        thorough = len(self._told) != self._told_at_last_item  # Until the items name nothing new.
+        self._told_at_last_item = len(self._told)
+        data = b"".join(packer.pack(self._group.follower.enclose(item, packer, thorough)))
+        self._add_notices(packer.reach.notices)
         classes = packer.sent.classes if packer.sent else {}
         if classes and len(self._map.heads) < 32:  # So that later items can leave them out.
             self._add_head(list(classes.values()))
@@ -9048,6 +10839,7 @@ def _main() -> None:
     control, lifeline = map(_inherit_socket, settings["sockets"])
     sys.path[:], sys.argv = settings["path"], settings["argv"]
     _Here.depth, _Here.top = settings["family"]
+    _Here.hash_seed, _mirror.pinned = settings["hash seed"], settings["pinned"]
     sys.setrecursionlimit(settings["recursion limit"])
     module, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     package, _, leaf = settings["name"].rpartition(".")

@@ -9,8 +9,10 @@ import collections
 import collections.abc
 import concurrent.futures as cf
 import contextlib
+import copy
 import ctypes
 import dataclasses
+import decimal
 import enum
 import errno
 import faulthandler
@@ -21,6 +23,7 @@ import inspect
 import io
 import itertools
 import linecache
+import locale
 import logging
 import multiprocessing.connection
 import operator
@@ -44,6 +47,7 @@ import time
 import traceback
 import types
 import typing
+import warnings
 import weakref
 import xml.dom.minidom
 import zipapp
@@ -301,7 +305,8 @@ def library(tmp_path, monkeypatch):
 
     def make(source, importable=True):
         names.append(name := f"library_{len(names)}")
-        path = tmp_path / f"{name}.py"
+        path = tmp_path / ("" if importable else "elsewhere") / f"{name}.py"
+        path.parent.mkdir(exist_ok=True)
         path.write_text(textwrap.dedent(source))
         if importable:
             monkeypatch.syspath_prepend(tmp_path)
@@ -350,14 +355,24 @@ def interrupted(when, handler=lambda: fail(Alarm()), raises=Alarm):
 
     def ring():
         eventually(when)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        # One that comes just before a system call blocks is not handled until the call ends.
+        while not (handled.is_set() or is_over):
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            handled.wait(1)
 
-    previous = signal.signal(signal.SIGUSR1, lambda *_: handler())
+    def handle(*_):
+        if not handled.is_set():
+            handled.set()
+            handler()
+
+    handled, is_over = threading.Event(), False
+    previous = signal.signal(signal.SIGUSR1, handle)
     try:
         with pytest.raises(raises):
             ringer = thread(ring)
             yield
     finally:
+        is_over = True
         signal.signal(signal.SIGUSR1, previous)
     ringer.join()
 
@@ -790,45 +805,12 @@ def test_module_from_a_relative_path_entry_is_found_after_chdir(scripts, entry):
     assert scripts.run(source) == "12 12"
 
 
-SETTINGS = """
-    import types
-    RATE, MODE, SIZES, OPTIONS = 1, "slow", {{"batch": [1]}}, types.SimpleNamespace(depth=1)
-    _calls = 0
-    def reader():
-        return lambda: {}
-"""
-
-
-@cases(
-    ("name", "value"),
-    [
-        ("RATE", 0.5),
-        ("MODE", "fast"),
-        ("SIZES", {"batch": [2]}),
-        ("OPTIONS", types.SimpleNamespace(depth=2)),
-    ],
-)
-def test_setting_that_differs_in_an_importable_module_draws_one_warning(
-    library, capfd, name, value
-):
-    module = library(SETTINGS.format(name))
-    default = getattr(module, name)
-    setattr(module, name, value)
-    with Pool(1) as pool:
-        assert [pool.submit(module.reader()).result() for _ in range(3)] == [default] * 3
-    (warning,) = re.findall("Warning: .*", capfd.readouterr().err)
-    assert name in warning
-
-
-def test_equal_private_and_unread_settings_and_libraries_closures_draw_no_warning(library, capfd):
-    module = library(SETTINGS.format("(RATE, SIZES, _calls)"))
-    module.MODE, module._calls = "fast", 7
+def test_libraries_closures_travel_quietly(capfd):
     wrappers = (
         functools.singledispatch(abs),
         np.errstate(all="ignore")(abs),
         reprlib.recursive_repr()(abs),
     )
-    assert async_call(module.reader()) == (1, {"batch": [1]}, 0)
     assert async_call(lambda: [wrapper(-1) for wrapper in wrappers]) == [1, 1, 1]
     assert capfd.readouterr().err == ""
 
@@ -1234,7 +1216,8 @@ def test_a_librarys_own_objects_go_by_reference(library):
 def test_global_generator_inside_an_object_is_the_childs_own_and_a_private_one_is_copied():
     dice = types.SimpleNamespace(common=np.random.rand.__self__, own=np.random.RandomState(0))
     with Pool(1) as pool:
-        draws = list(pool.map(lambda _: (dice.common.rand(), dice.own.rand()), range(3)))
+        task = lambda _: (dice.common.rand(), copy.deepcopy(dice.own).rand())  # noqa: E731
+        draws = list(pool.map(task, range(3)))
     assert [len(set(column)) for column in zip(*draws, strict=True)] == [3, 1]
 
 
@@ -2831,6 +2814,607 @@ def test_what_windows_lacks_raises_not_implemented():
     for use in *uses, lambda: SharedArrays.attach("1-2-3"), lambda: async_call(int, fork=True):
         with pytest.raises(NotImplementedError):
             use()
+
+
+# ==== The plain loop's answer =====================================================================
+
+
+def each_way(func):
+    """Return what `func()` gives by every way of running it in a child."""
+    with Pool(1) as pool, Worker(dict) as worker:
+        found = [pool.submit(func).result(), worker.call(lambda _: func())]
+        found += [*pool.map(lambda _: func(), [0]), *pool.imap(lambda _: func(), [0])]
+    with BackgroundTask(int, [], lambda _: func()) as task:
+        task.put()
+    return [*found, *task, async_call(func), *taskproc.stream(lambda: [func()])]
+
+
+def test_modules_setting_follows_into_every_kind_of_child(library):
+    module = library("cfg = {'lr': 1}\ndef step(): return cfg['lr']")
+    module.cfg["lr"] = 10
+    assert each_way(module.step) == [10] * 7
+
+
+CHANGING = """
+    import argparse, collections, dataclasses, functools, logging, pathlib, threading, numpy
+    log, lock = logging.getLogger(__name__), threading.Lock()
+    RATE, SIZES, TAGS, ARRAY, PATH = 1, [1], {"a"}, numpy.zeros(2), pathlib.PurePath("a")
+    CFG = {"opt": {"lr": 1}, "lock": lock, "gone": 0}
+    OPT, ARGS, COUNTS = CFG["opt"], argparse.Namespace(n=1), collections.defaultdict(int)
+    @dataclasses.dataclass
+    class Config:
+        depth: int = 1
+    class Base:
+        limit = 1
+        @staticmethod
+        def unit(): return "m"
+    class Model(Base):
+        @property
+        def size(self): return self.limit * RATE
+    CONFIG, LAZY = Config(), None
+    def guarded(func):
+        @functools.wraps(func)
+        def wrapper(lock=lock):
+            with lock:
+                return func()
+        return wrapper
+    def helper(scale=1): return scale
+    @functools.cache
+    def cached(x): return RATE
+    TABLE = {"f": helper}
+    @guarded
+    def look():
+        log.debug("looking")
+        cfg = {key: value for key, value in CFG.items() if key != "lock"}
+        objects = ARGS, dict(COUNTS), CONFIG, LAZY, Model().size, Model.unit(), cached(RATE)
+        data = RATE, SIZES, sorted(TAGS), ARRAY.tolist(), PATH, cfg, OPT, OPT is CFG.get("opt")
+        return repr((data, objects, helper(), TABLE["f"](), globals().get("NEW")))
+"""
+CHANGES = """
+    RATE = 2
+    RATE = 2.0; cached.cache_clear(); RATE = 3
+    SIZES.append(2)
+    TAGS.add("b")
+    ARRAY += 1
+    ARRAY = numpy.ones(3, int)
+    PATH = PATH / "b"
+    CFG["opt"]["lr"] = 2
+    del CFG["gone"]
+    CFG["opt"] = CFG.pop("opt")
+    OPT = {"lr": 3}
+    CFG = {"lock": lock, "opt": OPT}
+    ARGS.n = 2
+    COUNTS["a"] += 1
+    CONFIG.depth = 2
+    LAZY = Config(5)
+    Base.limit = 2
+    Model.limit = 3
+    del Model.limit
+    Base.unit = staticmethod(lambda: "km")
+    helper.__defaults__ = (2,)
+    helper = lambda: RATE
+    TABLE["f"] = helper
+    NEW = 1
+""".strip().splitlines()
+
+
+def test_each_change_to_a_module_reaches_a_running_worker(library):
+    module = library(CHANGING)
+    with Pool(1) as pool:
+        for change in CHANGES:
+            for _ in range(3):
+                assert pool.submit(module.look).result() == module.look()
+            exec(change.strip(), vars(module))
+            assert pool.submit(module.look).result() == module.look(), change
+
+
+def test_changes_made_before_the_start_reach_a_new_child(library):
+    module = library(CHANGING)
+    for number, change in enumerate(CHANGES, 1):
+        exec(change.strip(), vars(module))
+        if not number % 4:
+            assert async_call(module.look) == module.look(), change
+
+
+@cases(
+    "reader",
+    [
+        "return library_0.MODE",
+        "import library_0 as other; return other.MODE",
+        "from library_0 import MODE; return MODE",
+        "return (lambda: library_0.MODE)()",
+        "return getattr(library_0, 'mode'.upper())",
+        "return vars(library_0)['MODE']",
+        "alias = library_0; return alias.MODE",
+        "import importlib; return importlib.import_module('library_0').MODE",
+    ],
+)
+@cases("importable", [True, False])
+def test_setting_follows_however_the_code_names_it(library, reader, importable):
+    settings = library("MODE = 'test'")
+    module = library(f"import library_0\ndef read(): {reader}", importable)
+    with Pool(1) as pool:
+        for settings.MODE in "live", "test", "other":
+            assert pool.submit(module.read).result() == settings.MODE
+
+
+def test_module_given_as_an_argument_has_the_settings_that_the_code_reads(library):
+    settings = library("MODE = 'test'")
+    settings.MODE = "live"
+    assert async_call(lambda module: module.MODE, settings) == "live"
+
+
+def test_queued_tasks_see_a_module_as_it_was_when_each_was_sent(library, pipe):
+    module = library("cfg = {'lr': 0}\ndef step(*_): return cfg['lr']")
+    with Pool(1, initializer=pipe[1].recv) as pool:
+        futures = [pool.submit(module.step) for module.cfg["lr"] in range(3)]
+        lazy = pool.imap(module.step, range(2))
+        module.cfg["lr"] = "too late"
+        pipe[0].send("go")
+        assert [future.result() for future in futures] + list(lazy) == [0, 1, 2, 2, 2]
+
+
+def test_change_that_is_undone_is_undone_under_every_name_of_the_object(library):
+    first = library("cfg = {'lr': 1}\ndef read(): return cfg['lr']")
+    second = library("from library_0 import cfg\ndef read(): return cfg['lr']")
+    with Pool(1) as pool:
+        for rate, module in (1, first), (2, second), (1, first):
+            module.cfg["lr"] = rate
+            assert pool.submit(module.read).result() == rate
+
+
+def test_object_that_is_imported_by_name_is_the_modules_own_and_so_are_its_members(library):
+    source = """
+        class Node: pass
+        cfg, NODES = {"lr": 1}, [Node(), Node()]
+        def step(): return cfg["lr"]
+        def place(node): return NODES.index(node)
+    """
+    module = library(source)
+    script = library(
+        "from library_0 import *\ndef trial(lr): cfg['lr'] = lr; return step()\n"
+        "def index(node): return NODES.index(node)",
+        importable=False,
+    )
+    with Pool(2) as pool:
+        assert list(pool.map(script.trial, [2, 3, 4])) == [2, 3, 4]
+        for find in module.place, script.index:
+            assert list(pool.map(find, module.NODES)) == [0, 1]
+            assert [pool.submit(find, module.NODES[1]).result() for _ in range(5)] == [1] * 5
+
+
+def test_nothing_is_looked_at_that_no_task_names(library):
+    module = library("def double(x): return 2 * x.data")
+    user = library("import library_0\ndef task(x): return library_0.double(x).real", False)
+    module.data = module.real = secret = Counted()
+    assert async_call(user.task, types.SimpleNamespace(data=2)) == 4
+    assert secret.times == 0
+
+
+LARGE = """
+    import numpy
+    TABLE = numpy.arange(4_000_000)
+    def look_up(n): return int(TABLE[n])
+"""
+
+
+def test_large_table_is_sent_only_after_a_change(library, monkeypatch):
+    fetches, fetch = [], taskproc._Token.fetch.__func__
+    counted = functools.wraps(fetch)(lambda *args: (fetches.append(1), fetch(*args))[1])
+    monkeypatch.setattr(taskproc._Token, "fetch", classmethod(counted))
+    module = library(LARGE)
+    with Pool(1) as pool:
+        assert (list(pool.map(module.look_up, [5])), fetches) == ([5], [])
+        module.TABLE[5] = -1
+        assert list(pool.map(module.look_up, [5])) == [-1]
+        module.TABLE = np.ones(4_000_000)
+        assert [pool.submit(module.look_up, 5).result() for _ in range(5)] == [1] * 5
+    assert len(fetches) == 2
+
+
+def test_large_table_is_compared_once_and_is_freed_with_its_name(library):
+    module = library("def size(): return len(TABLE)")
+    module.TABLE = [counted := Counted(), bytes(2 * MIB)]
+    with Pool(1) as pool:
+        assert pool.submit(module.size).result() == 2
+        times, ref = counted.times, weakref.ref(counted)
+        assert [pool.submit(module.size).result() for _ in range(5)] == [2] * 5
+        assert counted.times == times
+        module.TABLE.append(0)
+        assert pool.submit(module.size).result() == 3
+        module.TABLE = counted = None
+        eventually(lambda: (gc.collect(), ref())[1] is None)
+
+
+def test_large_table_that_changes_under_a_waiting_task_is_an_error_that_costs_that_task(
+    library, pipe
+):
+    module = library(LARGE)
+    module.TABLE[0] = 1
+    with Pool(1, initializer=pipe[1].recv) as pool:
+        future = pool.submit(module.look_up, 0)
+        module.TABLE[0] = 2
+        pipe[0].send("go")
+        with pytest.raises(RuntimeError, match=r"library_0\.TABLE was changed in place"):
+            future.result()
+        assert list(pool.map(module.look_up, [0])) == [2]
+
+
+@posix
+def test_modules_shared_array_and_connection_are_the_parents(library):
+    source = """
+        import taskproc
+        COUNTS, (OURS, THEIRS) = taskproc.shared_zeros(1), taskproc.Pipe()
+        def count(): COUNTS[0] += 1; THEIRS.send("done")
+    """
+    module = library(source)
+    with Pool(1) as pool:
+        for _ in range(3):
+            pool.submit(module.count).result()
+            assert module.OURS.recv(PATIENCE) == "done"
+    assert module.COUNTS[0] == 3
+    vars(module).clear()
+
+
+PER_PROCESS = """
+    import os, sqlite3
+    SHARD = int(os.environ.get("SHARD", 0))
+    FIRST_ROW, SCRATCH = SHARD * 100, f"part-{os.getpid()}"
+    CFG = {"shard": os.getenv("SHARD"), "lr": 1}
+    ready, db = False, None
+    class Client:
+        is_open, db = False, None
+        def __init__(self): self.is_open = False
+        def query(self):
+            if not self.is_open:
+                self.is_open, self.db = True, sqlite3.connect(":memory:")
+            return self.db.execute("select 8").fetchone()[0]
+    CLIENT = Client()
+    def look():
+        global ready, db
+        if not ready:
+            ready, db = True, sqlite3.connect(":memory:")
+        is_mine = SCRATCH == f"part-{os.getpid()}"
+        return db.execute("select 7").fetchone()[0], CLIENT.query(), FIRST_ROW, is_mine, CFG
+"""
+
+
+def test_connections_flags_and_what_comes_from_the_pid_or_env_update_stay_the_childs(library):
+    module = library(PER_PROCESS)
+    module.look()
+    module.CFG["lr"] = 10
+    found = async_call(module.look, env_update={"SHARD": "3"})
+    assert found == (7, 8, 300, True, {"shard": "3", "lr": 10})
+    module.db.close(), module.CLIENT.db.close()
+
+
+STATEFUL = """
+    LOG, STATE, SCALE = [], {"epoch": 0}, 1
+    def set_up():
+        global MODEL
+        LOG.append("child")
+        STATE["model"], MODEL = SCALE, lambda: SCALE
+    def look(*_): return LOG, STATE, MODEL()
+    def note(*_): STATE["calls"] = STATE.get("calls", 0) + 1
+"""
+
+
+@cases("importable", [True, False])
+@cases("kind", [Worker, Pool])
+def test_initializers_state_stays_and_a_change_on_both_sides_is_an_error(library, kind, importable):
+    module = library(STATEFUL, importable)
+    with Worker(module.set_up) if kind is Worker else Pool(1, initializer=module.set_up) as handle:
+        module.STATE["epoch"], module.SCALE = 1, 2
+        assert handle.submit(module.look).result() == (["child"], {"epoch": 1, "model": 1}, 2)
+        module.LOG.append("parent")
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"library_0\.LOG was changed.*assign a new"):
+                handle.submit(module.look).result()
+        module.LOG = ["new"]
+        assert handle.submit(module.look).result()[0] == ["new"]
+
+
+def test_pool_tasks_change_stays_until_the_parent_changes_that_value(library):
+    module = library("LOG = []\ndef note(x): LOG.append(x); return LOG")
+    with Pool(1) as pool:
+        assert [pool.submit(module.note, n).result() for n in range(2)] == [[0], [0, 1]]
+        module.note("parent")
+        assert pool.submit(module.note, 2).result() == ["parent", 2]
+
+
+def test_script_global_that_a_task_assigned_gives_way_to_the_parents_next_value(library):
+    source = "X = [1]\ndef read(): return X\ndef assign():\n global X\n X = 'child'"
+    module = library(source, importable=False)
+    with Pool(1) as pool:
+        for value in [2], [3], 4, None:
+            pool.submit(module.assign).result()
+            assert [pool.submit(module.read).result() for _ in range(4)] == ["child"] * 4
+            module.X = value
+            assert pool.submit(module.read).result() == value
+
+
+def test_workers_method_sees_its_class_and_the_scripts_globals_as_they_are_now(library):
+    source = """
+        GAIN = {"x": 1}
+        class Sim:
+            offset, steps = 0, 0
+            def step(self):
+                Sim.steps += 1
+                return GAIN["x"], self.offset, self.steps
+    """
+    module = library(source, importable=False)
+    with Worker(module.Sim) as worker:
+        assert worker.proxy.step() == (1, 0, 1)
+        module.GAIN["x"], module.Sim.offset = 2, 5
+        assert worker.proxy.step() == (2, 5, 2)
+        exec("def step(self): return LATER", vars(module))
+        module.Sim.step = module.step
+        for module.LATER in "new", "newer":
+            assert worker.proxy.step() == module.LATER
+
+
+def test_patch_follows_with_the_scripts_globals_and_one_that_cannot_travel_raises(
+    library, monkeypatch
+):
+    module = library("def price(): return 100\ndef bill(): return 2 * price()")
+    script, lock = library("def price(): return PRICE", importable=False), threading.Lock()
+    with Pool(1) as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(module, "price", script.price)
+            for script.PRICE in 1, 2:
+                assert pool.submit(module.bill).result() == 2 * script.PRICE
+            patch.setattr(module, "price", lambda: lock.locked())
+            with pytest.raises(pickle.PicklingError, match=r"library_0\.price is other code"):
+                pool.submit(module.bill).result()
+        assert pool.submit(module.bill).result() == 200
+
+
+def test_workers_run_the_code_that_we_have_before_and_after_a_reload(library):
+    source = "import enum\nclass Mode(enum.Enum): {0} = 1\ndef look(): return list(Mode), '{0}'"
+    module = library(source.format("OLD"))
+    with Pool(1) as pool:
+        assert pool.submit(module.look).result() == module.look()
+        Path(module.__file__).write_text(source.format("NEWER"))
+        importlib.reload(module)
+        assert pool.submit(module.look).result() == module.look() == ([module.Mode.NEWER], "NEWER")
+    Path(module.__file__).write_text(source.format("NEWER").replace("'NEWER'", "'on disk'"))
+    assert async_call(module.look) == module.look()
+
+
+def test_installed_package_that_makes_the_pool_is_the_users_own(scripts):
+    source = """
+        import taskproc
+        cfg = {"lr": 1}
+        def step(): return cfg["lr"]
+        def main():
+            cfg["lr"] = 10
+            print(taskproc.async_call(step))
+    """
+    scripts.write("site-packages/app.py", source)
+    program = "sys.path.append('site-packages'); import app; app.main()"
+    assert scripts.run(program + "; print(taskproc.async_call(app.step))").split() == ["10", "1"]
+
+
+PROGRAM = """
+    import os
+    RATE, SIZES, CFG = {0}, [], {{"inner": {{}}}}
+    class Box: size = 0
+    def helper(): return {0}
+    def look(*_): return RATE, list(SIZES), repr(CFG), Box.size, helper(), os.getcwd()
+"""
+STEPS = """
+    RATE = {n}
+    SIZES.append({n})
+    SIZES = [{n}]
+    SIZES.clear()
+    CFG[{n} % 3] = {n}
+    CFG.pop({n} % 3, None)
+    CFG["inner"]["x"] = [{n}]
+    CFG = {{"inner": CFG["inner"]}}
+    Box.size = {n}
+    def helper(): return RATE + {n}
+""".strip().splitlines()
+
+
+@cases("seed", range(8))
+def test_any_program_of_changes_and_tasks_gives_the_plain_calls_answer(
+    library, tmp_path, monkeypatch, seed
+):
+    def look(*_):
+        return module.look(), script.look(), script.borrowed["inner"]
+
+    def reload():
+        Path(module.__file__).write_text(textwrap.dedent(PROGRAM).format("1" * number))
+        importlib.reload(module)
+
+    dice, module = random.Random(seed), library(PROGRAM.format(0))
+    script = library(PROGRAM.format(0), importable=False)
+    script.borrowed, reader = module.CFG, dice.choice([int, look, module.look, script.look])
+    with Pool(2, initializer=reader) as pool, Worker(lambda: [reader()]) as worker:
+        ways = [
+            lambda: pool.submit(look).result(),
+            lambda: list(pool.map(look, range(5)))[-1],
+            lambda: list(pool.imap(look, range(5)))[-1],
+            lambda: worker.call(look),
+        ]
+        for number in range(2, 120):
+            kind = dice.random()
+            if kind < 0.5:
+                step = dice.choice(STEPS).strip().format(n=dice.randrange(4))
+                exec(step, vars(dice.choice([module, script])))
+            elif kind < 0.53:
+                reload()
+            elif kind < 0.56:
+                monkeypatch.chdir(dice.choice([tmp_path, ROOT]))
+            else:
+                assert dice.choice(ways)() == look(), number
+
+
+GENERATORS = {
+    "Generator": ("rng = numpy.random.default_rng(0)", "rng.random()"),
+    "spawn": ("rng = numpy.random.default_rng(0)", "rng.spawn(1)[0].random()"),
+    "RandomState": ("rng = numpy.random.RandomState(0)", "rng.normal()"),
+    "Random": ("rng = random.Random(0)", "rng.gauss()"),
+    "method": ("draw = random.Random(0).random", "draw()"),
+    "random": ("random.seed(0)", "random.random()"),
+    "numpy.random": ("numpy.random.seed(0)", "numpy.random.rand()"),
+}
+
+
+@cases("importable", [True, False])
+@cases("kind", GENERATORS)
+def test_named_generator_gives_each_task_a_stream_that_the_seed_fixes(library, kind, importable):
+    def run(workers):
+        exec(seeding, vars(module))
+        with Pool(workers) as pool, Worker(dict) as worker:
+            draws = [*pool.map(module.task, range(30)), *pool.imap(module.task, range(30))]
+            draws += [pool.submit(module.task, 0).result() for _ in range(6)]
+            return draws + [worker.call(module.task) for _ in range(3)]
+
+    seeding, drawing = GENERATORS[kind]
+    module = library(f"import random, numpy\n{seeding}\ndef task(_): return {drawing}", importable)
+    draws = run(1)
+    assert len(set(draws)) == len(draws) and run(2) == draws
+
+
+@cases("fork", [False, pytest.param(True, marks=posix)])
+def test_single_calls_and_workers_do_not_repeat_each_others_numbers(fork):
+    class Sim:
+        def step(self):
+            return rng.random()
+
+    rng = np.random.default_rng(0)
+    draws = [async_call(lambda: rng.random(), fork=fork) for _ in range(2)]
+    with Worker(Sim) as first, Worker(Sim) as second:
+        draws += [worker.proxy.step() for worker in [first, second] * 2]
+    assert len(set(draws)) == 6
+
+
+def test_generator_that_the_worker_has_seeded_is_its_own():
+    expected = random.Random(7)
+    expected = [expected.random() for _ in range(3)]
+    with Pool(1, initializer=random.seed, initargs=[7]) as pool, Worker(dict) as worker:
+        assert list(pool.map(lambda _: random.random(), range(3))) == expected
+        worker.call(lambda _: random.seed(7))
+        assert [worker.call(lambda _: random.random()) for _ in range(3)] == expected
+
+
+@cases("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_other_generators_are_exact_copies_of_which_only_one_task_may_draw(make):
+    rngs, expected = [make(n) for n in range(3)], [make(n).random() for n in range(3)]
+    with Pool(2) as pool:
+        assert list(pool.map(lambda n: rngs[n].random(), range(3))) == expected
+        assert list(pool.imap(lambda rng: rng.random(), map(make, range(3)))) == expected
+        fresh = [pool.submit(lambda rng: rng.random(), make(0)).result() for _ in range(3)]
+        copied = pool.map(lambda rng: copy.deepcopy(rng).random(), rngs[:1] * 3)
+        assert fresh == list(copied) == expected[:1] * 3
+        with pytest.raises(RuntimeError, match=r"same numbers.*'rngs'.*spawn.*deepcopy"):
+            pool.submit(lambda: rngs[0].random()).result()
+
+
+def test_two_workers_may_not_draw_from_one_generator_inside_an_object(library):
+    module = library(
+        "import random\nDICE = {'rng': random.Random(0)}\ndef roll(_): return DICE['rng'].random()"
+    )
+    with Worker(dict) as first, Worker(dict) as second:
+        assert first.call(module.roll) != first.call(module.roll)
+        for _ in range(2):
+            with pytest.raises(RuntimeError, match=r"same numbers.*library_0\.DICE"):
+                second.call(module.roll)
+
+
+def test_task_that_names_no_generator_leaves_ours_alone():
+    np.random.seed(0)
+    async_call(lambda: np.random.default_rng(1).random())
+    assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+def surroundings():
+    mask = os.umask(0o22)
+    os.umask(mask)
+    try:
+        warnings.warn("watch out", FutureWarning, 1)
+        is_error = False
+    except FutureWarning:
+        is_error = True
+    numbers = decimal.Decimal(2) / 3, np.geterr(), locale.setlocale(locale.LC_CTYPE)
+    return os.getcwd(), os.getenv("PHASE"), mask, is_error, numbers
+
+
+@pytest.mark.filterwarnings("ignore:watch out")
+def test_task_has_its_senders_surroundings_also_in_a_coroutine(tmp_path, monkeypatch):
+    async def in_coroutine():
+        return surroundings()
+
+    def check():
+        for func in surroundings, in_coroutine:
+            assert pool.submit(func).result() == surroundings()
+
+    with Pool(1) as pool:
+        check()
+        with contextlib.ExitStack() as stack:
+            patch = stack.enter_context(monkeypatch.context())
+            patch.chdir(tmp_path)
+            patch.setenv("PHASE", "second")
+            stack.callback(os.umask, os.umask(0o77))
+            stack.callback(locale.setlocale, locale.LC_CTYPE, locale.setlocale(locale.LC_CTYPE))
+            locale.setlocale(locale.LC_CTYPE, "C")
+            stack.enter_context(warnings.catch_warnings(action="error"))
+            stack.enter_context(decimal.localcontext(prec=3, rounding=decimal.ROUND_DOWN))
+            stack.enter_context(np.errstate(divide="raise"))
+            check()
+            assert async_call(surroundings) == surroundings()
+        check()
+
+
+def test_env_update_and_what_the_initializer_set_stay_in_force(tmp_path, monkeypatch):
+    def set_up():
+        os.chdir(tmp_path)
+        warnings.simplefilter("error", FutureWarning)
+        decimal.getcontext().prec = 2
+
+    with Pool(1, initializer=set_up, env_update={"PHASE": "pinned"}) as pool:
+        monkeypatch.setenv("PHASE", "ours")
+        warnings.filterwarnings("ignore", "something else")
+        folder, phase, _, is_error, numbers = pool.submit(surroundings).result()
+    assert (folder, phase, is_error, str(numbers[0])) == (str(tmp_path), "pinned", True, "0.67")
+
+
+def test_filter_for_a_librarys_warning_applies_without_importing_it_first(library):
+    module = library(
+        "import warnings\nclass Slow(UserWarning): pass\nwarn = lambda: warnings.warn(Slow())"
+    )
+    with warnings.catch_warnings(action="error", category=module.Slow), Pool(1) as pool:
+        assert pool.submit(lambda: "library_0" in sys.modules).result() is False
+        assert isinstance(pool.submit(module.warn).exception(), module.Slow)
+
+
+def test_what_a_module_sets_at_import_gives_way_to_our_later_setting(library, monkeypatch):
+    monkeypatch.setenv("PHASE", "")
+    module = library(
+        "import os\nos.environ['PHASE'] = 'import'\ndef f(): return os.getenv('PHASE')"
+    )
+    monkeypatch.setenv("PHASE", "later")
+    assert async_call(module.f) == "later"
+
+
+@requires("torch")
+def test_task_has_torchs_default_dtype_and_grad_mode(scripts):
+    source = """
+        import torch
+        look = lambda: print(torch.ones(1).dtype, torch.is_grad_enabled())
+        with taskproc.Pool(1) as pool:
+            torch.set_default_dtype(torch.float64)
+            with torch.no_grad():
+                pool.submit(look).result()
+            torch.set_default_dtype(torch.float32)
+            pool.submit(look).result()
+    """
+    assert scripts.run(source).split() == ["torch.float64", "False", "torch.float32", "True"]
+
+
+def test_children_at_any_depth_agree_on_hashes():
+    assert async_call(hash, "key") == async_call(async_call, hash, "key")
 
 
 # ==== Process =====================================================================================
@@ -4867,7 +5451,9 @@ def test_running_worker_imports_from_a_path_folder_that_was_made_later(tmp_path,
             del sys.modules["latecomer"]
 
 
-def test_every_worker_gets_the_folder_and_environment_of_the_first(tmp_path, monkeypatch):
+def test_later_worker_gets_the_present_folder_and_environment_and_the_first_argv(
+    tmp_path, monkeypatch
+):
     def look():
         return os.getcwd(), os.getenv("PHASE"), os.getenv("ADDED"), list(sys.argv)
 
@@ -4878,7 +5464,7 @@ def test_every_worker_gets_the_folder_and_environment_of_the_first(tmp_path, mon
         monkeypatch.setenv("PHASE", "second")
         monkeypatch.setenv("ADDED", "1")
         monkeypatch.setattr(sys, "argv", ["other"])
-        assert [pool.submit(look).result() for _ in range(2)] == [first] * 2
+        assert [pool.submit(look).result() for _ in range(2)] == [(*look()[:3], first[3])] * 2
 
 
 def test_module_added_to_the_path_after_the_start_is_found(library):
