@@ -253,12 +253,13 @@ class _Failure:
 
     def __init__(self, name: str, error: BaseException, seen: bool = False) -> None:
         self.name, self.error, self.seen = name, error, seen
-        self._pid = os.getpid()
+        self._pid, self._traceback = os.getpid(), error.__traceback__
         self.alive[id(self)] = self
 
     def take(self) -> BaseException:
+        """Return the error to raise. It lets go of the frames of earlier raises."""
         self.seen = True
-        return self.error
+        return BaseException.with_traceback(self.error, self._traceback)
 
     def report(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not (self.seen or _exiting()) and self._pid == os.getpid() and sys.stderr is not None:
@@ -333,7 +334,15 @@ def _deadline(timeout: float | None) -> float:
         return _NEVER
     if not timeout <= _NEVER:
         raise ValueError(f"a timeout must be a number of seconds, not {timeout}")
-    return time.monotonic() + float(timeout)  # A numpy float would spread its type.
+    return time.monotonic() + _seconds(timeout)
+
+
+def _seconds(number: float) -> float:
+    """Return a plain float. A numpy float would spread its type, and a huge int overflow."""
+    try:
+        return float(number)
+    except OverflowError:
+        return _NEVER if number > 0 else 0.0
 
 
 def _left(deadline: float) -> float:
@@ -404,7 +413,7 @@ class _Waiters(set["Callable[[], None]"]):
         return True
 
     def ring(self) -> None:
-        for ring in list(self):
+        for ring in self.copy():  # Without the GIL, `list` is one step only for an exact set.
             ring()
 
 
@@ -692,6 +701,7 @@ class _Selector(dict[int, int]):
 
 
 _new_poller: Callable[[], Any] = getattr(select, "poll", _Selector)
+_MOST_CHILDREN = 510 if _WINDOWS else _NEVER  # There, `select` takes 512 sockets.
 
 
 # ---- Memory and files
@@ -799,6 +809,9 @@ def _write_at(file: _File, data: ReadableBuffer, offset: int) -> None:
 
 def _usable_cpus() -> int:
     """Return how many CPUs this process may use, by its affinity and its container's quota."""
+    override = str(sys._xoptions.get("cpu_count") or os.environ.get("PYTHON_CPU_COUNT"))
+    if override.isdecimal() and int(override):
+        return int(override)
     if sys.platform != "linux":
         return os.cpu_count() or 1
     count = len(os.sched_getaffinity(0))
@@ -835,7 +848,7 @@ class _Mapping:
     addresses: set[int] = set()  # Of all mappings.
     _mapped: Any = ()
 
-    def __init__(self, file: _File, size: int, mode: str = "shared") -> None:
+    def __init__(self, file: _File, size: int, mode: str = "shared", start: int = 0) -> None:
         """`mode` is one of these:
 
         shared    Writes reach the file.
@@ -851,7 +864,8 @@ class _Mapping:
         self.size, self._unmap = size, _libc_function("munmap")
         self._word = sys.modules["ctypes"].c_size_t  # At shutdown, __del__ can look up no names.
         self._mapped = []
-        self.address = _libc("mmap", 0, size, access, flags, file.fileno(), 0, results=self._mapped)
+        fd = file.fileno()
+        self.address = _libc("mmap", 0, size, access, flags, fd, start, results=self._mapped)
         self.addresses.add(self.address)
 
     def head(self) -> memoryview:
@@ -1041,7 +1055,9 @@ class _BaseProcess:
         if launch.folder != _working_folder() and os.path.isdir(launch.folder):
             options["cwd"] = launch.folder
         command = [python, *launch.flags, *entry]
-        popen = subprocess.Popen(command, stdin=self.scratch.fileno(), env=merged, **options)
+        # Popen waits for EOF on a pipe of its own, which a fork in between would keep open.
+        with _forks.lock:
+            popen = subprocess.Popen(command, stdin=self.scratch.fileno(), env=merged, **options)
         self._pids.append(popen.pid)
         launch.schedule(popen.pid)
         return popen
@@ -1315,6 +1331,19 @@ if sys.platform != "win32":
             self.kill()
             self.reap(block=True)
             super().close()
+            if self.pid and _reap_orphans(self.pid, os.WNOHANG):
+                _start_thread(_reap_orphans, self.pid, 0)
+
+    def _reap_orphans(group: int, options: int) -> bool:
+        """Reap what a child has left to us, if we are a container's first process.
+
+        Tell whether some of that is still running.
+        """
+        with _Ignoring(ChildProcessError):
+            while os.waitpid(-group, options)[0]:
+                pass
+            return True
+        return False
 
 else:
     import _winapi
@@ -2513,18 +2542,21 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
 def _lending_steps(pickler: Pickler, cls: type) -> list[_Step]:
     """Return the last steps of a class in a task: what it needs in order to be at home there."""
     pickler._sent.classes[id(cls)] = cls
-    # The script's classes are few and are often kept by a child, so we keep them for good.
-    for_good = cls.__module__ == "__main__" and bool(_own_global(cls, _variables_of(cls)))
-    if for_good:
+    # A child often keeps an instance of a script's class, so we keep those until they are redefined.
+    if is_kept := _is_scripts_class(cls):
         _Identity.kept_for_children[id(cls)] = cls
-    return [_Step(_fill_lent_class, cls, for_good), *_subclass_hook_steps(cls)]
+    return [_Step(_fill_lent_class, cls, is_kept), *_subclass_hook_steps(cls)]
 
 
-def _fill_lent_class(cls: type, for_good: bool) -> None:
+def _is_scripts_class(cls: type) -> bool:
+    return cls.__module__ == "__main__" and bool(_own_global(cls, _variables_of(cls)))
+
+
+def _fill_lent_class(cls: type, is_kept: bool) -> None:
     if (message := _loading.message).mode == "task":
         message.classes = {**message.classes, id(cls): cls}
         message.unfinished = tuple(other for other in message.unfinished if other is not cls)
-        if for_good:
+        if is_kept:
             _Identity.in_parent[id(cls)] = cls
 
 
@@ -2960,17 +2992,44 @@ def _reduce_stream(pickler: Pickler, stream: object) -> Any:
     return (_rebuild_constant, ("sys", names[0])) if names else NotImplemented
 
 
-# An `object()` is there to be compared by identity, and takes no weak reference.
-_markers: dict[str, object] = {}
-_marker_tokens: dict[object, str] = {}
+class _Markers:
+    """The tokens of bare objects, which are there to be compared by identity.
+
+    They take no weak reference, so now and then we drop those that nobody else holds.
+    """
+
+    by_token: dict[str, object] = {}
+    tokens: dict[int, str] = {}  # By id.
+    _limit = 256
+
+    @classmethod
+    def add(cls, token: str, marker: object) -> object:
+        """Return the marker that has this token, which is `marker` unless there is one."""
+        marker = cls.by_token.setdefault(token, marker)
+        cls.tokens[id(marker)] = token
+        if len(cls.by_token) > cls._limit:
+            cls._drop_unused()
+        return marker
+
+    @classmethod
+    def _drop_unused(cls) -> None:
+        def holders(markers: dict[str, object], token: str) -> int:
+            return sys.getrefcount(markers.get(token))
+
+        only_ours = holders({"": object()}, "")
+        for token in list(cls.by_token):
+            if holders(cls.by_token, token) <= only_ours:
+                cls.tokens.pop(id(cls.by_token.get(token)), None)
+                cls.by_token.pop(token, None)
+        cls._limit = 256 + len(cls.by_token) * 5 // 4
 
 
 def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
     named = type(marker) is not object
     if named and _findable(marker):
         return NotImplemented
-    token = _marker_tokens.setdefault(marker, os.urandom(16).hex())
-    _markers[token] = marker
+    token = _Markers.tokens.setdefault(id(marker), os.urandom(16).hex())
+    _Markers.add(token, marker)
     for module, names in _marker_homes(len(sys.modules)).get(marker, {}).items():
         if _importable(module):
             return _rebuild_marker, (token, _rebuild_library_marker, (object, module, names))
@@ -3008,9 +3067,7 @@ def _rebuild_library_marker(kind: type, module: str, names: list[str]) -> object
 
 
 def _rebuild_marker(token: str, kind: Any, args: tuple[Any, ...]) -> object:
-    marker = _markers.setdefault(token, kind(*args))
-    _marker_tokens[marker] = token
-    return marker
+    return _Markers.add(token, kind(*args))
 
 
 def _reduce_sentinel(pickler: Pickler, obj: object) -> Any:
@@ -3554,6 +3611,7 @@ def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Literal["C", "F
 
 # The file of each mapping, for as long as a message holds it: the rows of one table share it.
 _mapped_files: weakref.WeakKeyDictionary[mmap.mmap, Any] = weakref.WeakKeyDictionary()
+_file_roots: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
 
 
 def _reduce_file_view(pickler: _MessagePickler, array: _Array) -> Any:
@@ -3576,28 +3634,153 @@ def _reduce_file_view(pickler: _MessagePickler, array: _Array) -> Any:
         _mapped_files[mapping], index = weakref.ref(file), pickler.attach(file)
     span = root.filename, start, len(mapping), writable
     offset = _address(array) - _address(root) + root.offset - start
-    view = type(array), *_layout(array)[:2], offset, array.strides
+    view = type(array), *_layout(array)[:2], offset, array.strides, getattr(array, "offset", 0)
     return _rebuild_file_view, (index, span, view, array.flags.writeable or not writable)
 
 
 def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) -> _Array:
+    """Make a view of a mapped file: shared if the sender could write to it, else copy-on-write."""
     import numpy
 
-    (name, start, size, is_shared), (kind, shape, dtype, offset, strides) = span, view
-    source = name if index is None else _loading.message.attachments.file(index).fileno()
-    with open(source, "r+b" if is_shared else "rb", buffering=0, closefd=index is None) as file:
-        try:
-            root = numpy.memmap(file, "u1", "r+" if is_shared else "c", start, size)
-        except OSError as error:  # The kernel refuses copy-on-write beyond the machine's memory.
-            if error.errno != errno.ENOMEM:
-                raise
-            root, writable = numpy.memmap(file, "u1", "r", start, size), False
-    vars(root)["filename"] = name  # numpy's types call the attribute final.
-    array: _Array = numpy.ndarray.__new__(kind, shape, dtype, root, offset, strides)
+    (name, start, size, is_shared), (kind, shape, dtype, offset, strides, own_offset) = span, view
+    file = None if index is None else _loading.message.attachments.file(index)
+    memory, mode = None, "r+" if is_shared else "c"
+    if file is not None and not is_shared:
+        low, high = _byte_range(shape, strides, numpy.dtype(dtype).itemsize)
+        skipped = offset + low - (offset + low) % mmap.ALLOCATIONGRANULARITY
+        # Each view has a mapping of its own, which holds no descriptor. The kernel refuses one
+        # that is larger than the machine's memory, and then a read-only one has to do.
+        if len(_Mapping.addresses) < _MOST_MAPPINGS:
+            with _Ignoring(OSError):
+                mapping = _Mapping(file, offset + high - skipped, "private", start + skipped)
+                memory, offset = numpy.asarray(mapping), offset - skipped
+        mode, writable = ("r", False) if memory is None else (mode, writable)
+    if memory is None:
+        memory = _map_file(file, name, mode, start, size)
+    array: _Array = numpy.ndarray.__new__(kind, shape, dtype, memory, offset, strides)
     if kind is numpy.memmap:
-        vars(array).update(vars(root))
+        attrs = {"filename": name, "offset": own_offset, "mode": mode}
+        vars(array).update(attrs, _mmap=memory.base)
     array.flags.writeable = writable
     return array
+
+
+def _byte_range(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+    """Return where a view that is not empty begins and ends, counted from its first item."""
+    reaches = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
+    low = sum(reach for reach in reaches if reach < 0)
+    return low, sum(reaches) - low + itemsize
+
+
+def _map_file(file: _File | None, name: str, mode: Any, start: int, size: int) -> Any:
+    """Return a `numpy.memmap` of bytes. It holds a descriptor, so all views share it if they can."""
+    import numpy
+
+    key = (_inode(file)[0], mode, start, size) if file else object()
+    if (root := _file_roots.get(key)) is None:
+        source, access = file.fileno() if file else name, "r+b" if mode == "r+" else "rb"
+        with open(source, access, buffering=0, closefd=file is None) as opened:
+            root = _file_roots[key] = numpy.memmap(opened, "u1", mode, start, size)
+        vars(root)["filename"] = name  # numpy's types call the attribute final.
+    return root
+
+
+# PyTorch pickles a tensor as a storage and a layout. We leave all of that to it, and only choose
+# the storage: a shared one travels as a reference, and of a private one, the part that is shown
+# travels as an array.
+
+
+class _Span:
+    """A part of a private storage, and the tensors in one message that lie in it."""
+
+    def __init__(self, start: int, end: int, tensors: list[Any]) -> None:
+        self.start, self.end, self.tensors = start, end, tensors
+        self.storage: Any = None  # The part itself, once it has been cut out.
+
+
+class _TensorSpans:
+    """Finds the parts of private storages that one message needs. Overlapping views share one."""
+
+    def __init__(self) -> None:
+        self._spans: dict[int, list[_Span]] = {}  # By their storage's address.
+        self.have_grown = False  # Some span has, after it was used. So the message is made again.
+        self.are_final = False
+
+    def part_for(self, tensor: Any) -> tuple[Any, int, Any]:
+        """Return a storage that holds `tensor`'s values, and their offset and strides there."""
+        storage, width = tensor.untyped_storage(), tensor.element_size()
+        offset, strides = tensor.storage_offset(), tensor.stride()
+        if storage.nbytes() < _SOCKET_BYTES or not _is_private(storage):
+            return storage, offset, strides
+        if not tensor.numel():
+            return type(storage)(), 0, strides
+        start = offset * width
+        end = start + _byte_range(tensor.shape, strides, 1)[1] * width
+        span = self._span_of(tensor, start - start % 16, end)  # No item is wider than that.
+        if len(span.tensors) == 1 and 2 * tensor.numel() * width < end - start:  # As in a column.
+            values = sys.modules["torch"].empty(0, dtype=tensor.dtype)
+            values = values.set_(storage, offset, tensor.shape, strides).clone()
+            return values.untyped_storage(), 0, values.stride()
+        if span.storage is None:
+            is_all = span.end - span.start == storage.nbytes()
+            span.storage = storage if is_all else storage[span.start : span.end]
+        return span.storage, (start - span.start) // width, strides
+
+    def _span_of(self, tensor: Any, start: int, end: int) -> _Span:
+        spans = self._spans.setdefault(tensor.untyped_storage().data_ptr(), [])
+        first = bisect.bisect_right(spans, start, key=operator.attrgetter("end"))
+        last = bisect.bisect_left(spans, end, key=operator.attrgetter("start"))
+        touched = spans[first:last]
+        is_inside = len(touched) == 1 and touched[0].start <= start and end <= touched[0].end
+        if is_inside and (self.are_final or touched[0].storage is not None):
+            return touched[0]
+        self.have_grown |= bool(touched)
+        if touched:
+            start, end = min(start, touched[0].start), max(end, touched[-1].end)
+        others = [each for span in touched for each in span.tensors[:1]]
+        spans[first:last] = [_Span(start, end, [tensor, *others])]
+        return spans[first]
+
+
+def _is_private(storage: Any) -> bool:
+    return _sharing_of(storage) is None and not _Segment.at(storage.data_ptr())
+
+
+def _sharing_of(storage: Any) -> Literal["descriptor", "file", "name"] | None:
+    """Tell by what a storage is shared, if it is.
+
+    PyTorch has no public way to ask, and using the wrong kind would move it to new memory.
+    """
+    if not (storage.nbytes() and storage.is_shared()):
+        return None
+    try:
+        has_descriptor = storage._get_shared_fd() >= 0
+    except RuntimeError:
+        return "name"
+    return "descriptor" if has_descriptor else "file" if storage.filename else None
+
+
+def _reduce_tensor(pickler: _MessagePickler, tensor: Any) -> Any:
+    reduction = tensor.__reduce_ex__(5)
+    if len(reduction) != 2:  # A subclass has its own way.
+        return reduction
+    func, args = reduction
+    if tensor.device.type == "cpu":
+        args = _with_our_storage(pickler, tensor, func, args)
+    grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    return func, args, None if grad is None else {"grad": grad}, None, None, _fill_attributes
+
+
+def _with_our_storage(pickler: _MessagePickler, tensor: Any, func: Any, args: Any) -> Any:
+    """Return the arguments for one of PyTorch's rebuild functions, with a storage of our choice."""
+    name = getattr(func, "__name__", "")
+    if name == "_rebuild_from_type_v2":  # It wraps another.
+        return *args[:2], _with_our_storage(pickler, tensor, args[0], args[2]), *args[3:]
+    if name not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
+        return args
+    storage, offset, strides = pickler.packer.tensor_spans().part_for(tensor)
+    dtype = getattr(args[0], "dtype", sys.modules["torch"].uint8)
+    return _Step(_rebuild_typed_storage, storage, dtype), offset, args[2], strides, *args[4:]
 
 
 def _reduce_typed_storage(pickler: _MessagePickler, storage: Any) -> Any:
@@ -3615,11 +3798,8 @@ def _reduce_storage(pickler: _MessagePickler, storage: Any) -> Any:
 
     if storage.device.type != "cpu":
         return _rebuild_device_storage, (storage.cpu(), storage.device)
-    if storage.nbytes() and storage.is_shared() and not storage.filename:
-        if sys.modules["torch"].multiprocessing.get_sharing_strategy() != "file_descriptor":
-            return _rebuild_import("torch.multiprocessing.reductions").reduce_storage(storage)
-        fd, size = storage._share_fd_cpu_()
-        return _rebuild_shared_storage, (type(storage), pickler.attach(_File(os.dup, fd)), size)
+    if sharing := _sharing_of(storage):
+        return _reduce_shared_storage(pickler, storage, sharing)
     interface = dict(typestr="|u1", shape=(storage.nbytes(),), data=(storage.data_ptr(), False))
     owner = types.SimpleNamespace(__array_interface__=interface, storage=storage)
     memory = numpy.asarray(owner) if storage.nbytes() else numpy.empty(0, "u1")
@@ -3636,9 +3816,49 @@ def _rebuild_device_storage(storage: Any, device: Any) -> Any:
     return type(storage)(storage.nbytes(), device=device).copy_(storage)
 
 
+_storage_files: weakref.WeakValueDictionary[object, _File] = weakref.WeakValueDictionary()
+
+
+def _reduce_shared_storage(pickler: _MessagePickler, storage: Any, sharing: str) -> Any:
+    """Reduce it as `torch.multiprocessing` does, whose cache gives each process one copy of it."""
+    torch_mp, kind = _rebuild_import("torch.multiprocessing.reductions"), type(storage)
+    if sharing == "file":
+        return _rebuild_file_storage, (kind, os.path.abspath(storage.filename), storage.nbytes())
+    if sharing == "descriptor":
+        key = torch_mp.fd_id(fd := storage._get_shared_fd())
+        file = _storage_files.get(key) or _storage_files.setdefault(key, _File(os.dup, fd))
+        reduction = _rebuild_shared_storage, (kind, pickler.attach(file), storage.nbytes())
+    else:
+        _, key, _ = address = storage._share_filename_cpu_()
+        # The name goes with its last user, so a message counts as one. But a request may be loaded
+        # any number of times, so there the sender holds the storage in its place.
+        is_held = pickler.packer.home_of is not None or not pickler._sends_globals
+        pickler._sent.others.append(storage) if is_held else storage._shared_incref()
+        reduction = _rebuild_named_storage, (kind, address, is_held)  # type: ignore[assignment]
+    torch_mp.shared_cache[key] = torch_mp.StorageWeakRef(storage)
+    return reduction
+
+
 def _rebuild_shared_storage(kind: Any, index: int, size: int) -> Any:
-    file = _loading.message.attachments.file(index)
-    return kind._new_shared_fd_cpu(file.fileno(), size)  # It makes its own descriptor.
+    """Make a storage of PyTorch's "file_descriptor" strategy."""
+    file = _File(os.dup, _loading.message.attachments.file(index).fileno())
+    return _rebuild_import("torch.multiprocessing.reductions").rebuild_storage_fd(kind, file, size)
+
+
+def _rebuild_named_storage(kind: Any, address: Any, is_held: bool) -> Any:
+    """Make a storage of its "file_system" strategy."""
+    torch_mp = _rebuild_import("torch.multiprocessing.reductions")
+    storage = torch_mp.rebuild_storage_filename(kind, *address)
+    if is_held:  # That has counted the message off.
+        storage._shared_incref()
+    return storage
+
+
+def _rebuild_file_storage(kind: Any, path: str, size: int) -> Any:
+    """Make a storage of `torch.from_file(shared=True)`, which would create a file that is gone."""
+    if os.path.getsize(path) < size:
+        raise OSError(f"the file {path!r} of a shared tensor has been replaced")
+    return kind.from_file(path, True, size)
 
 
 def _reduce_pipe_end(pickler: _MessagePickler, conn: Any) -> Any:
@@ -3676,9 +3896,26 @@ def _rebuild_manager_proxy(key: bytes, func: Callable[..., _T], *args: Any) -> _
     return func(*args)
 
 
+def _reduce_shared_memory(pickler: _MessagePickler, block: Any) -> Any:
+    return _rebuild_shared_memory, (type(block), block.name, getattr(block, "_track", True))
+
+
+def _rebuild_shared_memory(kind: Any, name: str, is_tracked: bool) -> Any:
+    """Attach to a block, without telling the resource tracker to destroy it: its maker decides."""
+    init, block = kind.__init__, kind.__new__(kind)
+    deaf = types.SimpleNamespace(register=lambda *_: None)  # `track=False` came only with 3.13.
+    variables = {**init.__globals__, "resource_tracker": deaf}
+    quiet_init = types.FunctionType(init.__code__, variables, None, init.__defaults__)
+    quiet_init.__kwdefaults__ = init.__kwdefaults__
+    quiet_init(block, name)
+    block._track = is_tracked
+    return block
+
+
 _CHANNEL_REDUCERS = _reduce_pipe_end, _reduce_socket
 _MESSAGE_REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("multiprocessing.connection", "Connection"): _reduce_pipe_end,
+    ("multiprocessing.shared_memory", "SharedMemory"): _reduce_shared_memory,
     ("socket", "socket"): _reduce_socket,
     ("torch.storage", "TypedStorage"): _reduce_typed_storage,
     ("torch.storage", "UntypedStorage"): _reduce_storage,
@@ -3844,6 +4081,9 @@ class _MessagePickler(Pickler):
         managers = sys.modules.get("multiprocessing.managers")
         if managers is not None and issubclass(kind, getattr(managers, "BaseProxy", ())):
             return _reduce_manager_proxy
+        is_tensor = issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
+        if is_tensor and kind not in copyreg.dispatch_table:
+            return _reduce_tensor
         return _MESSAGE_REDUCERS.get((kind.__module__, kind.__name__)) or super()._choose(kind)
 
     def _sends_reference(self, array: _Array) -> bool:
@@ -3921,6 +4161,7 @@ class _Packer:
     flags = buffered_bytes = 0
     for_many = False  # Many tasks may load this, so large arrays go in snapshots and not buffers.
     sent: _Inventory | None = None
+    spans: _TensorSpans | None = None
     # As in Pickler:
     home: str | None = None
     known_globals: Mapping[tuple[int, str], object] = {}
@@ -3942,6 +4183,10 @@ class _Packer:
         self.sent = self.sent or _Inventory()
         return self.sent
 
+    def tensor_spans(self) -> _TensorSpans:
+        self.spans = self.spans or _TensorSpans()
+        return self.spans
+
     def pack(self, obj: object) -> list[bytes]:
         """Return a pickle of `obj`, in parts. Nothing that happens to `obj` later changes it."""
         count, for_many = len(self.files), self.for_many
@@ -3955,10 +4200,13 @@ class _Packer:
         return parts
 
     def pickle(self, obj: object) -> tuple[list[bytes], _MessagePickler]:
-        parts = _Parts()
+        parts, count, for_many = _Parts(), len(self.files), self.for_many
         pickler = self.pickler_class(parts, 5)
         pickler.packer = self
         pickler.dump(obj)
+        if self.spans and self.spans.have_grown and not self.spans.are_final:
+            self.spans.are_final, self.files[count:], self.for_many = True, [], for_many
+            return self.pickle(obj)
         # The parts between frames may be views of the object's own memory.
         return parts if len(parts) == 1 else [_frozen(part) for part in parts], pickler
 
@@ -3996,6 +4244,7 @@ _TRANSPARENT = _CONTAINERS | {
     _LRU_CACHE,
 }
 _PICKLING_HOOKS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
+_ALWAYS_MISSING = itertools.repeat(_MISSING)
 
 
 class _Watch:
@@ -4032,11 +4281,11 @@ class _Watch:
         self._sized.append(variables)
 
     def add_class(self, cls: type) -> None:
-        self.add_dict(_class_dict(cls))
+        self.add_holder(_class_dict(cls))
         self.add(*_class_body(cls).values())
 
     def add_holder(self, obj: object) -> None:
-        """Notice when an object gets another class or `__dict__`."""
+        """Notice when `obj` holds other objects. For a dict, that may leave out its keys."""
         self._holders.append(obj)
 
     def add_function(self, func: types.FunctionType) -> None:
@@ -4106,7 +4355,7 @@ class _Watch:
         lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail.
         for entries in vars(func), func.__kwdefaults__, None if lazy else func.__annotations__:
             if entries is not None:
-                self.add_dict(entries)
+                self._holders.append(entries)
                 contents += entries.values()
         self._holders.append(func)
         self.functions.append(func)
@@ -4121,27 +4370,32 @@ class _Watch:
         self._arrays.append(array)
         return []
 
-    def _look(self) -> tuple[list[object], list[object]]:
-        """Return what must stay the same objects, and what must stay equal."""
+    def _objects_now(self) -> list[object]:
+        """Return what must stay the same objects."""
         objects = gc.get_referents(*self._holders)
-        objects += map(dict.get, self._namespaces, self._names, itertools.repeat(_MISSING))
-        for entries in filter(None, self._dicts):
+        objects += map(dict.get, self._namespaces, self._names, _ALWAYS_MISSING)
+        for entries in self._dicts:
             objects += entries
             objects += entries.values()
-        facts: list[object] = [len(objects), *map(len, self._sized)]
-        facts += map(_size_of, self._measured)
+        return objects
+
+    def _facts_now(self) -> list[object]:
+        """Return what must stay equal."""
+        facts: list[object] = list(map(len, self._sized))
+        for value in self._measured:
+            facts.append(_size_of(value))
         for array in self._arrays:
             facts += array.shape, array.dtype, array.tobytes()
-        return objects, facts
+        return facts
 
     def start(self) -> None:
-        self._objects, self._facts = self._look()
+        self._objects, self._facts = self._objects_now(), self._facts_now()
 
     def is_same(self) -> bool:
-        if self.is_blind:
+        if self.is_blind or (self._facts and self._facts_now() != self._facts):
             return False
-        objects, facts = self._look()
-        return facts == self._facts and all(map(operator.is_, objects, self._objects))
+        objects = self._objects_now()
+        return len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
 
 
 def _size_of(value: Any) -> object:
@@ -4385,7 +4639,7 @@ class _Wire(_Attachable):
     def __init__(self, sock: _Socket, smallest: int = _SMALLEST_OTHER) -> None:
         self.sock, self._smallest, self._is_closing = sock, smallest, False
         self.incoming = _Frame(smallest)
-        self.buffers, self._mapped, self._reserve = _BufferPool(), _MappedBuffers(), _Reserve.get()
+        self.buffers, self._mapped, self.reserve = _BufferPool(), _MappedBuffers(), _Reserve.get()
         self._after_fork()
         _forks.call(self, "_after_fork")
 
@@ -4409,7 +4663,7 @@ class _Wire(_Attachable):
             return None
         if not frame.file_count:
             return frame
-        frame.attachments = frame.attachments or _Attachments(self._mapped, self._reserve)
+        frame.attachments = frame.attachments or _Attachments(self._mapped, self.reserve)
         with _Ignoring(BlockingIOError):
             frame.attachments.receive(self.sock, frame.file_count)
             return frame
@@ -4481,7 +4735,7 @@ class _Wire(_Attachable):
         self.sock.close()
         self.buffers.close()
         self.incoming = _Frame(self._smallest)
-        self._mapped, self._reserve = _MappedBuffers(), _Reserve()
+        self._mapped, self.reserve = _MappedBuffers(), _Reserve()
 
     def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
         if self.closed or self.has_begun():
@@ -4635,8 +4889,9 @@ class _Holder(io.IOBase):
         # The steps that undo each `acquire` so far, above those for a release too many.
         self.undo: list[Iterable[Callable[[], object]]] = [[self._refuse]]
         vars(self)["close"] = _uninterrupted(map(list.pop, itertools.repeat(self.undo)))
-        # The steps of leaving the line. Those who wait for that add a step that wakes them.
-        self.leave = _Waiters([functools.partial(line.pop, self, None)])
+        self.waiters = _Waiters()  # Those who wait for it to leave the line.
+        wake_waiters = _uninterrupted(map(set.copy, itertools.repeat(self.waiters)))
+        self.leave = [functools.partial(line.pop, self, None), wake_waiters]  # The steps of that.
 
     def _refuse(self) -> NoReturn:
         self.undo.append([self._refuse])
@@ -4669,12 +4924,12 @@ class _Line(dict[_Holder, None]):
     def await_turn(self, holder: _Holder, deadline: float) -> bool:
         """Wait for the nearest rival each time, so that a release wakes only whom it may admit."""
         while rival := self._nearest_rival(holder):
-            if not rival.leave.wait(lambda: self._nearest_rival(holder) is not rival, deadline):
+            if not rival.waiters.wait(lambda: self._nearest_rival(holder) is not rival, deadline):
                 return False
         return True
 
     def _nearest_rival(self, holder: _Holder) -> _Holder | None:
-        line = list(self)
+        line = list(self.copy())  # Without the GIL, `list` is one step only for an exact dict.
         for other in reversed(line[: line.index(holder)]):
             if holder.is_writer or other.is_writer:
                 return other
@@ -5084,13 +5339,18 @@ class _Notice:
 # Each row of `_SURROUNDINGS` reads some settings of one module as a dict, and writes one of them.
 
 
-def _read_process(_os: object, known_mask: list[int] = [0o077]) -> dict[str, Any]:  # noqa: B006
-    # The only way to read the umask is to set it. Setting the last known one is mostly no change.
-    mask = os.umask(known_mask[0])
-    if mask != known_mask[0]:
+def _read_process(_os: object) -> dict[str, Any]:
+    locale = _locale.setlocale(_locale.LC_ALL)
+    return {"folder": _working_folder(), "umask": _read_umask(), "locale": locale}
+
+
+def _read_umask(known: list[int] = [0o077]) -> int:  # noqa: B006
+    """The only way to read it is to set it. Setting the last known one is mostly no change."""
+    mask = os.umask(known[0])
+    if mask != known[0]:
         os.umask(mask)
-        known_mask[0] = mask
-    return {"folder": _working_folder(), "umask": mask, "locale": _locale.setlocale(_locale.LC_ALL)}
+        known[0] = mask
+    return mask
 
 
 def _write_process(_os: object, key: str, _old: object, value: Any) -> None:
@@ -5237,6 +5497,31 @@ def _read_surroundings() -> list[dict[Any, Any]]:
         except AttributeError:  # Its import is under way.
             rows.append(defaults)
     return rows
+
+
+def _quick_probes() -> list[Callable[[], object]]:
+    """Return functions whose results change with the surroundings, until the next import.
+
+    Each call of a child asks them all. They take a third of the time that the rows do.
+    """
+    warnings, decimal, numpy, torch = map(
+        sys.modules.get, ("warnings", "decimal", "numpy", "torch")
+    )
+    probes: list[Any] = [_working_folder, _read_umask]
+    probes.append(functools.partial(_locale.setlocale, _locale.LC_ALL))
+    probes.append(functools.partial(getattr, os.environ, "_data", os.environ))
+    is_simple = hasattr(warnings, "filters") and not hasattr(warnings, "_get_filters")
+    probes.append(
+        functools.partial(getattr, warnings, "filters") if is_simple else _warning_filters
+    )
+    if get_context := getattr(decimal, "getcontext", None):
+        fields = operator.attrgetter(*_DECIMAL_DEFAULTS)
+        probes.append(lambda: [*(values := fields(get_context()))[:-1], values[-1].copy()])
+    # numpy 2 keeps its error mode in a context variable, which is far quicker to read.
+    mode = getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None)
+    probes.append(mode.get if mode else getattr(numpy, "geterr", None))
+    probes += [getattr(torch, name, None) for name in ("get_default_dtype", "is_grad_enabled")]
+    return list(filter(None, probes))
 
 
 def _change_surroundings(old: list[dict[Any, Any]], new: list[dict[Any, Any]]) -> None:
@@ -5689,6 +5974,8 @@ class _Digest(_MessagePickler):
             if _is_interrupt(error):
                 raise
             self.is_whole = False
+        # Then only a message can keep tensors that overlap together.
+        self.has_references |= bool(self.packer.spans and self.packer.spans.have_grown)
         self.is_large = file.hash is not None
         self.digest: bytes = file.hash.digest() if file.hash else bytes(file.data)
         if not self.is_whole:
@@ -5850,7 +6137,7 @@ class _Variable:
         return _Whole(self.generator.serial, b"", blank.digest) if blank.is_whole else None
 
     def _describe_class(self, cls: type) -> _Keyed:
-        self.watch.add_dict(_class_dict(cls))
+        self.watch.add_holder(_class_dict(cls))
         for base in *cls.__bases__, type(cls):
             self.mentions._add_definition(self._follower, base)
         keyed = _Keyed(self._token(cls).serial, b"")
@@ -6649,7 +6936,7 @@ class _Here:
     channels: list[tuple[int, _Wire]] = []  # Spare wires for upcalls, with their numbers.
     loop = _EventLoop()
     first_dice: _Dice | None = None  # The random generators that came with the first request.
-    has_parents_tracker = False
+    spare_memory: mmap.mmap | None = None  # Untouched. We give it up to report a MemoryError.
 
 
 def _name_of(func: object) -> str:
@@ -6671,25 +6958,57 @@ def _flush_prints() -> None:
 
 
 def _traceback_text(error: BaseException) -> str:
-    import traceback
-
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames))
+    with _Ignoring(Exception):  # The import and the source lines take memory and a descriptor.
+        import traceback
+
+        return "".join(traceback.format_exception(type(error), error, frames))
+    return _summary_of(error)
+
+
+def _summary_of(error: BaseException) -> str:
+    with _Ignoring(Exception):
+        import traceback
+
+        return "".join(traceback.format_exception_only(error)).strip()
+    return _full_name(type(error))
+
+
+def _make_room_to_report(error: BaseException) -> None:
+    """Free what we can, since `error` may say that memory or descriptors have run out."""
+    if isinstance(error, MemoryError):
+        _Here.spare_memory = None
+        frames = error.__traceback__
+        while frames is not None:
+            if frames.tb_frame.f_globals is not globals():
+                with _Ignoring(RuntimeError):  # It is another thread's, and still runs.
+                    frames.tb_frame.clear()
+            frames = frames.tb_next
+    if _Here.parent is not None:
+        _Here.parent.reserve.release()
+
+
+def _renew_room() -> None:
+    if _Here.parent is not None:
+        _Here.parent.reserve.refill()
+    if _Here.spare_memory is None:
+        with _Ignoring(OSError, MemoryError):
+            _Here.spare_memory = mmap.mmap(-1, 8 << 20)
 
 
 def _pack_error(packer: _Packer, error: BaseException) -> tuple[str, str, list[bytes]]:
     """Return an exception's texts, and pickles of it and its causes, which may each fail alone."""
-    import traceback
-
-    summary = "".join(traceback.format_exception_only(error)).strip()
+    summary = _summary_of(error)
     text = f"in process {os.getpid()}:\n{_traceback_text(error).rstrip()}"
     chain: dict[int, bytes] = {}
     link: BaseException | None = error
     with _Ignoring(Exception):
         while link is not None and id(link) not in chain:
             chain[id(link)], link = b"".join(packer.pack(link)), link.__cause__
+    if _Here.parent is not None:
+        _renew_room()
     return summary, text, list(chain.values())
 
 
@@ -6723,10 +7042,10 @@ def _load_reply(frame: _Frame) -> tuple[Any, BaseException | None]:
         if frame.attachments is not None:
             frame.attachments.close()
         return None, error
-    except (Exception, SystemExit) as failure:
+    except BaseException as failure:
         if _is_interrupt(failure):
             raise
-        failure.add_note(_NOT_LOADED)
+        _add_note(failure, _NOT_LOADED)
         return None, failure
 
 
@@ -6755,6 +7074,7 @@ def _answer(wire: _Wire, frame: _Frame, run: Callable[[_Wire, _Frame], _Message]
     except BaseException as error:
         if _ends_child(error) if wire is _Here.parent else _is_interrupt(error):
             raise
+        _make_room_to_report(error)
         packer, kind = _reply_packer(wire, frame), _REFUSAL if frame.is_refused else _ERROR
         reply = _encode(_pack_error(packer, error), packer, kind, frame.number)
     _flush_prints()
@@ -6822,6 +7142,54 @@ def _run_upcall(wire: _Wire, frame: _Frame) -> _Message:
     return _encode(func(*args), _Packer(wire.buffers), _VALUE)
 
 
+class _TrackerHook:
+    """In a child: an import finder that has `multiprocessing` use the top's resource tracker.
+
+    That process destroys named semaphores and shared memory when the program ends. One of our own
+    would destroy them when this child ends, or be killed with it and leave them. Only private
+    names can say which to use; `multiprocessing` sets the same in its own children.
+    """
+
+    _MODULE = "multiprocessing.resource_tracker"
+
+    @classmethod
+    def install(cls) -> None:
+        if cls._MODULE in sys.modules:
+            cls._adapt(sys.modules[cls._MODULE])
+        elif _PASSES_FILES:
+            sys.meta_path.insert(0, cls)
+
+    @classmethod
+    def find_spec(cls, name: str, path: Any = None, target: object = None) -> Any:
+        if name != cls._MODULE:
+            return None
+        spec = _rebuild_import("importlib.machinery").PathFinder.find_spec(name, path)
+        execute = spec.loader.exec_module
+        spec.loader.exec_module = lambda module: (execute(module), cls._adapt(module))
+        return spec
+
+    @classmethod
+    def _adapt(cls, module: Any) -> None:
+        """Fetch the descriptor on first use, since many libraries import this and never use it."""
+        tracker = module._resource_tracker
+        if vars(tracker).get("_fd") is None:
+            body = {"_fd": functools.cached_property(cls._fetch), "__del__": lambda _: None}
+            tracker.__class__ = type("ResourceTracker", (module.ResourceTracker,), body)
+            vars(tracker).pop("_fd", None)
+
+    @staticmethod
+    def _fetch(_tracker: object) -> int | None:
+        with _Ignoring(ProcConnectionDied):  # A plain fork starts its own.
+            fd: int = _ask_parent(_TrackerHook._lend).detach()
+            return fd
+        return None
+
+    @staticmethod
+    def _lend() -> _Later:
+        file = _File(os.dup, _rebuild_import(_TrackerHook._MODULE).getfd())
+        return _Later(lambda pickler: _Step(_attached, pickler.attach(file)))
+
+
 class _Logs:
     """Carries children's records to the top process, and the loggers' levels to the children."""
 
@@ -6845,7 +7213,7 @@ class _Logs:
         """In a new child: send every record up, and not to the handlers that a fork inherited."""
         import logging
 
-        cls.forwarded = True
+        cls.forwarded, _Context._latest = True, None
         for logger in cls.loggers():
             logger.handlers, logger.propagate = [], True
         handler = logging.Handler()
@@ -6895,30 +7263,39 @@ class _Context(_Notice):
 
     @classmethod
     def now(cls) -> _Context:
+        """Return the latest, or a new one if anything has changed."""
         latest = cls._latest
-        state = (
-            len(sys.modules),  # An import may have found a folder that was missing before.
-            len(copyreg.dispatch_table),
-            _Life.deaths[0],
-            _Logs.forwarded and _Logs.version(),
-            _read_surroundings(),
-            "multiprocessing.resource_tracker" in sys.modules and _tracker_fd(),
-        )
-        if latest is not None and latest._state == state and latest._path == sys.path:
-            return latest
-        latest = cls._latest = cls(state)
+        if latest is None or list(map(operator.call, latest._probes)) != latest._readings:
+            latest = cls._latest = cls()
         return latest
 
-    def __init__(self, state: tuple[Any, ...]) -> None:
-        self._state, self._path = state, list(sys.path)
-        packer, levels = _Packer(), None
+    def __init__(self) -> None:
+        # A reply may name these by their tokens alone. Older contexts keep the redefined ones.
+        classes = _Identity.kept_for_children
+        if not all(map(_is_scripts_class, list(classes.values()))):
+            classes = {id(cls): cls for cls in list(classes.values()) if _is_scripts_class(cls)}
+        self.keeps = _Identity.kept_for_children = classes
+        self._probes = _quick_probes()
+        self._probes += [
+            sys.modules.__len__,  # An import may have found a folder that was missing before.
+            functools.partial(getattr, sys, "path"),
+            copyreg.dispatch_table.__len__,
+            _Life.deaths.copy,
+            classes.__len__,
+        ]
+        levels = None
+        if _Logs.forwarded:
+            self._probes.append(_Logs.version)
+        readings = map(operator.call, self._probes)
+        self._readings = [
+            each.copy() if isinstance(each, list | dict) else each for each in readings
+        ]
         if _Logs.forwarded:
             levels = {logger.name: logger.level for logger in _Logs.loggers() if logger.level}
-        if state[-1]:
-            packer.files.append(_TrackerPipe())
-        lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive)
-        args = _absolute_path(), self._pickled(), lives, levels, state[-2]
-        super().__init__("context", _encode((_adopt_context, args), packer, _NOTICE))
+        tokens = set(map(_Identity.token_of, list(classes.values())))
+        lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive), tokens
+        args = _absolute_path(), self._pickled(), lives, levels, _read_surroundings()
+        super().__init__("context", _encode((_adopt_context, args), _Packer(), _NOTICE))
 
     @classmethod
     def _pickled(cls) -> dict[str, list[bytes]]:
@@ -6935,21 +7312,6 @@ class _Context(_Notice):
         return {**_MessagePickler.lent_reducers, **cls._reducers[1]}
 
 
-def _tracker_fd() -> int | None:
-    """Return the way to the process that destroys `multiprocessing`'s shared memory, if any."""
-    if "multiprocessing.shared_memory" in sys.modules or _Here.has_parents_tracker:
-        module = sys.modules["multiprocessing.resource_tracker"]  # Its import may be under way.
-        return getattr(getattr(module, "_resource_tracker", None), "_fd", None)
-    return None
-
-
-class _TrackerPipe(_File):
-    """Lends that descriptor. A copy would hang our exit, where 3.12 waits until all are closed."""
-
-    def fileno(self) -> int:
-        return _tracker_fd() or -1
-
-
 def _adopt_context(
     frame: _Frame, path: list[str], reducers: Any, lives: Any, levels: Any, surroundings: Any
 ) -> None:
@@ -6964,17 +7326,13 @@ def _adopt_context(
         if finder is None:  # The folder was missing when we last looked.
             del sys.path_importer_cache[entry]
     _MessagePickler.lent_reducers.update(reducers)
-    process, newest, alive = lives
+    process, newest, alive, tokens = lives
+    for key, cls in _Identity.in_parent.copy().items():
+        if _Identity.token_of(cls) not in tokens and key not in _mirror.classes:
+            del _Identity.in_parent[key]
     _StandIn.forget(process, lambda serial: serial < newest and serial not in alive)
     if levels is not None and _Logs.forwarded:
         _Logs.set_levels(levels)
-    if frame.attachments is not None and not _Here.has_parents_tracker:
-        # A tracker of our own would destroy the parent's blocks when we end. Only private names
-        # can say which to use; `multiprocessing` sets the same in its own children.
-        tracker = _rebuild_import("multiprocessing.resource_tracker")._resource_tracker
-        tracker._fd, tracker._pid = frame.attachments.files[0].detach(), None
-        _Here.has_parents_tracker = True
-    frame.close()
 
 
 # ---- Functions that many tasks share
@@ -7228,6 +7586,7 @@ class _BatchRun:
             except BaseException as error:
                 if _ends_child(error):
                     raise
+                _make_room_to_report(error)
                 packer = self._packer()
                 result = [None, packer.files, _pack_error(packer, error)]
             keep(result)
@@ -7422,6 +7781,8 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
     _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
     _show_title(role["title"])
     _Here.number, _mirror.ask_parent, _Load.twins = role["number"], _ask_parent, _mirror.twins
+    _renew_room()
+    _TrackerHook.install()
     if role["logs"]:
         _Logs.begin()
     status, me = 0, os.getpid()
@@ -7453,6 +7814,7 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
     _Here.heads, _Here.channels, _Here.loop = {}, [], _EventLoop()
     vars(_mirror).clear()
     _mirror.__init__()  # type: ignore[misc]
+    _Exit.has_begun = False
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
         threading._shutdown()  # type: ignore[attr-defined]
@@ -7488,6 +7850,7 @@ class _Request:
     raw = False  # Its value is the reply's frame, which its owner loads.
     vital = False  # Its failure ends the group.
     awaited = True  # Somebody will be shown its error.
+    is_owed = True  # Our exit waits for it.
     retries = 0
     weight = 1  # How many children it could keep busy.
 
@@ -7521,9 +7884,9 @@ class _Request:
         """Give it its outcome. Repeating this changes nothing, and so mends an interrupted call."""
         self._decided.setdefault("runs", True)
         self.outcome = self._decided.setdefault("outcome", (value, error))
-        self.message, self.notices = None, ()
-        if not self.raw:
-            self.keeps = None
+        self.message = None
+        if not self.raw:  # Or else its reply has yet to be loaded, and may name classes in these.
+            self.keeps, self.notices = None, ()
         if self.waiters:
             self.waiters.ring()
         if (on_end := self.on_end) is not None:
@@ -7742,12 +8105,13 @@ class _Lease:
     the slot only through `socks`, and ending a request may be repeated.
     """
 
-    __slots__ = ("child", "driver", "frame", "sent", "socks")
+    __slots__ = ("child", "driver", "frame", "message", "sent", "socks")
 
     def __init__(self, child: _Child) -> None:
         self.child, self.socks = child, [child.wire.sock]
         self.sent, self.frame = [0], _Frame(_SMALLEST_OTHER)
         self.driver: dict[None, int] = {}
+        self.message: _Message | None = None  # The request's, until all of it is out.
 
     def drive(self, step: Callable[..., bool], *args: Any) -> None:
         """Take `step` as the driver, and give the lease back unless that returns True."""
@@ -7771,7 +8135,8 @@ class _Lease:
 
     def send(self, request: _Request, knows: object, keep_message: bool) -> bool:
         """If the child is still idle, take it, set `request.lease`, and send the request."""
-        claim, message = (request, self), request.message
+        claim = request, self
+        message = self.message = request.message
         if message is None or self.child.slot.setdefault(self.child.wire.sock, claim) is not claim:
             return True
         request.lease, request.child, self.child.last_number = self, self.child, request.number
@@ -7779,6 +8144,7 @@ class _Lease:
         # The hub may have told the child something else between the caller's look and the claim.
         if self.child.knows is not knows or not message.write(self.socks, self.sent):
             return False
+        self.message = None
         if not keep_message:  # It may hold descriptors whose peers wait for EOF.
             request.message = None
         return True
@@ -7870,6 +8236,8 @@ class _Child:
     _query: _StackQuery | None = None
 
     def __init__(self, group: _Group, name: str, index: int = 0) -> None:
+        if sum(len(each.children) for each in list(_hub.groups)) >= _MOST_CHILDREN:
+            raise OSError(errno.EMFILE, f"this system can watch only {_MOST_CHILDREN} children")
         self._group: _Group = weakref.proxy(group)
         self.name, self.index, self.process = name, index, _Process()
         ours, self._theirs = _private_pair()
@@ -7916,7 +8284,9 @@ class _Child:
     # ---- Frames
 
     def run(self, request: _Request) -> None:
-        self._take_on(request, [0])
+        if (message := request.message) is None:  # Another thread has ended it just now.
+            return _hub.post(self._group.advance)
+        self._take_on(request, message, [0])
         self._write()
 
     def _brief(self, notices: Iterable[_Notice]) -> None:
@@ -7934,12 +8304,12 @@ class _Child:
         self.to_forget, self.knows = [], frozenset(self._told.values())
         self._write()
 
-    def _take_on(self, request: _Request, sent: list[int]) -> None:
+    def _take_on(self, request: _Request, message: _Message | None, sent: list[int]) -> None:
         request.child = self
         self.request, self._last_transfer = request, time.monotonic()
         if not sent[-1]:
             self._brief(request.notices)
-        if (message := request.message) is not None:
+        if message is not None:
             self._outbox.append((message, sent))
         if request.timeout is not None:
             _hub.alarms[self._check_clock] = _deadline(request.timeout)
@@ -8026,7 +8396,7 @@ class _Child:
             if self.slot.get(self.wire.sock) is claim:  # Or else it has ended just now.
                 self.slot[self.wire.sock], self.wire.incoming = None, lease.frame
                 request.begin()
-                self._take_on(request, lease.sent)
+                self._take_on(request, lease.message, lease.sent)
                 if self.wire.has_begun():  # What the borrower has read raises no more event.
                     _hub.post(self.transfer)
         if self.lent:
@@ -8045,14 +8415,14 @@ class _Child:
         number, phase, since = self.process.progress()
         if number != request.number:
             phase, since = _LOADING, 0.0
-        limit = float(request.timeout)
+        limit = timeout = _seconds(request.timeout)
         if phase != _RUNNING:
             since = max(since, self._last_transfer)
             self.process.reap()
             if not self.process.stopped:
                 limit = max(limit, self._group.load_allowance if phase == _LOADING else _ALLOWANCE)
         if now < since + limit:  # It may begin to run at any moment.
-            _hub.alarms[self._check_clock] = min(since + limit, now + max(request.timeout, 0.01))
+            _hub.alarms[self._check_clock] = min(since + limit, now + max(timeout, 0.01))
             return
         self.stop(_TIMED_OUT, 2 * _GRACE)
         self.process.resume()
@@ -8161,6 +8531,7 @@ class _Child:
 
 
 _OPEN, _DRAINING, _CANCELLING, _CLOSED = range(4)
+_MOST_FILES_WAITING = 32  # The descriptors in a group's replies that have yet to be loaded.
 
 
 class _Service:
@@ -8205,6 +8576,8 @@ class _Group(_Service):
     lends = True  # Callers may borrow wires. Once this is cleared, they report each one they free.
     retries = False  # A request may go to a second child, so it keeps its message.
     load_allowance = _ALLOWANCE
+    _files_waiting = 0
+    _has_backlog = False  # The hub has left requests in the queue, so it will look there again.
 
     def __init__(self, name: str, timeout: float | None = None, buffers: int = 4) -> None:
         _refuse_gevent()
@@ -8218,7 +8591,6 @@ class _Group(_Service):
         self.delivery, self.buffers = _Delivery(self), _BufferPool(buffers)
         self._ended = _Waiters()
         self.follower, self.child_numbers = _Follower(not self.retries), itertools.count()
-        self._quiet_waiters: list[_Request] = []
         self._recent = _RecentHeads()
 
     # ---- In the callers' threads: making requests
@@ -8290,6 +8662,8 @@ class _Group(_Service):
         """Send a request if a child is idle, or else queue it. Never waits."""
         if not self.accepting:
             self.check_open()
+        if _Exit.has_begun:
+            request.is_owed = request.is_owed and _Exit.takes_on_work()
         try:
             if self.queue or not self.lends or not self._borrow(request):
                 self.enqueue(request)
@@ -8311,10 +8685,8 @@ class _Group(_Service):
     def enqueue(self, request: _Request) -> None:
         _Lease.give_back_ours()
         self.queue.append(request)
-        with _Ignoring(IndexError):  # The hub has taken it already.
-            # Whoever queued the first request has told the hub, which goes on from there.
-            if self.queue[0] is request or self._wants_children():
-                _hub.post(self.advance)
+        if not self._has_backlog or self._wants_children():
+            _hub.post(self.advance)
 
     # ---- In the callers' threads: waiting and ending
 
@@ -8411,8 +8783,14 @@ class _Group(_Service):
             raise
 
     def finish_work(self) -> bool:
-        """At our exit: wait for the work that is owed, and tell whether there was any."""
-        return False
+        """At our exit: wait for owed work and its callbacks, and tell whether there was any."""
+        owed = _hub.ask(self._list_owed)
+        for request in owed:
+            request.wait()
+        if self.delivery.jobs:
+            self.delivery.put((last := _Request()).end)
+            last.wait()
+        return bool(owed)
 
     # ---- In the hub, the delivery thread or a lease's driver: outcomes
 
@@ -8449,7 +8827,19 @@ class _Group(_Service):
         if request.raw or (is_plain and frame.kind == _VALUE):
             self._in_order(self.settle, request, frame)
         else:
-            self.delivery.put(self.settle, request, frame)
+            self.load_later(frame, self.settle, request, frame)
+
+    def load_later(self, frame: _Frame, job: Callable[..., None], *args: Any) -> None:
+        """Give the delivery thread a job that loads `frame`, and so closes its descriptors."""
+        self.delivery.put(job, *args)
+        if frame.file_count:
+            self._files_waiting += frame.file_count
+            self.delivery.put(_hub.post, self._files_loaded, frame.file_count)
+
+    def _files_loaded(self, count: int) -> None:
+        self._files_waiting -= count
+        if self.queue:
+            self.advance()
 
     def on_upcall(self, child: _Child, frame: _Frame) -> None:
         """Give an upcall to a thread that waits for this child, or else to a new one."""
@@ -8477,8 +8867,17 @@ class _Group(_Service):
         if self.follower.let_go():
             self.expire_caches()
 
+    def _list_owed(self, answer: _Request) -> None:
+        self.lends = False
+        requests = list(self.queue.copy())
+        for child in self.children:
+            claim = None if child.reclaim() else child.slot.get(child.wire.sock)
+            requests += filter(None, [claim[0] if claim else child.request])
+        answer.end([each for each in requests if each.is_owed and each.outcome is None])
+        self.advance()
+
     def _abandon(self, request: _Request) -> None:
-        upcalls, request.upcalls = request.upcalls, None
+        upcalls, request.upcalls, request.is_owed = request.upcalls, None, False
         for upcall in upcalls or ():
             upcall.serve_in_new_thread()
 
@@ -8492,10 +8891,12 @@ class _Group(_Service):
         """Bring the group in line with its state. Any change may be followed by this alone."""
         if not self.accepting:
             self.state = max(self.state, _DRAINING)
+        self._has_backlog = False  # Before the look at the queue, or a request could be missed.
         if self.failure is not None or self.state >= _CANCELLING:
             self._drop_queue()
         for child in self.children:
             self._assign(child)
+        self._has_backlog = bool(self.queue) and all(child.request for child in self.children)
         self._provide()
         self._check_end()
 
@@ -8503,7 +8904,9 @@ class _Group(_Service):
         """Do the same after one child's frames."""
         if not self.lends:
             return self.advance()
+        had_backlog, self._has_backlog = self._has_backlog, False
         self._assign(child)
+        self._has_backlog = had_backlog and bool(self.queue) and child.request is not None
         self._provide()
 
     def _assign(self, child: _Child) -> None:
@@ -8514,6 +8917,8 @@ class _Group(_Service):
             return
         if child.to_forget and child.reason is None:
             child.forget_heads()
+        if child.reason is None and self.queue and self._files_waiting >= _MOST_FILES_WAITING:
+            return  # Until the delivery thread has caught up.
         if child.reason is None and (request := self._next_request()):
             child.run(request)
         elif child.reason is not None or self.state != _OPEN:
@@ -8523,7 +8928,8 @@ class _Group(_Service):
 
     def _next_request(self) -> _Request | None:
         while self.queue and self.failure is None:
-            if (request := self.queue.popleft()).begin():
+            request = self.queue.popleft()
+            if request.outcome is None and request.begin():
                 return request
             request.end()
         return None
@@ -8542,17 +8948,8 @@ class _Group(_Service):
     def _check_end(self) -> None:
         if self.delivery.jobs:  # A callback may yet submit.
             return
-        if self._quiet_waiters and not (self.queue or any(map(self._is_working, self.children))):
-            self._tell_quiet(True)
         if self.state in (_DRAINING, _CANCELLING) and not (self.children or self._wants_children()):
             self._close()
-
-    def _is_working(self, child: _Child) -> bool:
-        return child.lent or (child.request is not None and not child.request.vital)
-
-    def _tell_quiet(self, waited: bool) -> None:
-        while self._quiet_waiters:
-            self._quiet_waiters.pop().end(waited)
 
     def _close(self) -> None:
         try:
@@ -8561,7 +8958,6 @@ class _Group(_Service):
         finally:
             self.state = _CLOSED
             _hub.groups.discard(self)
-            self._tell_quiet(False)
             self._ended.ring()
 
     def _release(self) -> None:
@@ -8637,7 +9033,7 @@ class _SingleGroup(_Group):
     def start(self, first: _Request, env: _Env, forked_call: Any = None) -> None:
         """Start the child and give it its first request. After a failure, `cancel` must follow."""
         self.first, first.name, first.vital = first, self.name, True
-        first.awaited = first.raw
+        first.awaited, first.is_owed = first.raw, False
         launch = _new_launch()
         self.open()
         if forked_call is not None:
@@ -8711,16 +9107,34 @@ def _was_interrupted() -> bool:
     return isinstance(last, KeyboardInterrupt) and not hasattr(sys, "ps1")
 
 
-def _finish_pools() -> None:
-    """Wait for the work that pools owe, and for what their callbacks add to it."""
-    while any([group.finish_work() for group in list(_hub.groups)]):
-        pass
+class _Exit:
+    """Decides which of the work that comes during our exit is waited for."""
+
+    has_begun = False
+    last_work = 0  # A number that changes whenever some is.
+
+    @classmethod
+    def takes_on_work(cls) -> bool:
+        """A daemon thread could go on for ever, so its work counts only if it runs a callback."""
+        is_owed = bool(_serving.groups) or not threading.current_thread().daemon
+        if is_owed:
+            cls.last_work = next(_numbers)
+        return is_owed
+
+
+def _finish_work() -> None:
+    """Wait for the work that has been accepted, and for what its callbacks add to it."""
+    _Exit.has_begun, seen = True, None
+    while seen != _Exit.last_work:
+        seen = _Exit.last_work
+        if any([group.finish_work() for group in list(_hub.groups)]):
+            seen = None
 
 
 def _before_joining_threads() -> None:
     try:
         if not _was_interrupted():
-            _finish_pools()
+            _finish_work()
     except KeyboardInterrupt:
         _end_children(interrupted=True)
         raise
@@ -8734,7 +9148,7 @@ def _end_children(interrupted: bool = False) -> None:
     """Wait for the work that is owed, unless we were interrupted; then end every child."""
     try:
         if not (interrupted or _was_interrupted()):
-            _finish_pools()
+            _finish_work()
     finally:
         groups, deadline = list(_hub.groups), _deadline(_GRACE + 0.5)
         for group in groups:
@@ -9081,7 +9495,7 @@ def forward_logs() -> None:
     import logging  # noqa: F401
 
     if is_main_proc():
-        _Logs.forwarded = True
+        _Logs.forwarded, _Context._latest = True, None
     elif not _Logs.forwarded:
         _Logs.begin()
 
@@ -9301,14 +9715,17 @@ class _FutureMethods:
     def _run_callback(self, callback: Callable[[Any], object]) -> None:
         try:
             callback(self)
-        except Exception as error:
-            if _is_interrupt(error):
+        except BaseException as error:
+            is_ours = _thread.get_ident() == self._group.delivery.ident  # Nobody else would see it.
+            if not is_ours and (_is_interrupt(error) or not isinstance(error, Exception)):
                 raise
             logger = sys.modules["logging"].getLogger("concurrent.futures")
             logger.exception("exception calling callback for %r", self)
 
     @property
     def _condition(self) -> Any:
+        # A quick task's reply is here sooner than the hub could wake to pass it on.
+        self._group.collect(self._request, deadline=0.0, spin=True)
         observers = self._observe()
         if self.done():
             self._announce(observers)
@@ -9762,7 +10179,7 @@ class _BackgroundGroup(_SingleGroup):
     def _run_idle_step(self) -> None:
         if self.accepting and not self.queue:
             request = _Request(self._idle_step, f"{self.name}, with no input")
-            request.vital, request.awaited = True, False
+            request.vital, request.awaited, request.is_owed = True, False, False
             self.queue.append(request)
         self.advance()
 
@@ -9916,18 +10333,6 @@ class _PoolGroup(_Group):
             self._launch = _new_launch()
         super().enqueue(request)
 
-    def finish_work(self) -> bool:
-        return bool(_hub.ask(self._await_quiet))
-
-    def _await_quiet(self, answer: _Request) -> None:
-        self.lends = False
-        for child in self.children:
-            child.reclaim()
-        if not (self.delivery.jobs or self.queue or any(map(self._is_working, self.children))):
-            return answer.end(False)
-        self._quiet_waiters.append(answer)
-        self.advance()
-
     def abort(self, answer: _Request, request: _Request) -> None:
         """In the hub: end a request that has begun, and answer whether it was in time."""
         child, error = request.child, _futures().CancelledError()
@@ -9993,6 +10398,7 @@ class _PoolGroup(_Group):
             self.children += (child,)
             first = _Request(self._greeting.message, child.name)
             first.notices, first.vital, first.awaited = self._greeting.notices, True, False
+            first.is_owed = False
             child.begin(first)
         self.advance()
 
@@ -10031,7 +10437,9 @@ class _PoolGroup(_Group):
         if request.vital:
             # A kill from outside says nothing about the initializer, unless it never succeeds.
             self._lost_in_a_row += 1
-            if child.process.exitcode not in (-9, -15) or (began and not self._proven):
+            code = getattr(error, "exitcode", None)
+            is_killed = code in (-9, -15) and (self._proven or not began)
+            if not (is_killed or code == -signal.SIGINT):
                 self._break(error)
             elif self._lost_in_a_row >= 10:
                 self._fail_next(error)
@@ -10081,10 +10489,10 @@ def _load_outcome(entry: Any, frame: _Frame) -> _Outcome:
         if entry[0] is None:
             return _Outcome(None, _unpack_error(frame, *entry[2]))
         return _Outcome(frame.load(entry[0]), None)
-    except (Exception, SystemExit) as error:
+    except BaseException as error:
         if _is_interrupt(error):
             raise
-        error.add_note(_NOT_LOADED)
+        _add_note(error, _NOT_LOADED)
         return _Outcome(None, error)
 
 
@@ -10117,6 +10525,7 @@ class _Map:
         self.bytes_drawn = self.bytes_cut = self.bytes_finished = self.bytes_read = 0
         self.is_queued = False  # The pool's queue holds a `_Batch` that is yet to get its items.
         self.is_closed = False  # The reader wants no more.
+        self.is_owed = True  # Our exit waits for the items that have been drawn.
         self.failure: BaseException | None = None  # Why the remaining items will never run.
         self.unread: _Failure | None = None  # The first item's error, until one is raised.
         self._next_position = 0  # That of `drawn[0]`.
@@ -10239,6 +10648,10 @@ class _Batch(_Request):
         # More may follow an item that has just been drawn, but a worker is not started on a guess.
         return 1 if self._items else -(-self._map.backlog() // self._map.chunksize)
 
+    @property
+    def is_owed(self) -> bool:  # type: ignore[override]
+        return self._map.is_owed and not self._map.is_closed
+
     def begin(self) -> bool:
         if not self._items:  # Or else it is on its second try.
             self._start, self._items = self._map.cut()
@@ -10305,7 +10718,7 @@ class _Batch(_Request):
         self._keep_only(len(results))
         if frame.file_count:  # Unread results must not use up our descriptors, so load it now.
             _hub.alarms.pop(self.take_back, None)
-            self._map.group.delivery.put(self._load_last, results, frame, size)
+            self._map.group.load_later(frame, self._load_last, results, frame, size)
         else:
             self._conclude(results, size)
 
@@ -10393,6 +10806,7 @@ class _MapInput:
         try:
             if self.source is not None:
                 self._group.check_open()
+                self._map.is_owed = not _Exit.has_begun or _Exit.takes_on_work()
                 self._draw(self.source, count - self._draw_numbers(self.source, count), until)
         except BaseException as error:
             self.source, self.error = None, error
@@ -10473,7 +10887,6 @@ class _MapInput:
 class _MapResults(Generic["_T"]):
     """The iterator over a map's results. It goes on after an item's error."""
 
-    _ready: Iterator[Any] = iter(())  # Results that need no loading.
     _map: Any = None
 
     def __init__(self, pool: object, map_: _Map, items: _MapInput) -> None:
@@ -10481,6 +10894,7 @@ class _MapResults(Generic["_T"]):
         self._map, self._input = map_, items
         self.is_ordered, self.returns_errors = True, False
         self._lock = _Lock()
+        self._ready: deque[Any] = deque()  # Results that need no loading. Any thread may take one.
         self._unloaded: deque[Any] = deque()  # Results from `_position` on.
         self._position = self._taken = 0  # The second counts all that has left `_map.finished`.
         self.deadline = _NEVER
@@ -10491,8 +10905,10 @@ class _MapResults(Generic["_T"]):
         return self
 
     def __next__(self) -> _T:
-        for result in self._ready:
-            return result  # type: ignore[no-any-return]
+        try:
+            return self._ready.popleft()  # type: ignore[no-any-return]
+        except IndexError:
+            pass
         with self._lock:
             outcome = self._next_outcome()
         if (error := outcome.error) is None:
@@ -10508,8 +10924,8 @@ class _MapResults(Generic["_T"]):
 
     def _next_outcome(self) -> _Outcome:
         while True:
-            for result in self._ready:
-                return _Outcome(result, None)
+            with _Ignoring(IndexError):
+                return _Outcome(self._ready.popleft(), None)
             if self._unloaded:
                 break
             self._take_batch()
@@ -10538,7 +10954,7 @@ class _MapResults(Generic["_T"]):
             is_waiting = True
         results, size = map_.finished[start]
         is_loaded = {list, _Outcome}.isdisjoint(map(type, results))
-        ready, unloaded = iter(results if is_loaded else ()), deque(() if is_loaded else results)
+        ready, unloaded = deque(results if is_loaded else ()), deque(() if is_loaded else results)
         count = len(results)
         # No call from here to the end of the block, so no interrupt can split it.
         del map_.finished[start]
@@ -10594,7 +11010,7 @@ class _MapResults(Generic["_T"]):
         map_ = self._map
         if not map_.is_closed:
             map_.is_closed, self._pool = True, None
-            self._ready, self._unloaded = iter(()), deque()
+            self._ready, self._unloaded = deque(), deque()
             self._input.close()
             map_.waiters.ring()
             map_.close() if map_.group.is_gone() else _hub.post(map_.close)
@@ -10610,7 +11026,7 @@ class _MapResults(Generic["_T"]):
         """Yield as `Executor.map` does. Until its first step, dropping this cancels nothing."""
         try:
             while not is_buffered:
-                yield from self._ready
+                yield from map(deque.popleft, itertools.repeat(self._ready, len(self._ready)))
                 yield next(self)
             for count in itertools.count():
                 result = next(self)
