@@ -759,6 +759,33 @@ def stream_batches(stack):
     yield "mp.Queue(2)", timed(partial(read_queue, 100), list(range(100)))
 
 
+class Loader:
+    def epoch(self, count):
+        return batches(count)
+
+
+@row("worker.stream, 100 batches of 4 MiB", 7, "ms")
+def warm_stream(stack):
+    worker = stack.enter_context(taskproc.Worker(Loader))
+    expected = list(range(100))
+    yield "taskproc", timed(lambda: list(map(read_all, worker.stream("epoch", 100))), expected)
+    yield "mp.Queue(2)", timed(partial(read_queue, 100), expected)
+
+
+@row("worker.stream, a later epoch's first batch", 21, "ms")
+def first_batch(stack):
+    def sample():
+        start = time.perf_counter()
+        with worker.stream("epoch", 3) as epoch:
+            batch, seconds = next(epoch), time.perf_counter() - start
+        check(read_all(batch), 0)
+        return seconds
+
+    worker = stack.enter_context(taskproc.Worker(Loader))
+    yield "taskproc", sample
+    yield FLOOR + "making it", timed(lambda: next(batches(1)), 0, view=read_all)
+
+
 # ==== Pickling ====================================================================================
 
 

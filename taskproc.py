@@ -87,12 +87,13 @@ if TYPE_CHECKING:
     from collections.abc import (
         Callable,
         Coroutine,
+        Generator,
         Iterable,
         Iterator,
         Mapping,
         Sequence,
     )
-    from concurrent.futures import Executor, Future
+    from concurrent import futures
     from typing import (
         Any,
         Concatenate,
@@ -118,6 +119,10 @@ if TYPE_CHECKING:
     _Array = NDArray[Any]
     _Reducer = Callable[[Any, Any], Any]
     _Mode = Literal["plain", "task", "home"]
+
+    class Future(futures.Future[_T]):
+        def __await__(self) -> Generator[Any, None, _T]: ...
+
 else:
     import _bisect as bisect
     import _pickle as pickle
@@ -321,7 +326,7 @@ _LARGEST_TRANSFER = 1 << 30  # macOS refuses a single call of 2 GiB.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
 
 # What Linux offers beyond POSIX. Each use has a fallback, which the tests force by emptying this.
-_linux = {"inflight", "memfd", "mremap", "ofd", "pidfd", "setsig"}
+_linux = {"inflight", "memfd", "mremap", "ofd", "pidfd", "setsig", "socket lock"}
 if sys.platform != "linux":
     _linux.clear()
 
@@ -599,6 +604,58 @@ class _Socket(socket.socket):
             if time.monotonic() >= deadline:
                 return False
         return True
+
+
+class _SendTurn:
+    """Lets one sender at a time use a socket that many processes may hold.
+
+    A record lock on the socket keeps processes apart, and goes with a holder that dies. A socket
+    option that has no effect here is a flag that all of them see: it is up during each message.
+    Only Linux can lock a socket. Elsewhere the flag alone turns an overlap into an error.
+    """
+
+    _FLAG = socket.SOL_SOCKET, socket.SO_KEEPALIVE
+    # Record locks do not keep apart the threads of one process, even on two copies of a socket.
+    _thread_locks: weakref.WeakValueDictionary[object, _Lock] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def thread_lock(cls, sock: _Socket) -> _Lock:
+        if "socket lock" not in _linux or sock.fileno() < 0:
+            return _Lock()
+        return cls._thread_locks.setdefault((os.getpid(), os.fstat(sock.fileno()).st_ino), _Lock())
+
+    @classmethod
+    def take(cls, sock: _Socket, send: Callable[[], None]) -> None:
+        """Call `send` in our turn. Raises ConnectionError if a sender has left half a message."""
+        unlock: Callable[[], object] = int
+        try:
+            if sys.platform == "linux" and "socket lock" in _linux:
+                unlock = functools.partial(fcntl.lockf, sock.fileno(), fcntl.LOCK_UN)
+                cls._lock(sock)
+            if sock.getsockopt(*cls._FLAG):
+                sock.hang_up(socket.SHUT_WR)
+                raise ProcConnectionDied("another process's message on this end was left half-way")
+            try:
+                sock.setsockopt(*cls._FLAG, 1)
+                send()
+            finally:
+                try:
+                    sock.setsockopt(*cls._FLAG, 0)
+                except OSError:  # It has been closed, and the lock went with it.
+                    unlock = int
+        finally:
+            unlock()
+
+    @staticmethod
+    def _lock(sock: _Socket) -> None:
+        while sys.platform == "linux":
+            try:
+                fcntl.lockf(sock.fileno(), fcntl.LOCK_EX)
+                return
+            except OSError as error:  # EDEADLK is a false alarm: the kernel overlooks threads.
+                if error.errno != errno.EDEADLK:
+                    raise
+            time.sleep(0.001)
 
 
 def _send_files(socks: Sequence[_Socket], files: Sequence[_File], sent: list[int]) -> None:
@@ -2542,10 +2599,10 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
 def _lending_steps(pickler: Pickler, cls: type) -> list[_Step]:
     """Return the last steps of a class in a task: what it needs in order to be at home there."""
     pickler._sent.classes[id(cls)] = cls
-    # A child often keeps an instance of a script's class, so we keep those until they are redefined.
+    # A child often keeps an instance of a script's class, so those stay until they are redefined.
     if is_kept := _is_scripts_class(cls):
         _Identity.kept_for_children[id(cls)] = cls
-    return [_Step(_fill_lent_class, cls, is_kept), *_subclass_hook_steps(cls)]
+    return [_Step(_fill_lent_class, cls, is_kept), *_subclass_hook_steps(pickler, cls)]
 
 
 def _is_scripts_class(cls: type) -> bool:
@@ -2560,7 +2617,7 @@ def _fill_lent_class(cls: type, is_kept: bool) -> None:
             _Identity.in_parent[id(cls)] = cls
 
 
-def _subclass_hook_steps(cls: type) -> list[_Step]:
+def _subclass_hook_steps(pickler: Pickler, cls: type) -> list[_Step]:
     """Return the steps that enter a class where its importable bases' `__init_subclass__` has.
 
     The class's keywords are lost, so we look for it in the containers that those hooks name, and
@@ -2576,7 +2633,7 @@ def _subclass_hook_steps(cls: type) -> list[_Step]:
         return [_Step(_fill_registries, cls, entries)]
     for base, hook in hooks.items():
         takes_keywords = hook.__code__.co_argcount + hook.__code__.co_kwonlyargcount > 1
-        if not (takes_keywords or _is_library(hook.__globals__)):
+        if pickler._sends_globals and not (takes_keywords or _is_library(hook.__globals__)):
             return [_Step(_fill_by_hook, cls, base)]
     return []
 
@@ -3312,13 +3369,27 @@ def shared_zeros(
     return _Segment.create(count * dtype.itemsize).view(shape, dtype, order=order)
 
 
+def _unmasked(value: Any, label: str) -> _Array:
+    """Return `value` as a plain array, or raise if that would turn masked items into data."""
+    import numpy
+
+    masks = sys.modules.get("numpy.ma")
+    if masks and masks.is_masked(masks.array(value) if type(value) in (list, tuple) else value):
+        advice = "use its `.filled(value)`, or share its `.data` and `.mask` apart"
+        raise ValueError(f"{label} has masked items, and shared memory has no mask; {advice}")
+    return numpy.asarray(value)
+
+
 def as_shared(array: ArrayLike) -> NDArray[Any]:
-    """Return `array` itself if it is shared, and otherwise a shared copy."""
+    """Return `array` itself if it is shared, and otherwise a shared copy.
+
+    Raises as `shared_zeros` does, and ValueError for an array with masked items.
+    """
     import numpy
 
     if isinstance(array, numpy.ndarray) and is_shared(array):
         return array
-    array = numpy.asarray(array)
+    array = _unmasked(array, "this array")
     shared = shared_zeros(array.shape, array.dtype, _layout(array)[2])
     shared[...] = array
     return shared
@@ -3673,7 +3744,7 @@ def _byte_range(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> 
 
 
 def _map_file(file: _File | None, name: str, mode: Any, start: int, size: int) -> Any:
-    """Return a `numpy.memmap` of bytes. It holds a descriptor, so all views share it if they can."""
+    """Return a `numpy.memmap` of bytes. It holds a descriptor, so all views share it."""
     import numpy
 
     key = (_inode(file)[0], mode, start, size) if file else object()
@@ -3717,7 +3788,8 @@ class _TensorSpans:
         start = offset * width
         end = start + _byte_range(tensor.shape, strides, 1)[1] * width
         span = self._span_of(tensor, start - start % 16, end)  # No item is wider than that.
-        if len(span.tensors) == 1 and 2 * tensor.numel() * width < end - start:  # As in a column.
+        is_alone = span.storage is None and len(span.tensors) == 1
+        if is_alone and 2 * tensor.numel() * width < end - start:  # It has gaps, as a column has.
             values = sys.modules["torch"].empty(0, dtype=tensor.dtype)
             values = values.set_(storage, offset, tensor.shape, strides).clone()
             return values.untyped_storage(), 0, values.stride()
@@ -4644,7 +4716,7 @@ class _Wire(_Attachable):
         _forks.call(self, "_after_fork")
 
     def _after_fork(self) -> None:
-        self._send_lock = _Lock()
+        self._send_lock = _SendTurn.thread_lock(self.sock)
         self.waiting: set[int] = set()
         self._mapped.clear()
 
@@ -4687,21 +4759,35 @@ class _Wire(_Attachable):
     def poll(self, deadline: float) -> bool:
         return self.has_begun() or self._wait(deadline)
 
-    def send(self, message: _Message) -> None:
-        """Block until the message is out. An interrupt half-way closes the wire."""
+    def send(self, message: _Message, *, in_turn: bool = False) -> None:
+        """Block until the message is out. An interrupt half-way closes the wire.
+
+        `in_turn` is for a wire on which other processes may send too.
+        """
         sent = [0]
         if self._send_lock._is_owned():
             raise RuntimeError("a signal handler or finalizer cannot send in the middle of a send")
         with self._send_lock:
             try:
-                if not message.write((self.sock,), sent):
-                    self._send_rest(message, sent)
+                if in_turn:
+                    self.check_open()
+                    _SendTurn.take(self.sock, functools.partial(self._send_all, message, sent))
+                else:
+                    self._send_all(message, sent)
             except BaseException as error:
                 self._explain(error)
-                if message.is_half_sent(sent):  # The peer must not wait for the rest.
-                    self.sock.hang_up()
-                    self.close()
                 raise
+
+    def _send_all(self, message: _Message, sent: list[int]) -> None:
+        try:
+            if not message.write((self.sock,), sent):
+                self._send_rest(message, sent)
+        except BaseException as error:
+            is_peer_gone = isinstance(error, ConnectionError) and not _is_interrupt(error)
+            if message.is_half_sent(sent) and not is_peer_gone:
+                self.sock.hang_up()  # The peer must not wait for the rest.
+                self.close()
+            raise
 
     def _send_rest(self, message: _Message, sent: list[int]) -> None:
         while not message.write((self.sock,), sent):
@@ -4751,9 +4837,14 @@ def _rebuild_wire(ticket: Any, smallest: int) -> _Wire:
 class Connection(_Attachable):
     """One end of a `Pipe`: whole messages of any size, in order.
 
-    Any thread may send, and one at a time may receive. It works with `selectors`, and can itself
-    be sent to a child. Once the other end is gone and its messages are read, ProcConnectionDied
-    is raised. A message that fails to pickle or unpickle leaves the connection usable.
+    Any thread or process may send, and one at a time may receive. It works with `selectors`, and
+    can itself be sent to a child. Once the other end is gone and its messages are read,
+    ProcConnectionDied is raised. A message that fails to pickle or unpickle leaves the connection
+    usable, but an interrupt while `recv` unpickles loses that message.
+
+    Off Linux, two processes whose sends overlap get ProcConnectionDied. On Windows it is a loopback
+    socket that also carries the arrays; one inside a message can be received only while its sender
+    lives, and holds a thread there until then.
     """
 
     def __init__(self, wire: _Wire, readable: bool = True, writable: bool = True) -> None:
@@ -4762,14 +4853,14 @@ class Connection(_Attachable):
     def send(self, obj: object) -> None:
         """Send a copy of `obj`. Blocks while the socket is full; an interrupted send closes it."""
         wire = self._for_writing()
-        wire.send(_encode_plain(obj) or _encode(obj, _Packer(wire.buffers)))
+        wire.send(_encode_plain(obj) or _encode(obj, _Packer(wire.buffers)), in_turn=True)
 
     def send_bytes(self, buffer: ReadableBuffer, offset: int = 0, size: int | None = None) -> None:
         """Send a contiguous buffer's bytes as one message: from `offset` on, and `size` or all."""
         wire, data = self._for_writing(), _bytes_from(buffer, offset)
         if size is not None and not 0 <= size <= len(data):
             raise ValueError(f"size must be from 0 to {len(data)}, not {size}")
-        wire.send(_Message(_DATA, 0, [data[:size]]))
+        wire.send(_Message(_DATA, 0, [data[:size]]), in_turn=True)
 
     def recv(self, timeout: float | None = None) -> Any:
         """Return the next object. After `timeout` seconds, raise TimeoutError and lose nothing."""
@@ -4891,7 +4982,7 @@ class _Holder(io.IOBase):
         vars(self)["close"] = _uninterrupted(map(list.pop, itertools.repeat(self.undo)))
         self.waiters = _Waiters()  # Those who wait for it to leave the line.
         wake_waiters = _uninterrupted(map(set.copy, itertools.repeat(self.waiters)))
-        self.leave = [functools.partial(line.pop, self, None), wake_waiters]  # The steps of that.
+        self.leave: list[Any] = [functools.partial(line.pop, self, None), wake_waiters]
 
     def _refuse(self) -> NoReturn:
         self.undo.append([self._refuse])
@@ -5131,70 +5222,120 @@ class _Slot:
     """One array of a store, with its lock and the flag that is up while it is being stored."""
 
     def __init__(self, segment: _Segment, index: int, name: str, layout: tuple[Any, ...]) -> None:
-        shape, self.dtype, stored_dtype, offset = layout
-        self.name, self.stored = name, segment.view(shape, stored_dtype, offset + _ALIGNMENT)
-        self._torn = segment.view(1, "u1", offset).data
+        shape, self.dtype, stored_dtype, offset = layout  # Reads return the first dtype.
+        self.index, self.name = index, name
+        self.stored = segment.view(shape, stored_dtype, offset + _ALIGNMENT)
+        self.torn = segment.view(1, "u1", offset).data
         self.readlock = _SharedSide(segment, index, write=False)
         self.writelock = _SharedSide(segment, index, write=True)
 
-    def checked(self, value: ArrayLike, *, delta: bool = False) -> _Array:
+    def accept(self, value: ArrayLike) -> _Array:
+        """Return `value` as an array, or raise if it has the wrong shape or kind."""
         import numpy
 
-        given = array = numpy.asarray(value)
+        array = _unmasked(value, repr(self.name))
         if array.shape != self.stored.shape:
             raise ValueError(f"{self.name!r} has shape {self.stored.shape}, not {array.shape}")
-        if array.dtype.kind in "iu" and self.dtype.kind in "iu":
-            array = array.astype(self.dtype, copy=False)  # Mixed signs would add as floats.
-        if not numpy.can_cast(array.dtype, self.dtype, "same_kind"):
+        are_integers = array.dtype.kind in "iu" and self.dtype.kind in "iu"
+        if not (are_integers or numpy.can_cast(array.dtype, self.dtype, "same_kind")):
             raise TypeError(f"{self.name!r} has dtype {self.dtype}, and cannot hold {array.dtype}")
-        if given.dtype.kind in "iuf" and given.size and not delta:
-            self._check_range(given)
         return array
 
-    def _check_range(self, array: _Array) -> None:
+    def convert(self, array: _Array, dtype: Any) -> _Array:
+        """Return `array` in `dtype`, or raise if a value would lose more than precision."""
         import numpy
 
-        for dtype in {self.dtype, self.stored.dtype} - {array.dtype}:
-            if dtype.kind in "iu":
-                limits = numpy.iinfo(dtype)  # A fraction beyond them is cut off.
-                if not limits.min - 1 < array.min().item() <= array.max().item() < limits.max + 1:
-                    raise ValueError(f"a value of {self.name!r} is out of the range of {dtype}")
+        if array.dtype == dtype or not array.size:
+            return array.astype(dtype, copy=False)
+        if dtype.kind in "iu" and array.dtype.kind in "iuf":
+            limits = numpy.iinfo(dtype)  # A fraction beyond them is cut off.
+            if not limits.min - 1 < array.min().item() <= array.max().item() < limits.max + 1:
+                raise self._out_of_range(dtype)
+        with numpy.errstate(over="ignore"):
+            converted = array.astype(dtype)
+        if dtype.kind in "fc" and numpy.isinf(converted).sum() > numpy.isinf(array).sum():
+            raise self._out_of_range(dtype)
+        if dtype.kind in "SU" and (converted != array.astype(dtype.kind)).any():
+            raise ValueError(f"a value of {self.name!r} is too long for {dtype}")
+        if dtype.kind in "mM" and not numpy.array_equal(converted, array, equal_nan=True):
+            raise ValueError(f"a value of {self.name!r} is too fine for {dtype}")
+        return converted
+
+    def _out_of_range(self, dtype: object) -> ValueError:
+        return ValueError(f"a value of {self.name!r} is out of the range of {dtype}")
+
+    def prepare(self, value: ArrayLike) -> _Array:
+        """Return `value` in the stored type, so that storing it cannot fail."""
+        array = self.accept(value)
+        if self.dtype != self.stored.dtype:
+            self.convert(array, self.dtype)  # It must fit the type that reads return too.
+        return self.convert(array, self.stored.dtype)
 
     def load(self, copy: bool = True) -> _Array:
-        if self._torn[0]:
+        if self.torn[0]:
             raise RuntimeError(f"a process died while storing {self.name!r}; write it again")
         return self.stored.astype(self.dtype, copy=copy)
 
-    def store(self, value: _Array, *, add: bool = False) -> None:
+    def plus(self, delta: _Array) -> _Array:
+        """Return a new array with the sums."""
         import numpy
 
-        old = self.load(copy=False) if add else None
-        if old is not None and old is not self.stored:  # The sum may not fit the stored type.
-            old, value = None, self.checked(old + value)
-        try:
-            self._torn[0] = True
-            if old is None:
-                self.stored[...] = value
-            else:
-                numpy.add(old, value, out=old, casting="unsafe")
-        finally:  # Each branch is one C call, so only death can stop it half-way.
-            self._torn[0] = False
+        old = self.load(copy=False)
+        if old.dtype.kind not in "iu":
+            return numpy.asarray(old + delta)
+        # Integers wrap round in silence, but then they are far from the sum of their floats.
+        total: _Array = numpy.add(old, delta.astype(old.dtype), out=numpy.empty_like(old))
+        error = numpy.abs(old.astype(float) + delta.astype(float) - total.astype(float))
+        if (error >= 2.0 ** (8 * old.itemsize - 1)).any():
+            raise self._out_of_range(old.dtype)
+        return total
+
+
+def _store_all(values: dict[_Slot, _Array]) -> None:
+    """Store prepared values. It is one C call, so only death can stop it half-way."""
+    steps = [functools.partial(slot.torn.__setitem__, 0, True) for slot in values]
+    steps += [functools.partial(slot.stored.__setitem__, ..., values[slot]) for slot in values]
+    steps += [functools.partial(slot.torn.__setitem__, 0, False) for slot in values]
+    _uninterrupted([steps])()
+
+
+def _holding(slots: Iterable[_Slot], action: Callable[[], _T], *, write: bool) -> _T:
+    """Return `action()` under the locks of all the slots. Their fixed order prevents deadlocks."""
+    ordered = sorted(slots, key=operator.attrgetter("index"))
+    sides = [slot.writelock if write else slot.readlock for slot in ordered]
+    holders = [side._own.holders[0] for side in sides]
+    depths = [len(holder.undo) for holder in holders]
+
+    def release() -> None:  # It may be repeated, and so mends an interrupted call of itself.
+        for holder, depth in zip(reversed(holders), reversed(depths), strict=True):
+            if len(holder.undo) > depth:
+                holder.close()
+
+    try:
+        all(map(_Side.acquire, sides))
+        result = action()
+        release()
+    except BaseException:
+        release()
+        raise
+    return result
 
 
 class SharedArrays:
     """Named arrays in shared memory, each under its own lock. Pass it to children as an argument.
 
-    Each array's change is atomic, and a wrong name (KeyError), shape (ValueError) or dtype
-    (TypeError) raises before anything changes. `store_dtype` sets the stored type, and reads
-    convert back; a floating type applies to floating arrays only, and an integer type raises
-    ValueError for a value out of its range. An array whose writer died while storing it raises
-    RuntimeError until it is written again.
+    Each call is atomic over the arrays that it names, and calls on different arrays run in
+    parallel. A wrong name (KeyError), dtype (TypeError) or shape (ValueError) raises before
+    anything changes, and so does a value that would lose its meaning (ValueError): a masked item, a
+    string that is too long, a number that does not fit. `store_dtype` sets the stored type, and
+    reads convert back; a floating type applies to floating arrays only. An array whose writer died
+    while storing it raises RuntimeError until it is written again.
     """
 
     def __init__(self, arrays: Mapping[str, ArrayLike], store_dtype: DTypeLike | None = None):
         import numpy
 
-        values = {name: numpy.asarray(value) for name, value in arrays.items()}
+        values = {name: _unmasked(value, repr(name)) for name, value in arrays.items()}
         layouts, end = {}, _ALIGNMENT
         for name, value in values.items():
             stored = value.dtype if store_dtype is None else numpy.dtype(store_dtype)
@@ -5209,8 +5350,8 @@ class SharedArrays:
         _write_at(segment.file, end.to_bytes(8), 0)
         _write_at(segment.file, contents, end)
         self.__setstate__((segment, f"{os.getpid()}-{segment.file.fileno()}-{token}"))
-        for slot, value in self._checked(values):
-            slot.store(value)
+        for name, slot in self._slots.items():
+            slot.stored[...] = slot.prepare(values[name])
 
     def __getstate__(self) -> tuple[_Segment, str]:
         return self._segment, self._key
@@ -5244,46 +5385,49 @@ class SharedArrays:
     def read(self, names: Iterable[str] | None = None) -> dict[str, NDArray[Any]]:
         """Return private copies of the named arrays, or of all."""
         names = self._slots if names is None else [names] if isinstance(names, str) else names
-        values = {}
-        for slot in list(map(self._slot, names)):
-            with slot.readlock:
-                values[slot.name] = slot.load()
-        return values
+        slots = list(map(self._slot, names))
+        return _holding(set(slots), lambda: {slot.name: slot.load() for slot in slots}, write=False)
 
     def write(self, arrays: Mapping[str, ArrayLike]) -> None:
         """Replace the given arrays."""
-        for slot, value in self._checked(arrays):
-            with slot.writelock:
-                slot.store(value)
+        values = {slot: slot.prepare(arrays[slot.name]) for slot in map(self._slot, arrays)}
+        _holding(values, functools.partial(_store_all, values), write=True)
 
     def add(self, deltas: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Add to the given arrays, and return the sums."""
-        values = {}
-        for slot, delta in self._checked(deltas, delta=True):
-            with slot.writelock:
-                slot.store(delta, add=True)
-                values[slot.name] = slot.load()
-        return values
+        return self._change(deltas, _Slot.plus)
 
     def update(
         self, arrays: Mapping[str, ArrayLike], func: Callable[[Any, Any], ArrayLike]
     ) -> dict[str, NDArray[Any]]:
-        """Store and return `func(new, old)` for each array. If `func` fails, `old` stays."""
-        values = {}
-        for slot, new in self._checked(arrays):
-            with slot.writelock:
-                slot.store(slot.checked(func(new, slot.load())))
-                values[slot.name] = slot.load()
-        return values
+        """Store and return `func(new, old)` for each array. If `func` fails, all stay as they were.
+
+        `func` runs under the locks of these arrays.
+        """
+
+        def combine(slot: _Slot, new: _Array) -> _Array:
+            if new.dtype.kind in "iu" and slot.dtype.kind in "iu":  # Mixed signs give floats.
+                new = slot.convert(new, slot.dtype)
+            return slot.accept(func(new, slot.load())).copy()
+
+        return self._change(arrays, combine)
+
+    def _change(self, arrays: Mapping[str, ArrayLike], combine: Any) -> dict[str, NDArray[Any]]:
+        """Store `combine(slot, array)` for each array. It must return a new one."""
+        given = {slot: slot.accept(arrays[slot.name]) for slot in map(self._slot, arrays)}
+
+        def change() -> dict[_Slot, _Array]:
+            values = {slot: slot.prepare(combine(slot, given[slot])) for slot in given}
+            _store_all(values)
+            return values
+
+        values = _holding(given, change, write=True)
+        return {slot.name: values[slot].astype(slot.dtype, copy=False) for slot in values}
 
     def _slot(self, name: str) -> _Slot:
         if name not in self._slots:
             raise KeyError(f"this store has no array named {name!r}")
         return self._slots[name]
-
-    def _checked(self, arrays: Mapping[str, ArrayLike], *, delta: bool = False) -> list[Any]:
-        slots = map(self._slot, arrays)
-        return [(slot, slot.checked(arrays[slot.name], delta=delta)) for slot in slots]
 
     def __repr__(self) -> str:
         return f"<SharedArrays of {len(self._slots)} arrays, key={self._key!r}>"
@@ -6874,6 +7018,7 @@ class _Derivation:
 #   _CALL     Call a function.
 #   _KEEP     The same, and keep the result.
 #   _METHOD   Call a method of that result.
+#   _STREAM   Call a method of `_Producers`, which iterates over what such methods return.
 #   _BATCH    Call a function for each of some items.
 #
 # A request may need frames to go ahead of it, which get no reply:
@@ -6886,8 +7031,8 @@ class _Derivation:
 # Unasked, a child may send _UPCALL, which names a second wire that holds a _CALL for the parent,
 # and _EXIT with its status.
 
-_CALL, _KEEP, _METHOD, _BATCH, _HEAD, _FORGET = range(2, 8)
-_VALUE, _ERROR, _REFUSAL, _UPCALL, _EXIT = range(8, 13)
+_CALL, _KEEP, _METHOD, _STREAM, _BATCH, _HEAD, _FORGET = range(2, 9)
+_VALUE, _ERROR, _REFUSAL, _UPCALL, _EXIT = range(9, 14)
 _LONE = 4  # A request's flag: its sender makes one call after another, so polling pays.
 _TRACKED = 8  # Another: its sender wants to know how far it has come.
 _BY_HEAD = 16  # Another: in place of its function it has the number of a _HEAD.
@@ -6896,6 +7041,7 @@ _LOADING, _RUNNING, _REPLYING, _FINISHED = range(4)
 
 _MAX_DEPTH = 16
 _GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
+_THREAD_GRACE = 5.0  # How long the threads of a failed or replaced child may hold up the others.
 _ALLOWANCE = 30.0  # The least that a timeout leaves for loading a task, and for its reply.
 
 
@@ -6920,12 +7066,63 @@ class _EventLoop:
             self._runner.close()
 
 
+class _Producers:
+    """The iterators of a worker's open streams, by their numbers.
+
+    `open` and `next` return the next item in a list, or an empty list at the end. For an async
+    generator, they and `close` return a coroutine.
+    """
+
+    def __init__(self, kept: list[Any], loop: _EventLoop) -> None:
+        self._kept, self._loop = kept, loop
+        self._sources: dict[int, Any] = {}
+
+    def open(self, number: int, method: Any, args: Sequence[Any]) -> Any:
+        source = self._loop.finish(_call_method(self._kept[0], method, args, {}))
+        self._sources[number] = source if type(source) is types.AsyncGeneratorType else iter(source)
+        return self.next(number)
+
+    def next(self, number: int) -> Any:
+        source = self._sources.get(number, ())
+        if type(source) is types.AsyncGeneratorType:
+            return self._next_async(source)
+        return list(itertools.islice(source, 1))
+
+    @staticmethod
+    async def _next_async(source: Any) -> list[Any]:
+        async for item in source:
+            return [item]
+        return []
+
+    def close(self, number: int) -> Any:
+        source = self._sources.pop(number, None)
+        if type(source) is types.AsyncGeneratorType:
+            return self._close_async(source)
+        if type(source) is types.GeneratorType:
+            source.close()
+        return None
+
+    @staticmethod
+    async def _close_async(source: Any) -> None:
+        await source.aclose()
+
+    def close_all(self) -> None:
+        """Close the streams, and then the object if it has a `close`."""
+        try:
+            for number in list(self._sources):
+                self._loop.finish(self.close(number))
+        finally:
+            if self._kept and callable(close := getattr(self._kept.pop(), "close", None)):
+                self._loop.finish(close())
+
+
 class _Here:
     """This process's place in the family, and what it keeps as a child."""
 
     depth = 0
     top = _PROCESS_TOKEN
     hash_seed = str(int(_PROCESS_TOKEN[:7], 16) + 1)  # All children of one top agree on `hash()`.
+    title = ""  # Its name in logs.
     number = 0  # How many children its group had started before it.
     forked = False
     parent: _Wire | None = None
@@ -6935,6 +7132,7 @@ class _Here:
     heads: dict[int, _ReceivedHead] = {}  # By their number.
     channels: list[tuple[int, _Wire]] = []  # Spare wires for upcalls, with their numbers.
     loop = _EventLoop()
+    producers = _Producers(kept, loop)
     first_dice: _Dice | None = None  # The random generators that came with the first request.
     spare_memory: mmap.mmap | None = None  # Untouched. We give it up to report a MemoryError.
 
@@ -6943,6 +7141,27 @@ def _name_of(func: object) -> str:
     if type(func) is functools.partial:
         return _name_of(func.func)
     return func if type(func) is str else getattr(func, "__qualname__", None) or type(func).__name__
+
+
+def _child_name(name: str | None, func: Any, args: Sequence[Any], kwargs: Any = ()) -> str:
+    """Return a child's name. Raises TypeError if `name=` could have been meant for `func`."""
+    if name is None:
+        return _name_of(func)
+    import inspect
+
+    is_ambiguous = False
+    with _Ignoring(TypeError, ValueError):  # It has no signature, or its call will fail anyway.
+        signature = inspect.signature(func)
+        given = {*signature.bind_partial(*args).arguments, *kwargs, *getattr(func, "keywords", ())}
+        kind = signature.parameters["name"].kind if "name" in signature.parameters else None
+        by_keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+        is_ambiguous = kind in by_keyword and "name" not in given
+    if is_ambiguous:
+        raise TypeError(
+            f"name={name!r} names the child, but {_name_of(func)} has a parameter `name` too; "
+            "give that its value with functools.partial, or leave `name=` out"
+        )
+    return name
 
 
 def _flush_prints() -> None:
@@ -6994,7 +7213,8 @@ def _renew_room() -> None:
     if _Here.parent is not None:
         _Here.parent.reserve.refill()
     if _Here.spare_memory is None:
-        with _Ignoring(OSError, MemoryError):
+        # Only if as much again is left for the next request.
+        with _Ignoring(OSError, MemoryError), mmap.mmap(-1, 8 << 20):
             _Here.spare_memory = mmap.mmap(-1, 8 << 20)
 
 
@@ -7072,9 +7292,9 @@ def _answer(wire: _Wire, frame: _Frame, run: Callable[[_Wire, _Frame], _Message]
     try:
         reply = run(wire, frame)
     except BaseException as error:
+        _make_room_to_report(error)
         if _ends_child(error) if wire is _Here.parent else _is_interrupt(error):
             raise
-        _make_room_to_report(error)
         packer, kind = _reply_packer(wire, frame), _REFUSAL if frame.is_refused else _ERROR
         reply = _encode(_pack_error(packer, error), packer, kind, frame.number)
     _flush_prints()
@@ -7190,11 +7410,19 @@ class _TrackerHook:
         return _Later(lambda pickler: _Step(_attached, pickler.attach(file)))
 
 
-class _Logs:
-    """Carries children's records to the top process, and the loggers' levels to the children."""
+# ---- Logs
+#
+# A child's record is taken where `logging` would give it to handlers, and so after the child's
+# levels and filters. The top process makes it anew with its own record factory, and handles it.
 
-    forwarded = False
-    _levels: dict[str, int] = {}  # Those that the parent sent last.
+
+class _Logs:
+    """In a child: sends records to the top process, and follows the levels there."""
+
+    forwarded = False  # In any process: the children that start from now on do so.
+    levels: dict[str, int] = {}  # The top's, for the root and the loggers that have one.
+    _makers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Handlers' modules.
+    _placeholder: Any = None
 
     @staticmethod
     def version() -> object:
@@ -7209,44 +7437,189 @@ class _Logs:
         return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
 
     @classmethod
-    def begin(cls) -> None:
-        """In a new child: send every record up, and not to the handlers that a fork inherited."""
-        import logging
+    def tops_levels(cls) -> dict[str, int]:
+        if _Here.parent is not None and cls.levels:
+            return cls.levels
+        return {each.name: each.level for each in cls.loggers() if each.level or not each.parent}
 
+    @classmethod
+    def begin(cls) -> None:
+        logging = _rebuild_import("logging")
         cls.forwarded, _Context._latest = True, None
-        for logger in cls.loggers():
-            logger.handlers, logger.propagate = [], True
-        handler = logging.Handler()
-        vars(handler)["emit"] = functools.partial(cls._send, handler)
-        logging.root.addHandler(handler)
+        for logger in cls.loggers() if _Here.forked else ():
+            logger.handlers = []  # They are copies of the parent's.
+        if cls._placeholder is None:
+            cls._placeholder = logging.NullHandler()
+            # These have no hooks, and a handler would miss all that is not propagated to it.
+            logger_class, add_handler = logging.Logger, logging.Logger.addHandler
+            logger_class.callHandlers = lambda self, record: cls._handle(self, record)
+            logger_class.getEffectiveLevel = lambda self: min(cls._thresholds(self))
+            logger_class.addHandler = lambda self, hdlr: add_handler(self, cls._note_maker(hdlr))
+        logging.root.addHandler(cls._placeholder)  # Or `logging.warning` would add one for stderr.
 
     @classmethod
     def set_levels(cls, levels: dict[str, int]) -> None:
-        for name in levels.keys() | cls._levels.keys():
-            if levels.get(name) != cls._levels.get(name):
+        earlier, cls.levels = cls.levels, levels
+        for name in levels.keys() | earlier.keys():
+            if levels.get(name) != earlier.get(name):
                 sys.modules["logging"].getLogger(name).setLevel(levels.get(name, 0))
-        cls._levels = levels
 
-    @staticmethod
-    def _send(handler: Any, record: Any) -> None:
-        logging = sys.modules["logging"]
+    @classmethod
+    def _note_maker(cls, handler: _T) -> _T:
+        frame: Any = sys._getframe()
+        while frame is not None and frame.f_code.co_name != "<module>":
+            frame = frame.f_back
+        if frame and getattr(frame.f_globals.get("__spec__"), "_initializing", False):
+            cls._makers[handler] = frame.f_globals.get("__name__")
+        return handler
+
+    @classmethod
+    def _thresholds(cls, logger: Any) -> tuple[int, int]:
+        """Return the lowest level that our own handlers get, and that the top's do."""
+        line = _lineage(logger)
+        own = next(filter(None, (each.level for each in line)), 0)
+        return own, _tops_threshold([(each.name, each.level) for each in line], cls.levels)
+
+    @classmethod
+    def _handle(cls, logger: Any, record: Any) -> None:
+        line, handlers, origins = _lineage(logger), [], []
+        for each in line:
+            own = [handler for handler in each.handlers if handler is not cls._placeholder]
+            origins += [(cls._makers.get(handler), _destination(each, handler)) for handler in own]
+            handlers += own
+            if not each.propagate:
+                break
+        doubles, own_threshold = set[int](), cls._thresholds(logger)[0]
         try:
-            logging.Formatter().format(record)  # Fills in the message and the traceback's text.
-            fields = vars(record) | {"msg": record.message, "args": None, "exc_info": None}
-            portable = Pickler(io.BytesIO())._portable
-            _call_top(_handle_record, [{key: portable(fields[key]) for key in fields}], {})
+            settings = [(each.name, each.level, each.propagate) for each in line]
+            doubles = _call_top(_handle_record, [_pack_record(record), settings, origins], {})
         except Exception as error:
             if _is_interrupt(error):
                 raise
-            handler.handleError(record)
+            cls._placeholder.handleError(record)
+        for index, handler in enumerate(handlers):
+            if index not in doubles and record.levelno >= max(handler.level, own_threshold):
+                handler.handle(record)
 
 
-def _handle_record(fields: dict[str, Any]) -> None:
-    import logging
+def _lineage(logger: Any) -> list[Any]:
+    return [logger, *_lineage(logger.parent)] if logger else []
 
-    logger = logging.getLogger(fields["name"])
-    if logger.isEnabledFor(fields["levelno"]):
-        logger.handle(logging.makeLogRecord(fields))
+
+def _tops_threshold(childs_levels: list[tuple[str, int]], levels: Mapping[str, int]) -> int:
+    """Return a logger's effective level: by the top's levels, and where it has none the child's."""
+    return next(filter(None, (levels.get(name, level) for name, level in childs_levels)), 0)
+
+
+def _destination(logger: Any, handler: Any) -> object:
+    """Name the file or the standard stream to which a logger's handler writes, or return None."""
+    name = getattr(handler, "baseFilename", None) or getattr(vars(handler).get("stream"), "name", 0)
+    return (logger.name, name) if type(name) is str else None
+
+
+def _pack_part(value: Any, depth: int = 2) -> Any:
+    """Return a part of a record in a form that always travels. `_unpack_part` undoes it."""
+    if type(value) in _ATOMS:
+        return value
+    digest = _Digest(value, None, {})
+    if digest.is_whole and not (digest.is_large or digest.has_references):
+        return [digest.digest, _repr_of(value)]
+    if depth and type(value) is dict and all(map(_is_key, value)):
+        return {key: _pack_part(part, depth - 1) for key, part in value.items()}
+    if depth and type(value) is tuple:
+        return tuple(_pack_part(part, depth - 1) for part in value)
+    return _repr_of(value)
+
+
+def _repr_of(value: object) -> str:
+    with _Ignoring(Exception):
+        return repr(value)
+    return object.__repr__(value)
+
+
+def _unpack_part(part: Any) -> Any:
+    if type(part) is list:
+        with _Ignoring(Exception):
+            return pickle.loads(part[0])
+        return part[1]
+    if type(part) is dict:
+        return {key: _unpack_part(value) for key, value in part.items()}
+    return tuple(map(_unpack_part, part)) if type(part) is tuple else part
+
+
+def _pack_record(record: Any) -> tuple[dict[str, Any], str | None, list[Any]]:
+    """Return a record's fields, its text, and its exception with those that led to it."""
+    fields = vars(record) | {"processName": _Here.title}
+    chain: dict[int, Any] = {}
+    error = record.exc_info[1] if type(fields.pop("exc_info")) is tuple else None
+    while error is not None and id(error) not in chain:
+        places, entry = [], error.__traceback__
+        while entry is not None:
+            code = entry.tb_frame.f_code
+            places.append((code.co_filename, code.co_name, entry.tb_lineno or 0))
+            entry = entry.tb_next
+        is_caused = error.__cause__ is not None
+        chain[id(error)] = _pack_part(error), _summary_of(error), places, is_caused
+        error = error.__cause__ if is_caused or error.__suppress_context__ else error.__context__
+    text = None
+    with _Ignoring(Exception):  # The top's handlers will report that.
+        text = record.getMessage()
+    return {key: _pack_part(value) for key, value in fields.items()}, text, list(chain.values())
+
+
+def _unpack_logged_error(chain: list[Any]) -> Any:
+    """Return an `exc_info` whose tracebacks show the child's places."""
+    error, blank_code = None, (lambda: (yield)).__code__
+    for part, summary, places, is_caused in reversed(chain):
+        earlier, error, entry = error, _unpack_part(part), None
+        if not isinstance(error, BaseException):
+            error = RemoteError(summary)
+        for file, name, line in reversed(places):  # A generator has a frame that never runs.
+            code = blank_code.replace(co_filename=file, co_name=name, co_qualname=name)
+            entry = types.TracebackType(entry, types.FunctionType(code, {})().gi_frame, -1, line)
+        BaseException.__setattr__(error, "__cause__" if is_caused else "__context__", earlier)
+        BaseException.with_traceback(error, entry)
+    return (type(error), error, error.__traceback__) if chain and error is not None else None
+
+
+def _unpack_record(packed: dict[str, Any], text: str | None, chain: list[Any]) -> Any:
+    logging, fields = sys.modules["logging"], _unpack_part(packed)
+    message, args = fields.pop("msg"), fields.pop("args")
+    is_same = text is None or type(message) is dict
+    with _Ignoring(Exception):  # A part may have become its repr, or show its address.
+        is_same = is_same or text == (str(message) % args if args else str(message))
+    if not is_same and (args or isinstance(message, str)):
+        message, args = text, ()
+    place = [fields[key] for key in ("name", "levelno", "pathname", "lineno")]
+    rest = _unpack_logged_error(chain), fields["funcName"], fields["stack_info"]
+    args = (args,) if isinstance(args, dict) and args else args  # A record unwraps a lone dict.
+    record = logging.getLogRecordFactory()(*place, message, args, *rest)
+    fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
+    if not record.levelname.startswith("Level "):  # Or else only the child has a name for it.
+        del fields["levelname"]
+    vars(record).update(fields)
+    return record
+
+
+_childs_loggers: dict[str, bool] = {}  # The loggers that only children had, and their `propagate`.
+
+
+def _handle_record(packed: Any, settings: list[Any], origins: list[Any]) -> set[int]:
+    """In the top process: handle a child's record. Return which of its handlers we have too."""
+    logging = _rebuild_import("logging")
+    for name, _, propagate in settings[:-1]:
+        is_new = not isinstance(logging.root.manager.loggerDict.get(name), logging.Logger)
+        if is_new or _childs_loggers.get(name, propagate) != propagate:
+            logging.getLogger(name).propagate = _childs_loggers[name] = propagate
+    record, logger = _unpack_record(*packed), logging.getLogger(settings[0][0])
+    line, childs_levels = _lineage(logger), {name: level for name, level, _ in settings[:-1]}
+    levels = {each.name: each.level for each in line if each.level}
+    threshold = _tops_threshold([(e.name, childs_levels.get(e.name, 0)) for e in line], levels)
+    is_enabled = record.levelno >= threshold and record.levelno > logging.root.manager.disable
+    if is_enabled and (logger.hasHandlers() or not origins):  # Or else it would go to stderr too.
+        logger.handle(record)
+    ours = {_destination(each, handler) for each in line for handler in each.handlers} - {None}
+    return {n for n, (maker, place) in enumerate(origins) if maker in sys.modules or place in ours}
 
 
 # ---- What a child must know before a request
@@ -7291,7 +7664,7 @@ class _Context(_Notice):
             each.copy() if isinstance(each, list | dict) else each for each in readings
         ]
         if _Logs.forwarded:
-            levels = {logger.name: logger.level for logger in _Logs.loggers() if logger.level}
+            levels = _Logs.tops_levels()
         tokens = set(map(_Identity.token_of, list(classes.values())))
         lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive), tokens
         args = _absolute_path(), self._pickled(), lives, levels, _read_surroundings()
@@ -7584,9 +7957,9 @@ class _BatchRun:
                 if type(result) not in scalars:
                     result = self._copy(result)
             except BaseException as error:
+                _make_room_to_report(error)
                 if _ends_child(error):
                     raise
-                _make_room_to_report(error)
                 packer = self._packer()
                 result = [None, packer.files, _pack_error(packer, error)]
             keep(result)
@@ -7668,14 +8041,6 @@ def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str
     return obj(*args, **kwargs)
 
 
-def _close_kept(kept: list[Any] | None = None) -> Any:
-    kept = _Here.kept if kept is None else kept
-    if kept and callable(close := getattr(kept.pop(), "close", None)):
-        result = close()
-        return result if type(result) is types.CoroutineType else None
-    return None
-
-
 def _catch_up(frame: _Frame, *stages: int) -> None:
     """Act on the notices that came ahead of a request."""
     frame.is_refused = True
@@ -7691,9 +8056,6 @@ def _load_first_call(frame: _Frame) -> Any:
     _keep_arrivals(frame)
     _mirror.classes = frame.classes
     _catch_up(frame, _AFTER_LOAD)
-    if frame.dice is not None:  # The object may draw from them in any later call.
-        _mirror.dice.copies |= frame.dice.copies
-        frame.dice.copies = {}
     _Here.first_dice = frame.dice
     return call
 
@@ -7727,6 +8089,8 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
         _note_progress(number, _RUNNING)
     if kind == _METHOD:
         result = _call_method(_Here.kept[0], func, args, kwargs)
+    elif kind == _STREAM:
+        result = getattr(_Here.producers, func)(*args)
     else:
         result = func(*args, **kwargs)
     if type(result) is types.CoroutineType:
@@ -7736,7 +8100,9 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
     if kind == _KEEP:
         _Here.kept.append(result)
         result = None
-    if frame.dice is not None:
+    if frame.dice is not None and kind in (_KEEP, _STREAM):  # Later requests may draw from them.
+        _mirror.dice.copies |= frame.dice.copies
+    elif frame.dice is not None:
         frame.dice.check()
     if _mirror.dice.copies:
         _mirror.dice.check()
@@ -7780,6 +8146,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
     _Here.scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
     _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
     _show_title(role["title"])
+    _Here.title = f"{role['title']}-{os.getpid()}"
     _Here.number, _mirror.ask_parent, _Load.twins = role["number"], _ask_parent, _mirror.twins
     _renew_room()
     _TrackerHook.install()
@@ -7800,7 +8167,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
     if os.getpid() == me:
-        _Here.loop.finish(_close_kept())
+        _Here.producers.close_all()
         _Here.loop.close()
         _flush_prints()
         with _Ignoring(OSError, EOFError):  # Our threads may delay the exit itself.
@@ -7814,7 +8181,7 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
     _Here.heads, _Here.channels, _Here.loop = {}, [], _EventLoop()
     vars(_mirror).clear()
     _mirror.__init__()  # type: ignore[misc]
-    _Exit.has_begun = False
+    _Here.producers, _Exit.has_begun = _Producers(_Here.kept, _Here.loop), False
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
         threading._shutdown()  # type: ignore[attr-defined]
@@ -8065,13 +8432,18 @@ class _Upcall:
     def __init__(self, frame: _Frame, channels: dict[int, _Wire], blocked: Sequence[object]):
         self._frame, self._channels, self._blocked = frame, channels, blocked
 
+    def open_channel(self) -> _Wire:
+        if (number := self._frame.number) not in self._channels:
+            if (wire := self._frame.decode()) is None:  # We have closed it, and the child knows.
+                raise ProcConnectionDied
+            self._channels[number] = _private(wire)
+        return self._channels[number]
+
     def serve(self) -> None:
-        outer, number = _serving.groups, self._frame.number
+        outer = _serving.groups
         try:
             self.begun, _serving.groups = True, (*outer, *self._blocked)
-            if number not in self._channels:
-                self._channels[number] = _private(self._frame.decode())
-            wire = self._channels[number]
+            wire = self.open_channel()
             wire.await_frame()
             _answer(wire, wire.take(), _run_upcall)
         except BaseException as error:
@@ -8172,8 +8544,12 @@ class _Lease:
 
     def revoke(self) -> bool:
         """End the callers' use of it, and return False if another thread is its driver."""
-        if self.driver.setdefault(None, me := _thread.get_ident()) == me:
-            self.socks.clear()
+        me = _thread.get_ident()
+        try:
+            self.driver.setdefault(None, me)
+        finally:  # A driver that an interrupt stopped here would have the wire for good.
+            if self.driver == {None: me}:
+                del self.socks[:]
         return not self.socks
 
     def give_back(self) -> None:
@@ -8226,6 +8602,7 @@ class _Child:
     declared: int | None = None  # The status with which it said it would exit.
     knows: frozenset[int] = frozenset()  # The serials in `_told`, for other threads to read.
     served = 0
+    holds_place = True  # It counts toward its pool's size.
     closed = False
     lent = False  # The wire is open to leases.
     muted = False  # The wire is lent and we do not poll it, since callers read their own replies.
@@ -8395,8 +8772,8 @@ class _Child:
                 return False
             if self.slot.get(self.wire.sock) is claim:  # Or else it has ended just now.
                 self.slot[self.wire.sock], self.wire.incoming = None, lease.frame
-                request.begin()
-                self._take_on(request, lease.message, lease.sent)
+                if request.begin() or lease.sent[-1]:  # An interrupted caller may cancel it.
+                    self._take_on(request, lease.message, lease.sent)
                 if self.wire.has_begun():  # What the borrower has read raises no more event.
                     _hub.post(self.transfer)
         if self.lent:
@@ -8445,11 +8822,15 @@ class _Child:
         if self.reason is None:
             self.reason, _hub.alarms[self.kill] = reason, _deadline(grace)
 
-    def dismiss(self) -> None:
-        """Tell an idle child that no more requests will come."""
-        self.stop(_DISMISSED, self._group.exit_grace())
+    def dismiss(self, grace: float = _NEVER) -> None:
+        """Tell an idle child that no more requests will come. It ends when its threads have."""
+        self.stop(_DISMISSED, min(grace, self._group.exit_grace()))
         self.wire.sock.hang_up(socket.SHUT_WR)
         self.process.resume()
+
+    def step_aside(self) -> None:
+        self.holds_place = False
+        self._group.advance()
 
     def cancel(self, kill_time: float) -> None:
         if self.reason is None:
@@ -8520,7 +8901,7 @@ class _Child:
         if self._query is not None:
             self._query.finish("")
             self._query = None
-        for job in self._tick, self._check_clock, self._check_exit, self.kill:
+        for job in self._tick, self._check_clock, self._check_exit, self.kill, self.step_aside:
             _hub.alarms.pop(job, None)
         _hub.watch(self._fd, 0, self.transfer)
         if self.process.exit_watch is not None:
@@ -8630,6 +9011,11 @@ class _Group(_Service):
         if not packer.has_dice:
             self._recent.consider(self, func, packer.inventory(), context)
         return request
+
+    def plain_request(self, kind: int, call: Any, notices: tuple[_Notice, ...]) -> _Request:
+        """Make a request for a call of ours, whose arguments are plain."""
+        message = _encode_plain(call, kind, next(_numbers), self._flags)
+        return _Request(message, call[0], self.timeout, notices)
 
     def _begin_arguments(self, args: object, pickler: _MessagePickler) -> object:
         pickler.packer.for_many = False
@@ -8822,8 +9208,10 @@ class _Group(_Service):
 
     def on_reply(self, child: _Child, request: _Request, frame: _Frame) -> None:
         if request.vital and frame.kind == _ERROR:
-            child.dismiss()  # It must not go on while the error is being loaded.
+            child.dismiss(_THREAD_GRACE)  # It must not go on while the error is being loaded.
         is_plain = not frame.flags or (frame.flags == _NEEDS_NUMPY and "numpy" in sys.modules)
+        if request.raw and request.upcalls is None and frame.file_count:
+            request.raw = False  # Its owner may take long, and descriptors must not pile up.
         if request.raw or (is_plain and frame.kind == _VALUE):
             self._in_order(self.settle, request, frame)
         else:
@@ -8845,11 +9233,24 @@ class _Group(_Service):
         """Give an upcall to a thread that waits for this child, or else to a new one."""
         # In a pool, a call from one child does not hold up the others.
         upcall = _Upcall(frame, child.channels, () if self.retries else (self,))
+        if frame.file_count:  # Here, no interrupt can lose its descriptor and so hide EOF.
+            try:
+                upcall.open_channel()
+            except OSError:
+                return upcall.refuse()
         for request in child.request, self.queue[0] if self.queue else None:
             if request is not None and request.upcalls is not None and request.outcome is None:
                 request.upcalls.append(upcall)
                 return request.waiters.ring()
         upcall.serve_in_new_thread()
+
+    def submit_from_hub(self, request: _Request) -> None:
+        """Queue a request that tidies up. A group that is ending does that by itself."""
+        if self.accepting:
+            self.queue.append(request)
+            self.advance()
+        else:
+            request.end()
 
     def forget(self, number: int) -> None:
         for child in self.children:
@@ -8983,7 +9384,7 @@ class _Group(_Service):
     # ---- The policy
 
     def exit_grace(self) -> float:
-        return 5.0  # A stray thread in a dismissed child must not hang us.
+        return _NEVER if self.failure is None else _THREAD_GRACE
 
     def _wants_children(self) -> bool:
         """Tell whether a child is to be started for the queue. Any thread may ask."""
@@ -9257,8 +9658,8 @@ class ExecingProcess(_Handle, Generic["_T"]):
         _check_callable("the target", target)
         if fork and env_update:
             raise ValueError("env_update needs a fresh interpreter, so it cannot go with fork=True")
-        self.name = _name_of(target) if name is None else name
         self._call: Any = target, tuple(args), dict(kwargs or {})
+        self.name = _child_name(name, *self._call)
         self._env, self._fork = _check_env(env_update), fork
 
     def start(self) -> None:
@@ -9445,7 +9846,7 @@ class AsyncTask(ExecingProcess["_T"]):
         env_update: Mapping[str, str | None] | None = None,
         fork: bool = False,
     ) -> None:
-        super().__init__(func, name=name, env_update=env_update, fork=fork)
+        super().__init__(func, [None], name=name, env_update=env_update, fork=fork)
         ours, theirs = (_Wire(sock, _SMALLEST_DATA) for sock in _private_pair())
         self.conn = Connection(_private(ours))
         with contextlib.closing(theirs), contextlib.ExitStack() as undo:
@@ -9489,8 +9890,10 @@ def exec_in_main_proc(func: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kw
 def forward_logs() -> None:
     """Have the children that start from now on, at any depth, log through the top process.
 
-    Each record goes to the logger of the same name there, and is handled before the child goes on.
-    The children's loggers follow the levels that ours have. Calling this again changes nothing.
+    Its handlers get each record as they would get their own, before the child goes on: once, with
+    its exception and at our levels. `processName` tells the children apart, and a part that cannot
+    travel becomes its repr. A handler that only a child has goes on working there. Calling this
+    again changes nothing.
     """
     import logging  # noqa: F401
 
@@ -9651,6 +10054,26 @@ class _FutureMethods:
             del self  # An exception's traceback would hold the future that holds it.
             error = None
 
+    def __await__(self) -> Generator[Any, None, Any]:
+        """If the wait is cancelled, a pool aborts the task, and a worker drops a queued call."""
+        import asyncio
+
+        loop, is_done = asyncio.get_running_loop(), asyncio.Event()
+
+        def tell_loop(_future: object) -> None:
+            with _Ignoring(RuntimeError):  # It has been closed.
+                loop.call_soon_threadsafe(is_done.set)
+
+        try:
+            if not self.done():
+                self.add_done_callback(tell_loop)
+                yield from is_done.wait().__await__()
+        except asyncio.CancelledError:
+            if not (self.cancel() or self.done()) and isinstance(self._group, _PoolGroup):
+                _hub.post(self._group.abort, _Request(), self._request)
+            raise
+        return self.result()
+
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         if self.done():
             self._run_callback(fn)
@@ -9725,7 +10148,8 @@ class _FutureMethods:
     @property
     def _condition(self) -> Any:
         # A quick task's reply is here sooner than the hub could wake to pass it on.
-        self._group.collect(self._request, deadline=0.0, spin=True)
+        if self._request.lease is not None:
+            self._group.collect(self._request, deadline=0.0, spin=True)
         observers = self._observe()
         if self.done():
             self._announce(observers)
@@ -9796,8 +10220,8 @@ class _WorkerGroup(_SingleGroup):
 
     def begin(self, factory: Callable[..., Any], args: Sequence[Any]) -> _Request:
         """Return the first request."""
-        self.last = last = self.request(_CALL, (_close_kept, (), {}))
-        last.name, last.vital, last.awaited, last.notices = "close", True, False, ()
+        self.last = last = self.plain_request(_STREAM, ("close_all", (), {}), ())
+        last.name, last.vital, last.awaited = "close", True, False
         return self.keep_request((factory, args, {}), self.packer())
 
     def call(self, *call: Any) -> Any:
@@ -9817,12 +10241,32 @@ class _WorkerGroup(_SingleGroup):
             raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
         self.check_failure()
 
+    def close_soon(self) -> None:
+        """Close the group, and cancel it if an unwanted call holds that up. Never blocks."""
+        self.close()
+        if not self.is_gone():
+            _hub.post(self._start_patience)
+
+    def _start_patience(self) -> None:
+        if self.state != _CLOSED:
+            _hub.alarms.setdefault(self._lose_patience, _deadline(_GRACE / 2))
+
+    def _lose_patience(self) -> None:
+        if self.last is not None:  # Once that has begun, `finally` blocks may take their time.
+            self.cancel()
+
+    def _release(self) -> None:
+        super()._release()
+        _hub.alarms.pop(self._lose_patience, None)
+
 
 class _InProcess(_Service):
     """Does a _WorkerGroup's work in this process."""
 
     def __init__(self, name: str, factory: Callable[..., Any], args: Sequence[Any]) -> None:
-        self.name, self._lock, self._loop, self._kept = name, _Lock(), _EventLoop(), []
+        self.name, self._lock, self._loop = name, _Lock(), _EventLoop()
+        self._kept: list[Any] = []
+        self._producers = _Producers(self._kept, self._loop)
         try:
             self._kept.append(self._loop.finish(factory(*args)))
         except Exception as error:
@@ -9843,17 +10287,23 @@ class _InProcess(_Service):
 
     def call_later(self, *call: Any) -> Future[Any]:
         self.check_open()
-        future: Future[Any] = _futures().Future()
+        request = _Request()
         try:
-            future.set_result(self.call(*call))
+            request.end(self.call(*call))
         except Exception as error:
-            future.set_exception(error)
+            request.end(error=error)
+        future: Future[Any] = _future_class()(self, request)
         return future
+
+    def produce(self, step: str, *args: Any) -> Any:
+        with self._lock:
+            self.check_open()
+            return self._loop.finish(getattr(self._producers, step)(*args))
 
     def close(self) -> None:
         self.accepting, self.state = False, _CLOSED
         with contextlib.closing(self._loop):
-            self._loop.finish(_close_kept(self._kept))
+            self._producers.close_all()
 
     def finish(self, *, cancel: bool = False) -> None:
         with self._lock:
@@ -9920,7 +10370,7 @@ class Worker(_Handle, Generic["_T"]):
     ) -> None:
         _check_callable("the factory", factory)
         _check_seconds("timeout", timeout)
-        env, name = _check_env(env_update), _name_of(factory) if name is None else name
+        env, name = _check_env(env_update), _child_name(name, factory, args)
         if in_process:
             self._group = _InProcess(name, factory, args)
         else:
@@ -9981,6 +10431,20 @@ class Worker(_Handle, Generic["_T"]):
         """Queue what `call` would run, and return its future without waiting."""
         return self._group.call_later(method, args, kwargs)
 
+    def stream(
+        self, method: str | Callable[..., Any], /, *args: Any, max_pending: int = 2
+    ) -> _Stream[Any]:
+        """Iterate over what a method returns, as `stream` does, and leave the worker alive.
+
+        Each item is a call, so other calls may come in between, and `timeout` is for each item.
+        Closing the iterator waits for an item that is being made, and runs the `finally` blocks.
+        """
+        _check_count("max_pending", operator.index(max_pending))
+        self._group.check_open()
+        if isinstance(self._group, _InProcess):
+            return _InProcessStream(self, method, args)
+        return _Stream(self, method, args, max_pending, owns_worker=False)
+
     def wait_ready(self, timeout: float | None = None) -> None:
         """Wait until the object is built. Raises the factory's error, or TimeoutError."""
         self._group.wait_ready(timeout)
@@ -10011,107 +10475,170 @@ class Worker(_Handle, Generic["_T"]):
 # ---- stream
 
 
-class _Producer:
-    """In a stream's child: the object whose `next` is called for each item."""
-
-    def __init__(self, func: Callable[..., Any], args: Sequence[Any]) -> None:
-        self._start: Callable[[], Any] | None = functools.partial(func, *args)
-        self._items: Any = iter(())
-
-    def next(self) -> Any:
-        """Return the next item in a list, or an empty list at the end."""
-        if (start := self._start) is not None:  # Not in `__init__`, which no timeout covers.
-            self._start = None
-            source = _Here.loop.finish(start())
-            self._items = source if type(source) is types.AsyncGeneratorType else iter(source)
-        if type(self._items) is types.AsyncGeneratorType:
-            return self._next_async()
-        return list(itertools.islice(self._items, 1))
-
-    async def _next_async(self) -> list[Any]:
-        async for item in self._items:
-            return [item]
-        return []
-
-    def close(self) -> None:
-        if type(self._items) is types.GeneratorType:  # The event loop closes an async one.
-            self._items.close()
+_MOST_PENDING = 1024  # Each item that a stream asks for ahead costs a request.
 
 
-class _StreamGroup(_WorkerGroup):
-    """A worker's group whose end waits for an item that nobody wants, but only briefly."""
+class _Stream(Generic["_T"]):
+    """The iterator that `stream` and `Worker.stream` return. Any thread may read it."""
 
-    def close(self) -> None:
-        for request in self.queue.copy():
-            request.cancel()
-        super().close()
+    _is_open = False
 
-    def _provide(self) -> None:
-        if self.state == _DRAINING and self.children:
-            _hub.alarms.setdefault(self._lose_patience, _deadline(_GRACE / 2))
+    def __init__(
+        self, worker: Any, method: Any, args: Sequence[Any], max_pending: int, owns_worker: bool
+    ) -> None:
+        self._worker, self._owns_worker = worker, owns_worker  # A dropped worker would end.
+        self._group: _WorkerGroup = worker._group
+        self._lock, self._number = _Lock(), next(_numbers)
+        self._limit = min(operator.index(max_pending), _MOST_PENDING)
+        self._pending: deque[_Request] = deque()  # One for each item that has not been read.
+        first = self._group.request(_STREAM, ("open", (self._number, method, args), {}))
+        self._notices = first.notices  # All items see the globals as they are now.
+        self._closing = self._request("close")  # Made now, since a finalizer cannot pickle.
+        self._is_open = True
+        self._ask(first)
+        self._ask_ahead(self._limit)
 
-    def _lose_patience(self) -> None:
-        if self.last is not None:  # Once that has begun, the `finally` blocks may take their time.
-            self.cancel()
+    def _request(self, step: str) -> _Request:
+        return self._group.plain_request(_STREAM, (step, (self._number,), {}), self._notices)
 
-    def _release(self) -> None:
-        super()._release()
-        _hub.alarms.pop(self._lose_patience, None)
-
-
-class _Stream(_Handle, Generic["_T"]):
-    """The iterator that `stream` returns."""
-
-    _group: _StreamGroup
-
-    def __init__(self, group: _StreamGroup, first: _Request, env: _Env, max_pending: int) -> None:
-        self._pending: deque[_Request] = deque()
-        self._start_group(group, first, env)
-        for _ in range(max_pending):
-            self._ask_for_item()
-
-    def _ask_for_item(self) -> None:
-        request = self._group.request(_METHOD, ("next", (), {}))
-        request.name, request.raw = self._group.name, True
+    def _ask(self, request: _Request) -> None:
+        request.name, request.raw, request.is_owed = self._group.name, True, False
         try:
+            self._pending.append(request)
             self._group.submit(request)
-        except Exception as error:  # The child has failed, which comes after its earlier items.
-            if _is_interrupt(error):
-                raise
-            request.end(error=error)
-        self._group.leave_to_hub(request)
-        self._pending.append(request)
+            self._group.leave_to_hub(request)
+        except BaseException as error:
+            if not _is_interrupt(error):  # The worker has ended, which comes after earlier items.
+                return request.end(error=error)
+            if request.cancel():  # It may not have been queued, so the reader is to skip it.
+                request.end()
+            raise
+
+    def _ask_ahead(self, count: int) -> None:
+        while len(self._pending) < count and self._is_open:
+            self._ask(self._request("next"))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> _T:
-        if not self._pending:
-            raise StopIteration
-        self._group.wait_for(self._pending[0])
+        taken = None
         try:
-            items: list[_T] = _open_reply(_value_of(self._pending.popleft()))
-            if items:
-                self._ask_for_item()
-                return items[0]
+            with self._lock:
+                items: list[_T] = self._first_items()
+                self._ask_ahead(self._limit + 1)
+                if self._pending:
+                    taken = self._pending[0]  # No call comes between these two lines.
+                    del self._pending[0]
         except BaseException:
-            self._pending.clear()
-            self._group.finish()
+            if taken is not None:  # An interrupt must not cost the item.
+                self._pending.appendleft(taken)
             raise
-        self.close()
-        raise StopIteration
+        return items[0]
+
+    def _first_items(self) -> Any:
+        """Return the next item in a list, and leave it pending. At the end, close and raise."""
+        request = self._await_first()
+        try:
+            items: Any = _value_of(request) if request else []
+            items = _open_reply(items) if request and request.raw else items
+        except BaseException as error:
+            if _is_interrupt(error):
+                raise
+            self._stop()
+            self._await_end(quietly=True)
+            if isinstance(error, StopIteration):  # It would pass for our own end.
+                raise RuntimeError(f"{self._group.name} raised StopIteration") from error
+            raise
+        if not items:
+            self.close()
+            raise StopIteration
+        return items
+
+    def _await_first(self) -> _Request | None:
+        while self._is_open:
+            self._ask_ahead(1)
+            with _Ignoring(IndexError):  # Another thread has closed the stream.
+                request = self._pending[0]
+                self._group.wait_for(request)
+                if not request.is_cancelled() or not self._group.accepting:
+                    return request if self._is_open else None
+                del self._pending[0]
+        return None
+
+    def _stop(self) -> None:
+        """Drop the items that nobody will read, and have the generator closed. Never blocks."""
+        was_open, self._is_open = self._is_open, False
+        for request in _popping(self._pending):
+            if request.cancel():
+                request.end()
+        if was_open and self._owns_worker:
+            self._group.close_soon()
+        elif was_open and not self._group.is_gone():
+            _hub.post(self._group.submit_from_hub, self._closing)
+
+    def _await_end(self, *, quietly: bool = False) -> None:
+        if self._owns_worker:
+            return self._group.finish() if quietly else self._group.conclude()
+        if self._worker is not None and not self._group.is_gone():
+            self._group.wait_for(self._closing)
+            self._worker = None
+            if not quietly and self._group.failure is None:
+                _value_of(self._closing)
 
     def close(self) -> None:
-        """Run the generator's `finally` blocks, and wait for the child's end."""
-        self._pending.clear()
-        self._group.conclude()
+        """Run the generator's `finally` blocks, and wait for that."""
+        self._stop()
+        self._await_end()
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._pending.clear()
-        super().__exit__(kind)
+        self._stop()
+        if kind is not None and self._owns_worker:
+            self._group.finish(cancel=True)
+        elif kind is None or issubclass(kind, Exception):  # After Ctrl-C, nothing is waited for.
+            self._await_end(quietly=kind is not None)
+
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self._is_open and not _exiting():
+            self._stop()
+
+    def __getstate__(self) -> NoReturn:
+        raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
 
     def __repr__(self) -> str:
-        return f"<stream {self._group.name!r} {self._status()}, pid={self._group.pid}>"
+        state = "failed" if self._group.failure else "running" if self._is_open else "ended"
+        return f"<stream {self._group.name!r} {state}, pid={self._group.pid}>"
+
+
+class _InProcessStream(_Stream["Any"]):
+    """The same for `in_process=True`, where each item is made when it is read."""
+
+    def __init__(self, worker: Any, method: Any, args: Sequence[Any]) -> None:
+        self._worker, self._group, self._number = worker, worker._group, next(_numbers)
+        self._step: tuple[Any, ...] = "open", self._number, method, args
+        self._owns_worker, self._is_open = False, True
+
+    def __next__(self) -> Any:
+        step, self._step = self._step, ("next", self._number)
+        try:
+            items = self._worker._group.produce(*step) if self._is_open else []
+        except StopIteration as error:
+            raise RuntimeError(f"{self._group.name} raised StopIteration") from error
+        if not items:
+            self._stop()
+            raise StopIteration
+        return items[0]
+
+    def _stop(self) -> None:
+        was_open, self._is_open = self._is_open, False
+        if was_open and self._group.accepting:
+            self._worker._group.produce("close", self._number)
+
+    def _await_end(self, *, quietly: bool = False) -> None:
+        pass
 
 
 def stream(
@@ -10131,10 +10658,11 @@ def stream(
     """
     _check_callable("func", func)
     _check_count("max_pending", max_pending)
-    _check_seconds("timeout", timeout)
-    env, count = _check_env(env_update), operator.index(max_pending)
-    group = _StreamGroup(_name_of(func) if name is None else name, timeout)
-    return _Stream(group, group.begin(_Producer, (func, args)), env, count)
+    count, name = operator.index(max_pending), _child_name(name, func, args)
+    worker = Worker(
+        functools.partial, func, *args, name=name, env_update=env_update, timeout=timeout
+    )
+    return _Stream(worker, "__call__", (), count, owns_worker=True)
 
 
 # ---- BackgroundTask
@@ -10207,8 +10735,8 @@ class BackgroundTask(_Handle):
         _check_callable("init_fn", init_fn)
         _check_callable("process_fn", process_fn)
         _check_count("max_pending", max_pending)
-        self._name = _name_of(process_fn) if name is None else name
         self._recipe = init_fn, tuple(init_args), process_fn
+        self._name = _name_of(process_fn) if name is None else _child_name(name, *self._recipe[:2])
         self._env, self._max_pending = _check_env(env_update), max_pending or _NEVER
 
     def start(self, exec_empty: bool = False) -> None:
@@ -10321,6 +10849,7 @@ class _PoolGroup(_Group):
         self.size, self._env_for, self.tasks_each = size, env_for, tasks_each
         self._broken_class = _broken_pool_class()
         self._awaiting_env: set[int] = set()  # The indices of children that are about to start.
+        self._warm_ups: list[_Request] = []  # They end when all children are ready.
         self.lends = tasks_each == _NEVER  # The hub has to see each task in order to count it.
 
     def prepare(self, initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
@@ -10329,9 +10858,31 @@ class _PoolGroup(_Group):
         self._greeting = self.keep_request((_initialize, (initializer, args), {}), packer)
 
     def enqueue(self, request: _Request) -> None:
-        if self._launch is None:
-            self._launch = _new_launch()
+        self._launch = self._launch or _new_launch()
         super().enqueue(request)
+
+    def wait_ready(self, timeout: float | None) -> None:
+        self.check_open()
+        self.check_can_wait()
+        self._launch = self._launch or _new_launch()
+        _hub.post(self._warm_up, answer := _Request())
+        if not answer.wait(_deadline(timeout)):
+            raise TimeoutError(f"the pool's workers are not all ready after {timeout} s")
+        self.check_open()
+        _value_of(answer)
+
+    def _warm_up(self, answer: _Request) -> None:
+        self._warm_ups.append(answer)
+        self._end_warm_ups() if self.state == _CLOSED else self.advance()
+
+    def _check_warm(self) -> None:
+        ready = sum(child.served > 0 and child.reason is None for child in self.children)
+        if ready >= self.size or not self.accepting:
+            self._end_warm_ups()
+
+    def _end_warm_ups(self, error: BaseException | None = None) -> None:
+        while self._warm_ups:
+            self._warm_ups.pop().end(error=error)
 
     def abort(self, answer: _Request, request: _Request) -> None:
         """In the hub: end a request that has begun, and answer whether it was in time."""
@@ -10350,19 +10901,30 @@ class _PoolGroup(_Group):
 
     # ---- Starting children
 
+    def _places_taken(self) -> set[int]:
+        return {child.index for child in self.children if child.holds_place} | self._awaiting_env
+
+    def _has_room(self) -> bool:
+        if len(self.children) + len(self._awaiting_env) < self.size:
+            return True
+        return self.tasks_each != _NEVER and len(self._places_taken()) < self.size
+
     def _wants_children(self) -> bool:
-        has_room = len(self.children) + len(self._awaiting_env) < self.size
-        return bool(self.queue) and (has_room or not self.children) and self.state < _CANCELLING
+        has_room = not self.children or self._has_room()
+        return bool(self.queue) and has_room and self.state < _CANCELLING
 
     def _provide(self) -> None:
         """Start at most one child, so that the hub's other work need not wait for many."""
-        if not self.queue or len(self.children) + len(self._awaiting_env) >= self.size:
+        if self._warm_ups:
+            self._check_warm()
+        if not (self.queue or self._warm_ups) or not self._has_room():
             return
         starting = sum(not child.served for child in self.children) + len(self._awaiting_env)
         waiting = sum(request.weight for request in self._first_in_queue(starting + 1))
-        if waiting <= starting or self._breaking or self.state >= _CANCELLING:
+        is_needed = waiting > starting or self._warm_ups
+        if not is_needed or self._breaking or self.state >= _CANCELLING:
             return
-        taken = {child.index for child in self.children} | self._awaiting_env
+        taken = self._places_taken()
         index = next(index for index in itertools.count() if index not in taken)
         self._awaiting_env.add(index)
         if callable(self._env_for):
@@ -10382,13 +10944,15 @@ class _PoolGroup(_Group):
 
     def _spawn(self, index: int, env: _Env) -> None:
         self._awaiting_env.discard(index)
-        if self._launch is None or self.failure or self.state >= _CANCELLING or not self.queue:
+        is_needed = self.queue or self._warm_ups
+        if self._launch is None or self.failure or self.state >= _CANCELLING or not is_needed:
             return self.advance()
         try:
             child = _Child(self, "pool worker", index)
             caps = _thread_caps(self.size, {**self._launch.environ, **env})
             child.spawn(self._launch, {**caps, **env})
         except OSError as error:
+            self._end_warm_ups(error)
             if self.children:  # They do the work, and we try again after their next reply.
                 return
             self._fail_next(error)
@@ -10424,6 +10988,7 @@ class _PoolGroup(_Group):
             self._proven, self._lost_in_a_row = True, 0
         elif child.served > self.tasks_each:  # The greeting counts as one.
             child.dismiss()
+            _hub.alarms[child.step_aside] = _deadline(_THREAD_GRACE)
         if isinstance(request, _Batch):
             request.on_reply(frame)
         else:
@@ -10442,6 +11007,7 @@ class _PoolGroup(_Group):
             if not (is_killed or code == -signal.SIGINT):
                 self._break(error)
             elif self._lost_in_a_row >= 10:
+                self._end_warm_ups(error)
                 self._fail_next(error)
         elif child.end_wanted:
             self._in_order(request.end, None, _futures().CancelledError())
@@ -10457,6 +11023,7 @@ class _PoolGroup(_Group):
     def _release(self) -> None:
         super()._release()
         self._greeting = _Request()  # It may hold descriptors.
+        self._end_warm_ups()
 
 
 # ---- Pool.map and Pool.imap
@@ -11142,7 +11709,14 @@ class _PoolMethods(_Handle):
         items = _MapInput(map_, func, zip(*sources, strict=False) if is_spread else sources[0])
         return items, _MapResults(self, map_, items)
 
-    def abort(self, future: Future[Any]) -> bool:
+    def wait_ready(self, timeout: float | None = None) -> None:
+        """Start all the workers, and wait until their initializers have returned.
+
+        Raises BrokenProcessPool if one fails, or TimeoutError, after which they go on starting.
+        """
+        self._group.wait_ready(timeout)
+
+    def abort(self, future: futures.Future[Any]) -> bool:
         """Cancel a future even if it runs, by killing its worker. Return False if it was done.
 
         Its `result()` then raises CancelledError.
@@ -11179,7 +11753,7 @@ class _PoolMethods(_Handle):
 
 if TYPE_CHECKING:
 
-    class Pool(_PoolMethods, Executor):
+    class Pool(_PoolMethods, futures.Executor):
         pass
 
 else:  # The class is made on first use, since its base is too costly for every child to import.

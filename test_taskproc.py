@@ -1732,6 +1732,73 @@ def test_shared_tensors_stay_shared_and_others_arrive_as_whole_values(scripts):
     assert scripts.run(source, env={**os.environ, "PYTHONWARNINGS": "ignore"}) == "ok"
 
 
+LIMIT_256 = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))\n"
+
+
+@posix
+@cases("mode", ["r", "r+"])
+def test_memmap_keeps_its_offset_and_its_views_cost_no_descriptor_each(scripts, mode):
+    source = f"""
+        import numpy
+        numpy.save("table.npy", numpy.arange(4000.0).reshape(-1, 2))
+        table, (ours, theirs) = numpy.load("table.npy", {mode!r}), taskproc.Pipe()
+        rows = [(ours.send(row[::-1]), theirs.recv())[1] for row in table[:600]]
+        reopen = lambda m: numpy.memmap(m.filename, m.dtype, "r", m.offset, m.shape)[1].tolist()
+        with taskproc.Pool(2) as pool:
+            second_row = pool.submit(reopen, table).result()
+            print(rows[-1].tolist(), sum(pool.imap(len, table)), second_row)
+    """
+    found = scripts.run(LIMIT_256 + textwrap.dedent(source))
+    assert found == "[1199.0, 1198.0] 4000 [2.0, 3.0]"
+
+
+@posix
+@requires("torch")
+def test_tensor_brings_only_what_it_shows_and_keeps_its_dtype_grad_and_overlaps(scripts):
+    source = """
+        import torch
+        ours, theirs = taskproc.Pipe()
+        trip = lambda value: (ours.send(value), theirs.recv())[1]
+        size = lambda tensor: tensor.untyped_storage().nbytes()
+        big = torch.arange(1 << 20).reshape(1024, 1024)
+        for view in big[5], big[:, 5], big[5, 3:9:2], big[:0], torch.nn.Parameter(big.float()[5]):
+            assert torch.equal(got := trip(view), view) and size(got) <= 8192, view
+            assert type(got) is type(view)
+        first, far, second = trip([big[0:2], big[900], big[1:3]])
+        first[1] = -1
+        assert (second[0] == -1).all() and torch.equal(far, big[900]) and size(first) < 1 << 16
+        for column, whole in trip([big[:, 5], big]), trip([big, big[:, 5]])[::-1]:
+            whole[7, 5] = -1
+            assert column[7] == -1
+        for dtype in torch.uint16, torch.float8_e4m3fn, torch.bfloat16:
+            assert trip(torch.ones(2).to(dtype)).float().tolist() == [1, 1]
+        model = torch.nn.Linear(1, 1)
+        model(torch.full([1], 3.0)).backward()
+        print(trip(model).weight.grad.item(), trip(torch.tensor([1j]).conj()).item())
+    """
+    assert scripts.run(source) == "3.0 -1j"
+
+
+@linux
+@requires("torch")
+@cases("strategy", ["file_descriptor", "file_system"])
+def test_shared_tensor_stays_shared_and_its_views_cost_no_descriptor_each(scripts, strategy):
+    source = f"""
+        import torch
+        torch.multiprocessing.set_sharing_strategy({strategy!r})
+        table, (ours, theirs) = torch.zeros(600, 2).share_memory_(), taskproc.Pipe()
+        torch.zeros(2).numpy().tofile("data")
+        mapped, private = (torch.from_file("data", shared, 2) for shared in (True, False))
+        with taskproc.Pool(1) as pool:
+            for _ in range(2):
+                rows = list(pool.map(lambda n: table[n].add_(1), range(600)))
+            list(pool.imap(lambda row: row.add_(1), [*rows, mapped]))
+            pool.submit(lambda: private.add_(5)).result()
+        print(table.unique().tolist(), mapped.tolist(), private.max().item() < 5)
+    """
+    assert scripts.run(LIMIT_256 + textwrap.dedent(source)) == "[3.0] [1.0, 1.0] True"
+
+
 # ==== Shared memory ===============================================================================
 
 
@@ -2074,6 +2141,37 @@ def test_nothing_depends_on_dev_shm(scripts):
     assert subprocess.check_output(command, cwd=scripts.folder).strip() == b"1000000.0"
 
 
+@posix
+def test_unread_results_cost_no_descriptor_each(scripts):
+    source = """
+        import numpy, threading
+        make, gate = lambda n: numpy.full(25_000, n), threading.Event()
+        with taskproc.Pool(4) as pool, taskproc.Worker(dict) as worker:
+            pool.submit(time.sleep, 0.1).add_done_callback(lambda _: gate.wait())
+            futures = [pool.submit(make, n) for n in range(400)]
+            items = worker.stream(lambda _: map(make, range(400)), max_pending=400)
+            worker.call(len)
+            gate.set()
+            sources = items, (future.result() for future in futures), pool.map(make, range(400))
+            print({sum(array[0] for array in source).item() for source in sources})
+    """
+    assert scripts.run(LIMIT_256 + textwrap.dedent(source)) == "{79800}"
+
+
+@posix
+def test_masked_items_are_refused_and_not_turned_into_data():
+    masked = np.ma.masked_equal([1.0, -999.0], -999.0)
+    store = SharedArrays({"a": np.zeros(2)})
+    for use in (
+        taskproc.as_shared,
+        lambda a: store.add({"a": a}),
+        lambda a: SharedArrays({"b": [a]}),
+    ):
+        with pytest.raises(ValueError, match="masked"):
+            use(masked)
+    assert taskproc.as_shared(masked[:1]).tolist() == [1.0]
+
+
 # ==== Connection ==================================================================================
 
 
@@ -2400,6 +2498,55 @@ def test_no_single_write_is_over_2_gib(portable, pipe, monkeypatch):
         pipe[0].send_bytes(bytes((2 << 30) + 5))
     closer.join()
     assert max(sizes) < 2 << 30
+
+
+@linux
+def test_messages_from_many_processes_arrive_whole(pipe):
+    def send(tag):
+        for size in [MIB, 1] * 10:
+            pipe[1].send(bytes([tag]) * size)
+
+    with Pool(3) as pool:
+        pool.wait_ready()
+        pool.map(send, range(3))
+        found = collections.Counter(pipe[0].recv(PATIENCE) for _ in range(60))
+    assert found == {bytes([tag]) * size: 10 for tag in range(3) for size in (MIB, 1)}
+
+
+@posix
+@with_fallbacks
+def test_sender_that_dies_half_way_ends_the_connection_for_the_others(pipe):
+    with ExecingProcess(pipe[1].send_bytes, [bytes(8 * MIB)]) as process:
+        assert pipe[0].poll(PATIENCE)
+        process.kill()
+    with pytest.raises(ProcConnectionDied, match="half-way"):
+        pipe[1].send("next")
+    with pytest.raises(ProcConnectionDied):
+        pipe[0].recv(PATIENCE)
+
+
+@posix
+def test_named_resources_last_until_the_programs_end_and_no_longer(scripts):
+    source = """
+        from multiprocessing import resource_tracker, shared_memory
+        def make_lock():
+            import multiprocessing
+            global LOCK
+            LOCK = multiprocessing.get_context("spawn").Lock()
+            return LOCK._semlock.name
+        made = taskproc.async_call(lambda: shared_memory.SharedMemory(create=True, size=8))
+        untracked = shared_memory.SharedMemory(create=True, size=8)
+        resource_tracker.unregister(untracked._name, "shared_memory")
+        taskproc.async_call(lambda *blocks: None, made, untracked)
+        made.unlink()
+        with taskproc.Pool(1) as pool:
+            print("sem." + pool.submit(make_lock).result()[1:], untracked.name)
+            pool.submit(os._exit, 1).exception()
+    """
+    out, _ = scripts.start(source).communicate(timeout=PATIENCE)  # The tracker holds its pipes.
+    semaphore, untracked = (Path("/dev/shm", name) for name in out.split())
+    untracked.unlink()
+    assert not semaphore.exists()
 
 
 # ==== Locks =======================================================================================
@@ -2769,14 +2916,14 @@ def test_array_whose_writer_died_raises_until_it_is_written_again():
 @posix
 @with_fallbacks
 @cases("use", ["add", "write", "update", "read"])
-def test_interrupt_at_any_point_of_a_store_call_leaves_each_array_whole_and_free(use):
+def test_interrupt_at_any_point_of_a_store_call_leaves_the_arrays_in_step_and_free(use):
     ones = {"a": np.ones(100), "b": np.ones(3, "i4")}
     store = SharedArrays(ones)
     args = {"update": (ones, np.add), "read": ()}.get(use, (ones,))
 
     def check():
         for values in other.call("add", ones), thread(store.add, ones).join(PATIENCE), store.read():
-            assert [np.ptp(array) for array in values.values()] == [0, 0]
+            assert {*values["a"], *values["b"]} == {values["b"][0]}
 
     with Worker(echo, store, timeout=PATIENCE / 4) as other:
         interrupt_everywhere(lambda: getattr(store, use)(*args), check)
@@ -2814,6 +2961,44 @@ def test_what_windows_lacks_raises_not_implemented():
     for use in *uses, lambda: SharedArrays.attach("1-2-3"), lambda: async_call(int, fork=True):
         with pytest.raises(NotImplementedError):
             use()
+
+
+@posix
+def test_read_never_sees_half_of_a_write_and_a_failing_update_changes_no_array():
+    def write():
+        for step in itertools.count(1):
+            store.write({"b": np.full(20_000, step), "a": np.full(20_000, step)})
+
+    store = SharedArrays({"a": np.zeros(20_000), "b": np.zeros(20_000)})
+    with ExecingProcess(write) as writer:
+        while (values := store.read())["b"][0] < 500:
+            assert values["a"][0] == values["b"][0]
+        writer.cancel()
+    store.write(zeros := dict.fromkeys("ab", np.zeros(20_000)))
+    results = [np.ones(20_000)]
+    with pytest.raises(IndexError):
+        store.update(zeros, lambda new, old: results.pop())
+    assert not store.read()["a"].any()
+
+
+@posix
+@cases(
+    ("old", "use", "new"),
+    [
+        (np.int8(0), "add", 300),
+        (np.int8(100), "add", 100),
+        (np.uint8(1), "add", -2),
+        (np.int64(2**62), "add", 2**62),
+        (np.float16(0), "write", 1e6),
+        (np.str_("cat"), "write", "caterpillar"),
+        (np.datetime64("2026-01-01"), "write", np.datetime64("2026-01-01T12:00")),
+    ],
+)
+def test_value_that_would_lose_its_meaning_raises_and_changes_nothing(old, use, new):
+    store = SharedArrays({"other": 1, "value": old})
+    with pytest.raises(ValueError, match="'value'"):
+        getattr(store, use)({"other": 5, "value": new})
+    assert store.read() == {"other": 1, "value": old}
 
 
 # ==== The plain loop's answer =====================================================================
@@ -4197,6 +4382,105 @@ def test_signal_handler_may_close_a_worker_that_is_being_called(scripts):
     assert scripts.run(source) == "ok"
 
 
+@posix
+def test_interrupt_at_any_point_of_a_call_to_the_top_spares_the_worker():
+    def call():
+        with contextlib.suppress(ProcConnectionDied):  # The child's call was refused.
+            worker.call(lambda _: exec_in_main_proc(abs, -1))
+
+    with Worker(dict) as worker:
+        interrupt_everywhere(call, lambda: worker.submit("get", 0).result(PATIENCE / 4))
+
+
+def test_signal_handler_may_call_a_worker_at_any_point_of_a_submit(monkeypatch):
+    def handle_at_moment(_frame, event, _arg):
+        if event == "call" and next(entries) == moment:
+            answers.append(worker.submit("get", 1, 2).result(PATIENCE / 4))
+
+    answers = []
+    with Worker(dict) as worker:
+        for moment in itertools.count():
+            monkeypatch.setenv("MOMENT", str(moment))  # So that the call goes by the queue.
+            entries = itertools.count()
+            sys.setprofile(handle_at_moment)
+            future = worker.submit("get", 1)
+            sys.setprofile(None)
+            future.result(PATIENCE)
+            if next(entries) <= moment:
+                break
+    assert answers == [2] * moment and moment > 10
+
+
+@posix
+def test_fork_while_a_worker_starts_holds_up_nothing(scripts):
+    source = """
+        import multiprocessing
+        for _ in range(15):
+            with taskproc.Pool(2) as pool:
+                futures = [pool.submit(abs, -1) for _ in range(2)]
+                with multiprocessing.get_context("fork").Pool(4):
+                    assert [future.result(30) for future in futures] == [1, 1]
+    """
+    assert scripts.run(source, "-Wignore") == ""
+
+
+@cases("feed", ["list(pool.imap(nap, itertools.count()))", "while True: pool.submit(nap).result()"])
+def test_daemon_thread_that_feeds_a_pool_does_not_hold_up_our_exit(scripts, feed):
+    source = f"""
+        import itertools, threading
+        pool, nap = taskproc.Pool(2), lambda *_: time.sleep(0.02)
+        def feed():
+            {feed}
+        threading.excepthook = lambda _: None
+        threading.Thread(target=feed, daemon=True).start()
+        pool.submit(lambda: (time.sleep(0.5), print("owed")))
+    """
+    assert scripts.run(source) == "owed"
+
+
+def test_workers_and_background_tasks_finish_their_calls_at_exit(scripts):
+    source = """
+        save = lambda _, text: (time.sleep(1.2), os.write(1, text))
+        worker, task = taskproc.Worker(dict), taskproc.BackgroundTask(int, [], save)
+        task.start(), task.put(b"task ")
+        worker.submit(save, b"call ").add_done_callback(lambda _: worker.submit(save, b"callback "))
+        endless = taskproc.stream(iter, lambda: time.sleep(600), 0)
+        stuck = taskproc.Worker(time.sleep, 600)
+    """
+    assert sorted(scripts.run(source).split()) == ["call", "callback", "task"]
+
+
+@linux
+def test_what_a_timeout_kills_leaves_no_zombie_to_a_containers_first_process(scripts):
+    source = """
+        import ctypes, subprocess
+        ctypes.CDLL(None).prctl(36, *map(ctypes.c_ulong, (1, 0, 0, 0)))  # Orphans come to us.
+        ours = subprocess.Popen(["sh", "-c", "exit 7"])
+        with taskproc.Pool(1, task_timeout=1) as pool:
+            pid = pool.submit(os.spawnlp, os.P_NOWAIT, "sleep", "sleep", "600").result()
+            pool.submit(time.sleep, 600).exception()
+        while os.path.exists(f"/proc/{pid}"):
+            time.sleep(0.01)
+        print(ours.wait())
+    """
+    assert scripts.run(source) == "7"
+
+
+def test_more_children_than_the_system_can_watch_are_refused(monkeypatch):
+    monkeypatch.setattr(taskproc, "_MOST_CHILDREN", 1)
+    with Worker(dict) as worker:
+        with pytest.raises(OSError, match="only 1 children"):
+            Worker(dict)
+        assert worker.call(len) == 0
+
+
+def test_stack_right_after_the_start_does_no_harm():
+    for _ in range(5):
+        with ExecingProcess(abs, [-1]) as process:
+            process.stack()
+            assert process.result() == 1
+
+
 # ---- Hosts and vendoring
 
 EXERCISE = """
@@ -4662,6 +4946,80 @@ print(records)
     assert scripts.run(LOGGING + source).split() == ["False", "[]"]
 
 
+def test_name_that_the_target_could_take_too_is_refused():
+    def greet(name="nobody"):
+        return name
+
+    for start in async_call, ExecingProcess, Worker, taskproc.stream:
+        with pytest.raises(TypeError, match=r"parameter `name`.*partial"):
+            start(greet, name="Ada")
+    assert async_call(greet, "Ada", name="child") == "Ada"
+    assert async_call(functools.partial(greet, name="Ada"), name="child") == "Ada"
+
+
+def test_forwarded_record_looks_like_one_of_our_own(scripts):
+    source = """
+        import logging, threading, traceback
+        records, make = [], logging.getLogRecordFactory()
+        def with_place(*args):
+            record = make(*args)
+            record.place = record.funcName
+            return record
+        logging.setLogRecordFactory(with_place)
+        logging.addLevelName(5, "TRACE")
+        logging.basicConfig(level=logging.NOTSET, handlers=[handler := logging.Handler()])
+        handler.emit = records.append
+        def look(record):
+            _, error, frames = record.exc_info or [None] * 3
+            trace = error and (repr(error), repr(error.__cause__), traceback.extract_tb(frames))
+            return record.msg, record.args, record.levelname, record.place, trace
+        def task():
+            logging.log(5, "%d of %s", 1, "two")
+            logging.info({"event": "saved", "rows": [3]})
+            logging.info("%(a)s", {"a": 1})
+            try:
+                raise ValueError("bad") from KeyError("key")
+            except ValueError:
+                logging.exception("failed")
+        taskproc.forward_logs()
+        task(), taskproc.async_call(task), taskproc.async_call(taskproc.async_call, task)
+        assert list(map(look, records)) == list(map(look, records[:4])) * 3
+        taskproc.async_call(lambda: logging.info({"rows": 3, "guard": threading.Lock()}))
+        print(len({record.processName for record in records}), records[-1].msg["rows"])
+    """
+    assert scripts.run(source) == "4 3"
+
+
+@cases("is_imported", [True, False])
+@cases("setting", ["", "log.propagate = False"])
+def test_module_that_sets_up_its_logger_at_import_logs_as_in_the_plain_loop(
+    scripts, setting, is_imported
+):
+    module = f"""
+        import logging, sys
+        class Printer(logging.Handler):
+            def emit(self, record): print("own", record.msg)
+        log = logging.getLogger("part")
+        log.addHandler(Printer()), log.setLevel(logging.INFO)
+        {setting}
+    """
+    scripts.write("part.py", module)
+    source = f"""
+        import logging
+        logging.basicConfig(stream=sys.stdout, format="root %(message)s")
+        if {is_imported}:
+            import part
+            part.log.setLevel(logging.DEBUG)
+        def task():
+            log = __import__("part").log
+            log.debug("debug"), log.info("info")
+        taskproc.forward_logs()
+        taskproc.async_call(task) if sys.argv[1:] else task()
+    """
+    plain, forwarded = (scripts.run(source, command=["main.py", *args]) for args in ([], ["child"]))
+    assert sorted(forwarded.splitlines()) == sorted(plain.splitlines()) and "own info" in plain
+
+
 # ==== Workers: Worker =============================================================================
 
 
@@ -5018,6 +5376,40 @@ def test_gymnasium_environments_in_workers_match_one_process():
         return [[future.result()[0].tolist() for future in step] for step in steps]
 
     assert trajectories(False) == trajectories(True)
+
+
+def test_dead_worker_keeps_no_arguments_of_the_calls_that_it_refuses():
+    def refused():
+        payload = Counter()
+        with pytest.raises(ProcDied):
+            worker.call(echo, payload)
+        return weakref.ref(payload)
+
+    with Worker(dict) as worker:
+        kill(worker.pid)
+        refs = [refused() for _ in range(10)]
+        gc.collect()
+        assert sum(ref() is not None for ref in refs) <= 2
+
+
+def test_bare_objects_and_redefined_classes_are_freed_and_those_in_use_stay(scripts):
+    source = """
+        import gc, tracemalloc, weakref
+        refs, kept = [], object()
+        with taskproc.Worker(list, [kept]) as worker:
+            for _ in range(5):
+                class Trial: pass
+                worker.call("append", Trial())
+                refs.append(weakref.ref(Trial))
+            tracemalloc.start()
+            for _ in range(20):
+                worker.call(lambda _, markers: None, [object() for _ in range(500)])
+            gc.collect()
+            print(tracemalloc.get_traced_memory()[0] < 500_000, sum(bool(ref()) for ref in refs))
+            back = worker.call("copy")
+        print(back[0] is kept, type(back[1]).__name__, type(back[-1]) is Trial)
+    """
+    assert scripts.run(source).split() == ["True", "1", "True", "Trial", "True"]
 
 
 # ==== Workers: BackgroundTask =====================================================================
@@ -5813,8 +6205,32 @@ def chaos_task(number, array, fate):
     return number, -array if fate != "raise" else fail(KeyError(number))
 
 
-def run_chaos(pool, numbers, rng, counts):
-    """Keep a pool busy while its workers are killed and stopped, and check every outcome."""
+@contextlib.contextmanager
+def lingering_forks():
+    """Yield a function that forks this process. Each copy stays until three more have been made."""
+
+    def end_oldest():
+        kill(pid := pids.pop(0))
+        os.waitpid(pid, 0)
+
+    def fork():
+        with warnings.catch_warnings(action="ignore"):
+            pids.append(os.fork())
+        while not pids[-1]:
+            signal.pause()
+        if len(pids) > 3:
+            end_oldest()
+
+    pids = []
+    try:
+        yield fork, pids
+    finally:
+        while pids:
+            end_oldest()
+
+
+def run_chaos(pool, numbers, rng, counts, fork, forks):
+    """Keep a pool busy while we fork and its workers are killed and stopped. Check each outcome."""
 
     def check(number, fate, future):
         try:
@@ -5832,13 +6248,15 @@ def run_chaos(pool, numbers, rng, counts):
         fate = rng.choices(["return", "raise", "hang"], [1000, 20, 1])[0]
         array = np.full(rng.choice([1, 1000, 20_000, 200_000]), number)
         window.append((number, fate, pool.submit(chaos_task, number, array, fate)))
-        blow = rng.choices(["none", "abort", "SIGKILL", "SIGSTOP"], [1000, 4, 14, 1])[0]
+        blow = rng.choices(["none", "abort", "SIGKILL", "SIGSTOP", "fork"], [1000, 4, 14, 1, 4])[0]
         if number % 10 == 0:
             window[-1][2].add_done_callback(lambda _: called.append(None))
         if blow == "abort":
             aborted.add(victim := rng.choice(window)[2])
             pool.abort(victim)
-        elif blow != "none" and (pids := children()):
+        elif blow == "fork":
+            fork()
+        elif blow != "none" and (pids := [pid for pid in children() if pid not in forks]):
             with contextlib.suppress(OSError):
                 pid = rng.choice(pids)
                 # No timeout covers a worker that is still starting, so only others are stopped.
@@ -5860,8 +6278,8 @@ def run_chaos(pool, numbers, rng, counts):
 def test_chaos_ends_every_future_with_the_right_value_or_error():
     tasks, counts = int(os.environ.get("TASKPROC_CHAOS_TASKS", "1500")), collections.Counter()
     before = memory("VmRSS")
-    with Pool(3, task_timeout=1) as pool:
-        run_chaos(pool, range(tasks), random.Random(0), counts)
+    with Pool(3, task_timeout=1) as pool, lingering_forks() as forking:
+        run_chaos(pool, range(tasks), random.Random(0), counts, *forking)
     gc.collect()
     print(dict(counts), f"memory grew by {(memory('VmRSS') - before) / MIB:.1f} MiB")
     assert counts["ProcDied"] <= counts["SIGKILL"] >= tasks // 200 and counts["right"] > tasks * 0.8
@@ -5878,18 +6296,118 @@ def test_chaos_in_an_imap_loses_no_result_and_runs_no_item_twice():
 
     count = max(20_000, int(os.environ.get("TASKPROC_CHAOS_TASKS", "0")))
     runs, rng, kills, deaths = shared_zeros(count, int), random.Random(0), 0, 0
-    with Pool(3) as pool:
+    with Pool(3) as pool, lingering_forks() as (fork, forks):
         for n, result in enumerate(pool.imap(task, range(count), return_exceptions=True)):
             if isinstance(result, ProcDied):
                 deaths += 1
             else:
                 assert np.all(result == n) and runs[n] == 1
-            if rng.random() < 0.002 and (pids := children()):
+            if rng.random() < 0.002 and (pids := [pid for pid in children() if pid not in forks]):
                 with contextlib.suppress(OSError):
                     kill(rng.choice(pids))
                     kills += 1
+                fork()
     print(f"{kills} kills cost {deaths} of {count} items")
     assert n == count - 1 and runs.max() == 1 and deaths <= kills > 0
+
+
+@cases("kind", [Worker, Pool])
+def test_call_that_has_ended_in_the_queue_is_given_to_no_child(kind, pipe):
+    with one_child(kind) as handle:
+        handle.submit(lambda *_: pipe[1].recv())
+        handle.submit(lambda *_: 1).set_exception(KeyError())
+        pipe[0].send("go")
+        assert handle.submit(lambda *_: 2).result(PATIENCE) == 2
+
+
+@cases("error", [asyncio.CancelledError, SystemExit, KeyboardInterrupt])
+def test_callback_that_raises_anything_costs_no_other_future(error, pipe, caplog):
+    with Pool(1) as pool:
+        pool.submit(pipe[1].recv).add_done_callback(lambda _: fail(error()))
+        other = pool.submit(abs, -1)
+        pipe[0].send("go")
+        assert other.result(PATIENCE) == pool.submit(abs, 1).result(PATIENCE)
+    assert "exception calling callback" in caplog.text
+
+
+@linux
+def test_worker_at_its_limit_of_descriptors_or_memory_reports_that(scripts):
+    source = """
+        import resource
+        def use_files():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            sys.kept = []
+            while True:
+                sys.kept.append(os.dup(0))
+        def use_memory():
+            resource.setrlimit(resource.RLIMIT_AS, (256 << 20, -1))
+            sys.kept = None
+            while True:
+                sys.kept = sys.kept, bytes(100)
+        for task in use_files, use_memory:
+            with taskproc.Pool(1) as pool:
+                print(type(pool.submit(task).exception()).__name__)
+    """
+    assert scripts.run(source).split() == ["OSError", "MemoryError"]
+
+
+def test_pool_obeys_pythons_cpu_count_and_takes_any_timeout(monkeypatch):
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "7")
+    with Pool(task_timeout=10**400) as pool:
+        assert (pool._max_workers, pool.submit(abs, -1).result(10**400)) == (7, 1)
+
+
+@posix
+def test_sigint_to_a_worker_that_is_starting_does_not_break_the_pool(pipe):
+    with Pool(1, initializer=lambda: (pipe[1].send(os.getpid()), pipe[1].recv())) as pool:
+        future = pool.submit(abs, -1)
+        os.kill(pipe[0].recv(PATIENCE), signal.SIGINT)
+        pipe[0].recv(PATIENCE)
+        pipe[0].send("go")
+        assert future.result(PATIENCE) == 1
+
+
+def test_workers_threads_are_waited_for_but_hold_up_no_replacement(pipe, tmp_path, monkeypatch):
+    def save_later():
+        threading.Thread(target=lambda: (tmp_path / pipe[1].recv()).touch()).start()
+
+    monkeypatch.setattr(taskproc, "_THREAD_GRACE", 0.05)
+    with Pool(1, max_tasks_per_child=1) as pool:
+        pool.submit(save_later)
+        assert pool.submit(abs, -1).result(PATIENCE) == 1
+        pipe[0].send("saved")
+    assert (tmp_path / "saved").exists()
+
+
+def test_wait_ready_starts_every_worker_or_raises_what_broke_the_pool(pipe, tmp_path):
+    with Pool(3, initializer=lambda: (tmp_path / str(os.getpid())).touch()) as pool:
+        pool.wait_ready()
+        assert len(os.listdir(tmp_path)) == 3
+    with pytest.raises(RuntimeError, match="shut down"):
+        pool.wait_ready()
+    with Pool(1, initializer=lambda: 1 / pipe[1].recv()) as pool:
+        with pytest.raises(TimeoutError):
+            pool.wait_ready(0.01)
+        pipe[0].send(0)
+        with pytest.raises(BrokenProcessPool, match="ZeroDivisionError"):
+            pool.wait_ready()
+
+
+def test_futures_can_be_awaited_and_a_cancelled_wait_ends_or_drops_the_task(pipe):
+    async def main():
+        calls = pool.submit(pow, 2, 5), worker.submit(len), local.submit(len)
+        assert await asyncio.gather(*calls) == [32, 0, 0]
+        with pytest.raises(ZeroDivisionError):
+            await pool.submit(divmod, 1, 0)
+        running = worker.submit(lambda _: pipe[1].recv())
+        for future in pool.submit(hang), worker.submit("append", 1), running:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(future, 0.1)
+        pipe[0].send("go")
+        return await pool.submit(abs, -1), await running, await worker.submit(len)
+
+    with Pool(1) as pool, Worker(list) as worker, Worker(list, in_process=True) as local:
+        assert asyncio.run(main()) == (1, "go", 0)
 
 
 # ---- map and imap
@@ -6401,6 +6919,65 @@ def test_bad_input_to_stream_raises():
 def test_error_for_a_returned_generator_points_to_stream():
     with pytest.raises(pickle.PicklingError, match=r"\bstream\b"):
         async_call(lambda: (n for n in range(3)))
+
+
+class Loader:
+    finished = 0
+
+    def epoch(self, count):
+        try:
+            yield from range(count)
+        finally:
+            self.finished += 1
+
+    async def async_epoch(self, count):
+        with contextlib.closing(self.epoch(count)) as items:
+            for item in items:
+                yield item
+
+
+@cases("in_process", [False, True])
+@cases("method", ["epoch", "async_epoch"])
+def test_worker_streams_again_and_again_with_calls_in_between(method, in_process):
+    def finished():
+        return worker.call(lambda loader: loader.finished)
+
+    with Worker(Loader, in_process=in_process) as worker:
+        pairs = zip(worker.stream(method, 3), worker.stream(method, 3), strict=True)
+        assert list(pairs) == [(0, 0), (1, 1), (2, 2)]
+        with worker.stream(method, 10**9, max_pending=10**9) as items:
+            assert (next(items), finished(), next(items)) == (0, 2, 1)
+        assert finished() == 3
+        next(worker.stream(method, 10**9))
+        eventually(lambda: finished() == 4)
+        with pytest.raises(TypeError):
+            next(worker.stream(method, "many"))
+        unfinished = worker.stream(method, 100)
+    with pytest.raises(RuntimeError, match="shut down"):
+        list(unfinished)
+
+
+def test_stream_whose_function_raises_stop_iteration_does_not_pass_for_empty():
+    with pytest.raises(RuntimeError, match="raised StopIteration"):
+        list(taskproc.stream(lambda: [next(iter([]))]))
+
+
+@cases("kind", ["stream", "imap"])
+def test_threads_that_read_one_iterator_get_each_item_once(kind):
+    with Pool(2) as pool:
+        items = taskproc.stream(range, 2000) if kind == "stream" else pool.imap(abs, range(2000))
+        readers = [thread(list, items) for _ in range(3)]
+        assert sorted(n for reader in readers for n in reader.join(PATIENCE)) == list(range(2000))
+
+
+@posix
+def test_interrupt_at_any_point_of_a_streams_next_loses_no_item():
+    seen = []
+    with taskproc.stream(itertools.count) as items:
+        interrupt_everywhere(
+            lambda: seen.extend(itertools.islice(items, 1)), lambda: seen.append(next(items))
+        )
+    assert seen == list(range(len(seen)))
 
 
 # ---- PropagatingThread
