@@ -34,18 +34,32 @@ Copy this file into your project. Scripts need no `__main__` guard:
     reaching the top process from a child          exec_in_main_proc, forward_logs
     threads                                        ReadWriteLock, PropagatingThread
 
-    parent                                               child
-    Pool, Worker, ...: check, pickle, post, wait
-      _Hub: the thread that owns all that follows
-        _Group: a queue of requests
-          _Child: a _Wire             --- request --->   _serve: receive, run, flush, reply
-                                      <--- reply -----
-            _Process                  --- lifeline -->   dies when the parent's end closes
-                                      <-- scratch ----   its progress and its stacks
-
-Each section uses only the ones before it: errors, operating system, pickling, shared memory,
-connection, locks, shared store, the plain loop's answer, process, calls, workers, child entry.
+A task gives the answer that the plain loop would, or a clear error. It sees the globals that its
+code names and its sender's surroundings as they were when it was sent, and gets random numbers of
+its own. What it changes in its copies never comes back.
 """
+
+#     parent                                               child
+#     Pool, Worker, ...: check, pickle, post, wait
+#       _Hub: the thread that owns all that follows
+#         _Group: a queue of requests
+#           _Child: a _Wire             --- request --->   _serve: receive, run, flush, reply
+#                                       <--- reply -----
+#             _Process                  --- lifeline -->   dies when the parent's end closes
+#                                       <-- scratch ----   its progress, results and stacks
+#
+# Each section opens with a banner of `====` and uses only the ones before it:
+#
+#     Errors                    the public exceptions, and what an "interrupt" is
+#     Operating system          every difference between platforms; steps that no interrupt splits
+#     Pickling                  functions and classes by value; where to add a reducer
+#     Shared memory             arrays, tensors and descriptors inside a message
+#     Connection                frames on a socket
+#     Locks, Shared store
+#     The plain loop's answer   how a changed setting reaches a worker
+#     Process                   the protocol, the child's loop, and the core: start reading there
+#     Calls, Workers            the public classes; how a map survives a crash
+#     Child entry
 
 from __future__ import annotations
 
@@ -102,6 +116,7 @@ if TYPE_CHECKING:
         NoReturn,
         ParamSpec,
         Self,
+        TypeAlias,
         TypeVar,
         TypeVarTuple,
         overload,
@@ -110,18 +125,22 @@ if TYPE_CHECKING:
     from _typeshed import ReadableBuffer, SupportsWrite, WriteableBuffer
     from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-    _T = TypeVar("_T")
-    _R = TypeVar("_R")
-    _Ts = TypeVarTuple("_Ts")
-    _GroupT = TypeVar("_GroupT", bound="_Group")
-    _P = ParamSpec("_P")
-    _Env = Mapping[str, str | None]
+    # These exist only for type checkers. `help()` shows them, so they have no underscore.
+    T = TypeVar("T")
+    R = TypeVar("R")
+    Ts = TypeVarTuple("Ts")
+    GroupT = TypeVar("GroupT", bound="_Group")
+    P = ParamSpec("P")
+    Env = Mapping[str, str | None]
+    Stream: TypeAlias = "_Stream[T]"
+    MapResults: TypeAlias = "_MapResults[T]"
+    Wire: TypeAlias = "_Wire"
     _Array = NDArray[Any]
     _Reducer = Callable[[Any, Any], Any]
     _Mode = Literal["plain", "task", "home"]
 
-    class Future(futures.Future[_T]):
-        def __await__(self) -> Generator[Any, None, _T]: ...
+    class Future(futures.Future[T]):
+        def __await__(self) -> Generator[Any, None, T]: ...
 
 else:
     import _bisect as bisect
@@ -138,7 +157,7 @@ else:
 if sys.platform != "win32":
     import fcntl
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AsyncTask",
     "BackgroundTask",
@@ -181,6 +200,19 @@ _BYTECODE = sys._getframe().f_code
 # an "interrupt": Ctrl-C, or whatever else a signal handler raises in the middle of our code.
 
 
+def _shown_as(name: str) -> Callable[[type[T]], type[T]]:
+    """Give a class that users meet, but do not make, a plain name in errors and in `help()`."""
+
+    def rename(cls: type[T]) -> type[T]:
+        cls.__name__ = cls.__qualname__ = name
+        for member in vars(cls).values():
+            if type(member) is types.FunctionType:
+                member.__qualname__ = f"{name}.{member.__name__}"
+        return cls
+
+    return rename
+
+
 class ProcConnectionDied(EOFError):
     """The other end of a connection is gone."""
 
@@ -188,7 +220,8 @@ class ProcConnectionDied(EOFError):
 class ProcDied(ProcConnectionDied):
     """A child ended with no result.
 
-    `exitcode` is -N after signal N, or None if unknown. `stack` is its Python stack after a crash.
+    `exitcode` is -N after signal N, or None if unknown, as when the program ignores SIGCHLD.
+    `stack` is its Python stack after a crash.
     """
 
     def __init__(
@@ -199,7 +232,12 @@ class ProcDied(ProcConnectionDied):
 
 
 class ProcTimeout(TimeoutError):
-    """A child was killed for running too long. `stack` shows where it was."""
+    """A child was killed for running too long. `stack` shows where it was.
+
+    A timeout covers the call alone, and never a factory or an initializer. Loading the task and
+    sending its result each get the timeout or 30 s, whichever is longer. Children report their
+    stacks on SIGURG and SIGWINCH, so a Go extension, which takes SIGURG, leaves `stack` empty.
+    """
 
     def __init__(self, message: str, pid: int | None = None, stack: str = "") -> None:
         super().__init__(message)
@@ -257,7 +295,7 @@ class _Failure:
     alive: weakref.WeakValueDictionary[int, _Failure] = weakref.WeakValueDictionary()
 
     def __init__(self, name: str, error: BaseException, seen: bool = False) -> None:
-        self.name, self.error, self.seen = name, error, seen
+        self.name, self.error, self.seen = name, error, seen  # `seen`: its owner has been shown it.
         self._pid, self._traceback = os.getpid(), error.__traceback__
         self.alive[id(self)] = self
 
@@ -291,7 +329,7 @@ def _check_seconds(role: str, seconds: float | None) -> None:
         raise ValueError(f"{role} must be a number of seconds that is not negative, not {seconds}")
 
 
-def _check_env(update: _Env | None) -> _Env:
+def _check_env(update: Env | None) -> Env:
     """Return a copy of `env_update`, or raise if no environment could hold it."""
     if update is not None and not hasattr(update, "items"):
         raise TypeError(f"env_update must be a mapping, not {type(update).__name__}")
@@ -309,12 +347,18 @@ def _check_env(update: _Env | None) -> _Env:
 # locks, and last of all processes.
 #
 # Python runs a signal handler when a function is entered, when a call returns, and at the end of
-# a loop's round, but never inside C code that does not block. Two habits in this file follow:
+# a loop's round, but never inside C code that does not block. The handler may raise: that is an
+# "interrupt". So steps that must not be split are chained with `map` and its kin, and run as one C
+# call. Each such device has a name, and its docstring gives the plain Python that it stands for:
 #
-# - Where a call's result must not be lost, C code makes the call and stores the result, as in
-#   `fds.extend(map(os.dup, [fd]))`.
-# - No loop stands directly in a `with` or `try` that has to clean up, because in Python 3.13 an
-#   interrupt at the end of a round can skip the clean-up. Such a loop gets a function of its own.
+#   _call_into       call a function and store its result
+#   _transfer        the same for a socket call and a running total
+#   _call_if         call a function if another returns true
+#   _uninterrupted   call some functions in order
+#   _closer          take a descriptor out of a list and close it
+#
+# One more habit follows. No loop stands directly in a `with` or `try` that has to clean up, because
+# in Python 3.13 an interrupt at the end of a round can skip the clean-up. It gets its own function.
 
 _WINDOWS = sys.platform == "win32"
 _NEVER = float("inf")
@@ -329,6 +373,52 @@ _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at
 _linux = {"inflight", "memfd", "mremap", "ofd", "pidfd", "setsig", "socket lock"}
 if sys.platform != "linux":
     _linux.clear()
+
+
+# ---- Steps that no interrupt can split
+
+
+def _call_into(results: list[Any], func: Callable[..., Any], *args: Any) -> None:
+    """Do `results.append(func(*args))`, so that no interrupt can lose the result."""
+    results.extend(itertools.starmap(func, [args]))
+
+
+def _transfer(totals: list[int], socks: Sequence[_Socket], method: Any, *args: Any) -> None:
+    """Move some bytes, so that no interrupt can lose their count. In plain Python:
+
+    for sock in socks:  # One, or none if the socket has been taken away from us.
+        totals.append(totals[-1] + method(sock, *args))
+    """
+    totals.extend(map(totals[-1].__add__, map(method, socks, *zip(args))))
+
+
+def _call_if(condition: Callable[[], bool], func: Callable[..., Any], *args: Any) -> bool:
+    """Do `if condition(): func(*args)`, and return the condition. Both must be C functions."""
+    chosen = itertools.compress([args], map(operator.call, [condition]))
+    return bool(list(itertools.starmap(func, chosen)))
+
+
+def _uninterrupted(step_lists: Iterable[Iterable[Callable[[], object]]]) -> Callable[[], None]:
+    """Return a C function that does this:
+
+        for step in next(step_lists):
+            step()
+
+    If the steps are C functions too, no interrupt can come before or between them.
+    """
+    calls = map(map, itertools.repeat(operator.call), step_lists)
+    discard: deque[object] = deque(maxlen=0)
+    return functools.partial(next, map(discard.extend, calls))
+
+
+_do_nothing: Callable[[], object] = int  # As a C function, and so as such a step.
+
+
+def _closer(fds: list[int]) -> Callable[[], object]:
+    """Return a C function that does `if fds: os.close(fds.pop())`, once, and never raises."""
+    popped = map(list.pop, filter(None, [fds]))
+    first, last = itertools.tee(popped)
+    return functools.partial(any, map(os.closerange, first, map((1).__add__, last)))
 
 
 # ---- Threads and waiting
@@ -369,16 +459,6 @@ def _refuse_gevent() -> None:
         raise RuntimeError("children need real threads here, and gevent has patched `threading`")
 
 
-def _uninterrupted(step_lists: Iterable[Iterable[Callable[[], object]]]) -> Callable[[], None]:
-    """Return a C function that takes the next list of steps each time, and calls them in order.
-
-    If the steps are C functions too, no interrupt can come before or between them.
-    """
-    calls = map(map, itertools.repeat(operator.call), step_lists)
-    discard: deque[object] = deque(maxlen=0)
-    return functools.partial(next, map(discard.extend, calls))
-
-
 class _Lock(_thread.RLock):  # type: ignore[misc]
     """A re-entrant lock that KeyboardInterrupt never leaves held."""
 
@@ -400,6 +480,7 @@ class _Waiters(set["Callable[[], None]"]):
     """Threads that wait for a change. Unlike a Condition, it is sound under interrupts."""
 
     def wait(self, ready: Callable[[], object], deadline: float = _NEVER) -> bool:
+        """Sleep until `ready()` is true after a `ring`, or return False at the deadline."""
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         ring = functools.partial(bell.put, None)
         try:
@@ -425,10 +506,10 @@ class _Waiters(set["Callable[[], None]"]):
 class _OnDemandThread:
     """A thread that runs only while it has work. To give it some, store that and call `wake`."""
 
-    ident: int | None = None
+    ident: int | None = None  # The thread's id while it runs.
 
     def __init__(self) -> None:
-        self._running = _thread.allocate_lock()
+        self._running = _thread.allocate_lock()  # Held from its start to its end.
         self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def wake(self) -> None:
@@ -437,11 +518,12 @@ class _OnDemandThread:
             self._ring()
 
     def _start(self) -> bool:
+        """Start the thread unless it is running, and tell whether we did."""
         # Taking the lock and starting the thread are one C call. `Thread.start` is Python code
         # that an interrupt can break, so a bare thread, which gets no interrupts, calls it for us.
-        launch = itertools.compress([self._launch], map(self._running.acquire, [False]))
+        take_lock = functools.partial(self._running.acquire, False)
         try:
-            return bool(list(map(_thread.start_new_thread, launch, [()])))
+            return _call_if(take_lock, _thread.start_new_thread, self._launch, ())
         except RuntimeError as error:
             if not _is_interrupt(error):
                 self._running.release()
@@ -488,9 +570,9 @@ class _ForkHook:
         # Held from an object's creation to its registration. Otherwise A opens a lifeline,
         # B forks, A registers it, and B's copy keeps the child alive.
         self.lock = _Lock()
-        self._told: dict[str, weakref.WeakSet[Any]] = {}
+        self._told: dict[str, weakref.WeakSet[Any]] = {}  # The objects, by the method to call.
 
-    def call(self, obj: _T, method: Literal["_before_fork", "_after_fork", "close"]) -> _T:
+    def call(self, obj: T, method: Literal["_before_fork", "_after_fork", "close"]) -> T:
         """While `obj` lives, call its method: the first in the parent, the others in the copy."""
         with self.lock:
             if sys.platform != "win32" and not self._told:
@@ -526,7 +608,7 @@ _forks = _ForkHook()
 # ---- Descriptors
 
 
-def _private(file: _T) -> _T:
+def _private(file: T) -> T:
     """Have forked copies of this process close `file`."""
     return _forks.call(file, "close")
 
@@ -555,12 +637,10 @@ class _File(io.IOBase):
     """
 
     def __init__(self, opener: Callable[..., int] | None = None, *args: Any) -> None:
-        self.fds: list[int] = []
-        first, last = itertools.tee(map(list.pop, filter(None, [self.fds])))
-        closing = map(os.closerange, first, map((1).__add__, last))  # Unlike `close`, never fails.
-        vars(self)["close"] = functools.partial(any, closing)
+        self.fds: list[int] = []  # The descriptor, or nothing. Popping it hands it over.
+        vars(self)["close"] = _closer(self.fds)
         if opener is not None:
-            self.fds.extend(itertools.starmap(opener, [args]))
+            _call_into(self.fds, opener, *args)
             self.fds[0] = _above_streams(self.fds[0])
 
     def fileno(self) -> int:
@@ -627,7 +707,7 @@ class _SendTurn:
     @classmethod
     def take(cls, sock: _Socket, send: Callable[[], None]) -> None:
         """Call `send` in our turn. Raises ConnectionError if a sender has left half a message."""
-        unlock: Callable[[], object] = int
+        unlock = _do_nothing
         try:
             if sys.platform == "linux" and "socket lock" in _linux:
                 unlock = functools.partial(fcntl.lockf, sock.fileno(), fcntl.LOCK_UN)
@@ -642,7 +722,7 @@ class _SendTurn:
                 try:
                     sock.setsockopt(*cls._FLAG, 0)
                 except OSError:  # It has been closed, and the lock went with it.
-                    unlock = int
+                    unlock = _do_nothing
         finally:
             unlock()
 
@@ -663,9 +743,8 @@ def _send_files(socks: Sequence[_Socket], files: Sequence[_File], sent: list[int
     if sys.platform != "win32":
         fds = struct.pack(f"{len(files)}i", *(file.fileno() for file in files))
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)]
-        counts = map(_Socket.sendmsg, socks, [[b"f"]], [rights], [_SEND_FLAGS])
         try:
-            sent.extend(map(sent[-1].__add__, counts))
+            _transfer(sent, socks, _Socket.sendmsg, [b"f"], rights, _SEND_FLAGS)
         except OSError as error:
             # Too many are in flight (Linux), or the socket is nearly full (macOS).
             if error.errno not in (errno.ETOOMANYREFS, errno.EMSGSIZE):
@@ -678,7 +757,7 @@ class _ReceivedFiles:
     """Owns the descriptors that came with one message. At our limit, the kernel leaves some out."""
 
     _batches: Any = ()  # For an instance whose __init__ was interrupted.
-    _loose: Iterator[int] | None = None
+    _loose: Iterator[int] | None = None  # The descriptors that have no owner yet.
 
     def __init__(self) -> None:
         self._batches = []  # Results of `recvmsg`.
@@ -691,7 +770,7 @@ class _ReceivedFiles:
                 flags = socket.MSG_CMSG_CLOEXEC
             while len(self._batches) * _FILES_PER_BATCH < count:
                 try:
-                    self._batches.extend(map(sock.recvmsg, [1], [space], [flags]))
+                    _call_into(self._batches, sock.recvmsg, 1, space, flags)
                 except OSError as error:
                     # At our limit, macOS fails once and then gives the byte alone.
                     if error.errno != errno.EMSGSIZE:
@@ -705,7 +784,8 @@ class _ReceivedFiles:
         files = [_File() for _ in fds]
         slots = [file.fds for file in files]
         self._loose = self._loose or iter(fds)
-        any(map(list.append, slots, self._loose))  # In one C call, so each has one owner.
+        # `for slot, fd in zip(slots, loose): slot.append(fd)` in C, so that each has one owner.
+        any(map(list.append, slots, self._loose))
         for file in files:
             if file.fds:
                 file.fds[0] = _above_streams(file.fds[0])
@@ -773,7 +853,7 @@ def _libc(name: str, *args: int | bytes, results: list[int] | None = None) -> in
 
     words = [ctypes.c_size_t(arg) if isinstance(arg, int) else arg for arg in args]
     results = [] if results is None else results
-    results.extend(itertools.starmap(_libc_function(name), [words]))
+    _call_into(results, _libc_function(name), *words)
     # It is -1, as a pointer or as an int.
     if sys.platform != "win32" and results[-1] in (ctypes.c_size_t(-1).value, 0xFFFFFFFF):
         results.pop()
@@ -903,7 +983,7 @@ class _Mapping:
     """Maps a file until it is dropped, and holds no descriptor. `numpy.asarray` gives its bytes."""
 
     addresses: set[int] = set()  # Of all mappings.
-    _mapped: Any = ()
+    _mapped: Any = ()  # Its address, or nothing once it is unmapped.
 
     def __init__(self, file: _File, size: int, mode: str = "shared", start: int = 0) -> None:
         """`mode` is one of these:
@@ -967,9 +1047,9 @@ class _ByteLocks:
 
     def __init__(self, file: _File) -> None:
         self._file, self._mutex = file, _Lock()
-        self._own: _File | None = None
-        self._probed = False
-        self._twins: list[_File] = []
+        self._own: _File | None = None  # The file opened anew, where Linux's own locks are used.
+        self._probed = False  # We have tried to open that.
+        self._twins: list[_File] = []  # Other descriptors of the file, which wait to be closed.
 
     def enter(self, user: object, segment: object) -> None:
         """Come before a user's other calls. It leaves with `users.pop(user)`."""
@@ -1083,12 +1163,12 @@ class _BaseProcess:
         f"exec(marshal.loads(marshal.loads(mmap.mmap(0,0)[{_BOOT_START}:])[0]))"
     )
 
-    ended = killed = stopped = False
+    ended = killed = stopped = False  # Reaped; sent SIGKILL by us; stopped by a signal.
     exitcode: int | None = None
     exit_watch: _File | None = None  # Readable once the child has ended. Without one, poll `reap`.
 
     def __init__(self) -> None:
-        self._pids: list[int] = []
+        self._pids: list[int] = []  # Its pid, once it is started.
         self.scratch, self._stack_start = _anonymous_file(_BOOT_START), _BOOT_START
         self._lifeline, self._far_end = _private_pair()
 
@@ -1096,7 +1176,8 @@ class _BaseProcess:
     def pid(self) -> int:
         return self._pids[0] if self._pids else 0
 
-    def _exec(self, launch: _Launch, settings: Any, env: _Env, fd: int, **options: Any) -> Any:
+    def _exec(self, launch: _Launch, settings: Any, env: Env, fd: int, **options: Any) -> Any:
+        """Write the boot data into the scratch file, and start Python with that as its stdin."""
         import subprocess
 
         python = sys.executable
@@ -1276,7 +1357,7 @@ if sys.platform != "win32":
     class _Process(_BaseProcess):
         """A child that leads its own session, so that one signal reaches all that it started."""
 
-        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: _Env) -> None:
+        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: Env) -> None:
             settings["sockets"] = fds = control.fileno(), self._far_end.fileno()
             with self._holding_sigint():
                 popen = self._exec(
@@ -1293,7 +1374,7 @@ if sys.platform != "win32":
             with self._holding_sigint():
                 try:
                     with warnings.catch_warnings(action="ignore"):  # It warns about our threads.
-                        self._pids.extend(itertools.starmap(os.fork, [()]))
+                        _call_into(self._pids, os.fork)
                 finally:
                     if self._pids == [0]:
                         self._run_forked(main)
@@ -1522,7 +1603,7 @@ else:
         _job = 0
         _lent: Sequence[object] = ()
 
-        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: _Env) -> None:
+        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: Env) -> None:
             import subprocess
 
             self._lent = [control.getsockname(), self._far_end.getsockname()]
@@ -1587,8 +1668,19 @@ else:
 # which lets it refer to itself. Stored pickles name `_helper` and the `_rebuild_*` and `_fill_*`
 # functions, so those must keep their names and arguments.
 #
-# `Pickler.reducer_override` picks a `_reduce_*` function by type, from the tables at the end. The
-# globals of a function that travels by value go into a stand-in module in the receiver.
+# The parts, in order: `Pickler` and `_Step`; what a child can import; modules and their globals,
+# which go into a "stand-in" module in the receiver; functions; classes; all other objects.
+#
+# To teach it a new type:
+#
+# 1. Write `_reduce_x(pickler, obj)`, which returns what `__reduce__` would, or NotImplemented.
+# 2. If the receiver needs a function of ours, call it `_rebuild_x` or `_fill_x`, and put it in this
+#    section. `_HELPERS` collects those, and from then on stored pickles may name it.
+# 3. Enter the reducer into a table at the end: `_EXACT_REDUCERS` by type, or `_REDUCERS` by module
+#    and name, which needs no import and serves subclasses too.
+#
+# A type that needs a descriptor or shared memory can travel only between live processes. Its
+# reducer belongs in the next section, in `_MESSAGE_REDUCERS`.
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
@@ -1606,18 +1698,19 @@ class _Load:
     """
 
     mode: _Mode = "plain"
-    number = 0
+    number = 0  # That of its request.
     head: Any = None  # The function that came ahead of it, whose objects it may refer to.
     twins: Mapping[int, Any] = {}  # In a child, the objects that follow the parent's.
     dice: Any = None  # The random generators that it has brought.
     classes: Mapping[int, type] = {}  # Those that the sender keeps until it has our reply, by id.
     unfinished: tuple[type, ...] = ()  # The classes that are being filled.
-    arrivals: list[tuple[types.ModuleType, str, Any]] | None = (
-        None  # The globals, if somebody asks.
-    )
+    # The globals that it has brought, as (module, name, value), if somebody asks for them.
+    arrivals: list[tuple[types.ModuleType, str, Any]] | None = None
 
 
 class _Loading(threading.local):
+    """The message that this thread is loading."""
+
     message: Any = _Load()
 
 
@@ -1658,22 +1751,28 @@ class Pickler(pickle.Pickler):
     That covers lambdas, closures, and functions and classes that are local or come from
     `__main__`, a notebook or a module loaded by path. Plain `pickle.loads` reads the output.
     `dump` raises PicklingError for what cannot travel, and names the variable that led to it.
+
+    Code that goes by value needs the same Python version. A class that C code builds, such as a
+    `msgspec.Struct`, must be importable, and so must an object whose `__reduce__` gives a global's
+    name. A mapping proxy no longer follows its dict, a `weakref.proxy` arrives as a copy of its
+    object, the parameters of a `type` alias lose their bounds and constraints, and inside an
+    exception what cannot travel becomes its repr.
     """
 
-    _trail: tuple[str, ...] = ()
-    _last: object = None
-    _probing = False
+    _trail: tuple[str, ...] = ()  # The variables that led to the present object.
+    _last: object = None  # The latest object, which an error blames.
+    _probing = False  # It only finds out whether something can travel.
     _for_child = False  # Only there do the stand-ins for our modules go into sys.modules.
-    _sends_globals = True
+    _sends_globals = True  # Functions take along the globals that they use.
     _protocol, _marshal_version = 5, marshal.version
     _output: _Output | None = None
     _reducers: Any = None  # These three are made on first use, which plain data never comes to.
-    _shells: Any = None
-    _sent: Any = None
+    _shells: Any = None  # By id: an object, and the step that makes its shell.
+    _sent: Any = None  # An `_Inventory`.
     # What the receiver has already:
     _home: str | None = None  # The token of a receiver that needs no copy of its own globals.
-    _known_globals: Mapping[tuple[int, str], object] = {}
-    _known_classes: Sequence[Mapping[int, type]] = ()
+    _known_globals: Mapping[tuple[int, str], object] = {}  # By their dict's id, and name.
+    _known_classes: Sequence[Mapping[int, type]] = ()  # By id.
     _references: Mapping[int, tuple[Any, ...]] = {}  # By id: (the receiver's key for it, object).
     _members: Mapping[int, tuple[Any, ...]] = {}  # By id: its address in a global that it follows.
 
@@ -1725,6 +1824,7 @@ class Pickler(pickle.Pickler):
         _own_name()
 
     def _choose(self, kind: type) -> _Reducer | None:
+        """Return the reducer for a type that this pickler meets for the first time."""
         if _is_users_reducer(getattr(self, "dispatch_table", copyreg.dispatch_table).get(kind)):
             return None
         if hasattr(kind, "flush") and kind in map(type, _streams().values()):
@@ -1733,7 +1833,7 @@ class Pickler(pickle.Pickler):
         lasting = kind.__module__ in sys.stdlib_module_names or kind.__module__ == "numpy"
         return _reducer_for(kind) if lasting else _reducer_for.__wrapped__(kind)
 
-    def _shell(self, obj: object, make: Callable[[Any, Any], _T]) -> _T:
+    def _shell(self, obj: object, make: Callable[[Any, Any], T]) -> T:
         """Return the one step that makes `obj`'s shell, however often it is asked for."""
         if (entry := self._shells.get(id(obj))) is None:
             entry = self._shells[id(obj)] = obj, make(self, obj)
@@ -1834,11 +1934,12 @@ def _helper(name: str) -> Any:
     return globals()[name]
 
 
-def _rebuild_same(value: _T) -> _T:
+def _rebuild_same(value: T) -> T:
+    """Return `value`. It lets a reducer stand in for its object with any other, or with a step."""
     return value
 
 
-def _rebuild_first(value: _T, *_others: object) -> _T:
+def _rebuild_first(value: T, *_others: object) -> T:
     """Return `value`, once the steps that were pickled behind it have been taken."""
     return value
 
@@ -1864,6 +1965,7 @@ def _rebuild_error(error: BaseException, *_args: object) -> NoReturn:
 
 
 def _fill_shell(obj: object, state: tuple[object, dict[str, Any] | None]) -> None:
+    """Set a shell's plain attributes. Loading `state` has already taken the steps in it."""
     if state[1]:
         _fill_attributes(obj, state[1])
 
@@ -1955,6 +2057,7 @@ def _is_library(variables: Mapping[str, Any]) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _finders_have(name: str, file: str | None, *_search_path: str) -> bool:
+    """Tell whether the import finders lead from `name` to this file. The path keys the cache."""
     package = name.rpartition(".")[0]
     if package and not _importable(package):
         return False
@@ -1995,6 +2098,7 @@ def _names_of(obj: object, variables: dict[str, Any]) -> list[str]:
 
 
 def _rebuild_import(name: str) -> types.ModuleType:
+    """Return a module by its full name, after importing it."""
     __import__(name)
     return sys.modules[name]
 
@@ -2006,7 +2110,7 @@ class _Life:
     """A serial number for something of which children keep a copy for as long as we have it."""
 
     alive: set[int] = set()
-    deaths = [0]
+    deaths = [0]  # How many have ended. In a list, so that a finalizer can count.
     serials = itertools.count(1)
     serial = 0
 
@@ -2057,7 +2161,7 @@ class _StandIn:
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
         self.key, self.is_snapshot = key, _loading.message.mode != "task"
-        self.arrived: dict[str, Any] = {}
+        self.arrived: dict[str, Any] = {}  # Each global's value as it last came.
         self.last_request: dict[str, int] = {}  # The last that brought each name's current value.
         self.owned: set[str] = set()  # The child's value of these stays.
         self.stamps: dict[str, object] = {}  # The parent's last, for the names that tasks assign.
@@ -2090,6 +2194,7 @@ def _keep_arrivals(message: _Load) -> None:
 
 
 def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
+    """Return the step that gives the receiver the module of these globals, or a stand-in."""
     if variables is globals():
         return _Step(_rebuild_import, _own_name())
     name = str(variables.get("__name__"))
@@ -2115,12 +2220,16 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
 
 def _anchored_namespace(pickler: Pickler, variables: dict[str, Any], anchor: object) -> _Step:
     shell = pickler._shell(variables, _namespace_shell)
-    if id(variables) in pickler._sent.origins and not shell.call[1][0][3]:  # It is not listed.
-        _Origin.by_anchor[anchor] = pickler._sent.origins[id(variables)]
+    if origin := pickler._sent.origins.get(id(variables)):
+        _, (key, *_) = shell.call
+        _process, _name, _serial, is_listed = key
+        if not is_listed:  # Or else its module is the anchor.
+            _Origin.by_anchor[anchor] = origin
     return shell
 
 
 def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> types.ModuleType:
+    """Make the stand-in module for the sender's globals, or find the one that we have."""
     (process, name, _, listed), mode = key, _loading.message.mode
     if mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
         return sys.modules[name]
@@ -2171,6 +2280,7 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
 
 
 def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+    """Put globals that have come by value into their stand-in module."""
     # Our real globals have no stand-in, and stay as they are.
     if stand_in := vars(module).get(_STAND_IN):
         message = _loading.message
@@ -2226,6 +2336,7 @@ def _importable_steps(shell: _Step, variables: dict[str, Any], names: Iterable[s
 
 
 def _fill_missing_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+    """Give an imported module the globals that only the sender's import hook has made."""
     for name, value in values.items():
         vars(module).setdefault(name, value)
 
@@ -2236,6 +2347,7 @@ def _is_definition(value: object) -> bool:
 
 
 def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
+    """Reduce a module to an import, or else to a stand-in with all its globals."""
     if _importable(module.__name__) and sys.modules[module.__name__] is module:
         pickler._sent.met.append((module, False))
         return _rebuild_import, (module.__name__,)
@@ -2311,6 +2423,7 @@ class _CodeFacts:
                     vars(self)[name] |= facts
 
     def _note(self, steps: list[Any], index: int, kind: str) -> None:
+        """Note what one instruction does with a name."""
         name = steps[index].argval
         if kind in _GLOBAL_READS:
             self.reads[name] = None
@@ -2326,6 +2439,7 @@ class _CodeFacts:
             self.chains[tuple(chain)] = None
 
     def _note_import(self, steps: list[Any], index: int) -> None:
+        """Note the variables to which the import at `index` assigns."""
         level, names, module = (step.argval for step in steps[index - 2 : index + 1])
         module = module if names else module.partition(".")[0]
         attributes, count = list[str](), len(names or [module])
@@ -2344,6 +2458,7 @@ _facts_of = functools.lru_cache(maxsize=4096)(_CodeFacts)
 
 
 def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
+    """Reduce a code object to `marshal`'s bytes, which only the same Python version can load."""
     # A notebook's cells are in no file; their lines exist only in this cache.
     entry = getattr(sys.modules.get("linecache"), "cache", {}).get(code.co_filename, ())
     source = entry if len(entry) == 4 and entry[1] is None else None
@@ -2355,6 +2470,7 @@ def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
 
 
 def _rebuild_code(version: int, data: bytes, source: Any) -> types.CodeType:
+    """Make a code object, and let tracebacks find its lines if they are in no file."""
     if version != sys.hexversion >> 16:
         raise pickle.UnpicklingError(f"this code needs Python {version >> 8}.{version & 255}")
     code = _load_code(data)
@@ -2391,10 +2507,12 @@ def _reduce_cell(pickler: Pickler, cell: types.CellType) -> Any:
 
 
 def _rebuild_cell(*contents: object) -> types.CellType:
+    """Make a closure's cell, which is empty unless its contents are given."""
     return types.CellType(*contents)
 
 
 def _fill_cell(cell: types.CellType, contents: object) -> None:
+    """Give a cell its contents, which may refer to the function that holds it."""
     cell.cell_contents = contents
 
 
@@ -2408,6 +2526,7 @@ def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
 
 
 def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
+    """Reduce a function to its name, or else to a shell and the steps that fill it."""
     if id(func) not in pickler._shells and pickler._finds(func):
         return NotImplemented
     pickler._sent.met.append((func, True))
@@ -2454,6 +2573,7 @@ def _own_global(obj: Any, variables: Mapping[str, Any]) -> tuple[str, ...]:
 
 
 def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> list[_Step]:
+    """Return the steps that fill a function's cells."""
     steps = []
     *_, cell_shells = pickler._shell(func, _function_shell).call[1]
     for index, cell in enumerate(func.__closure__ or ()):
@@ -2467,17 +2587,20 @@ def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> li
 
 
 def _rebuild_function(code: types.CodeType, module: Any, name: str, path: str, cells: Any) -> Any:
+    """Make the shell of a function: its code, its globals' module and its empty cells."""
     func = types.FunctionType(code, vars(module), name, None, cells)
     func.__qualname__ = path
     return func
 
 
 def _fill_attributes(obj: object, attrs: dict[str, Any]) -> None:
+    """Set some attributes of an object that has been made already."""
     for name, value in attrs.items():
         setattr(obj, name, value)
 
 
 def _reduce_method(pickler: Pickler, method: Any) -> Any:
+    """Reduce a bound method, without taking along the object behind a library's global one."""
     obj, name = method.__self__, getattr(method, "__name__", "")
     owner = obj if isinstance(obj, type) else type(obj)
     # A copy of `random.randint` would take the generator along, and repeat its numbers.
@@ -2494,6 +2617,7 @@ def _reduce_method(pickler: Pickler, method: Any) -> Any:
 
 
 def _rebuild_method(owner: type, name: str, obj: object) -> types.MethodType:
+    """Make a bound method whose function is found in an importable class."""
     found = getattr(owner, name)
     return types.MethodType(getattr(found, "__func__", found), obj)
 
@@ -2505,6 +2629,7 @@ def _reduce_lru_cache(pickler: Pickler, wrapper: Any) -> Any:
 
 
 def _rebuild_lru_cache(func: Any, parameters: dict[str, Any]) -> Any:
+    """Make a `functools.lru_cache` wrapper, whose cache is empty."""
     return functools.lru_cache(**parameters)(func)
 
 
@@ -2521,7 +2646,9 @@ class _Identity:
     in_parent: dict[int, type] = {}
 
     def __init__(self, obj: object, token: str, *, foreign: bool) -> None:
-        self.token, self.complete, self.follows_sender = token, not foreign, foreign
+        self.token = token  # Names it in all processes.
+        self.complete = not foreign  # It has all its attributes.
+        self.follows_sender = foreign  # Each task that brings it sets those again.
         self._ref = weakref.ref(obj, functools.partial(self.by_id.pop, id(obj)))
         self.by_token[token] = obj
 
@@ -2537,6 +2664,7 @@ class _Identity:
 
 
 def _rebuild_once(token: str, make: Callable[..., Any], *args: Any) -> Any:
+    """Return the class or type variable that has this token. Only the first time is it made."""
     obj = _Identity.by_token.get(token)
     if obj is None:
         made = make(*args)
@@ -2564,10 +2692,12 @@ def _identify_classes() -> None:
 
 
 def _rebuild_known(token: str) -> Any:
+    """Return a class that the sender knows we have, by its token alone."""
     return _Identity.by_token[token]
 
 
 def _reduce_class(pickler: Pickler, cls: type) -> Any:
+    """Reduce a class to its name, its token, or else a shell and the steps that fill it."""
     if cls.__flags__ & _IMMUTABLE_TYPE:
         if cls.__module__ == "builtins":  # Quicker than pickle's import, and finds `function` too.
             return _reduce_constant(cls, "types" if id(cls) in _constants("types") else "builtins")
@@ -2610,6 +2740,7 @@ def _is_scripts_class(cls: type) -> bool:
 
 
 def _fill_lent_class(cls: type, is_kept: bool) -> None:
+    """Note that the parent keeps this class, so that our reply may name it by its token."""
     if (message := _loading.message).mode == "task":
         message.classes = {**message.classes, id(cls): cls}
         message.unfinished = tuple(other for other in message.unfinished if other is not cls)
@@ -2655,6 +2786,7 @@ def _is_new_in_task(cls: type) -> bool:
 
 
 def _fill_registries(cls: type, entries: list[tuple[object, str, object]]) -> None:
+    """Enter a new class into its bases' registries, where the sender has it too."""
     for owner, name, key in entries if _is_new_in_task(cls) else ():
         container = vars(owner).get(name)
         if isinstance(container, set):
@@ -2666,6 +2798,7 @@ def _fill_registries(cls: type, entries: list[tuple[object, str, object]]) -> No
 
 
 def _fill_by_hook(cls: type, base: type) -> None:
+    """Run a base's `__init_subclass__` for a new class, for what it does outside the class."""
     if _is_new_in_task(cls):
         body = _class_body(cls)
         with _Ignoring(KeyError, TypeError):  # It wanted keywords after all, through `**options`.
@@ -2736,7 +2869,7 @@ def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Ste
 class _ClassCatcher:
     """Takes a class out of `type.__new__` just before `__init_subclass__` would run again."""
 
-    caught: Any = None
+    caught: Any = None  # The class.
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.caught = owner
@@ -2749,6 +2882,7 @@ def _cannot_rebuild(name: str, reason: object) -> Exception:
 
 
 def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[str, Any]) -> Any:
+    """Make the shell of a class, with None for each attribute, and without running its hooks."""
     catcher = _ClassCatcher()
     try:
         _native(meta, "__new__")(meta, name, bases, {**blank, "<catcher>": catcher})
@@ -2767,6 +2901,7 @@ def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[s
 
 
 def _fill_class_early(cls: type, plain: dict[str, Any], shells: dict[str, Any]) -> None:
+    """Give a class its plain attributes and its methods' shells, before any instance is loaded."""
     _fill_class(cls, plain)
     if (message := _loading.message).mode == "task":
         message.unfinished += (cls,)
@@ -2775,6 +2910,7 @@ def _fill_class_early(cls: type, plain: dict[str, Any], shells: dict[str, Any]) 
 
 
 def _fill_class(cls: type, attrs: dict[str, Any]) -> None:
+    """Set attributes of a class past its metaclass, unless the class is our own."""
     if _Identity.accepts_changes(cls):
         meta, assign = type(cls), _native(type(cls), "__setattr__")
         for name, value in attrs.items():
@@ -2788,6 +2924,7 @@ def _fill_class(cls: type, attrs: dict[str, Any]) -> None:
 
 
 def _fill_class_last(cls: type, registrations: list[tuple[type, type]]) -> None:
+    """Register a class with its ABCs, and mark it as complete."""
     if _Identity.accepts_changes(cls):
         for base, subclass in registrations:
             _abc._abc_register(base, subclass)
@@ -2806,6 +2943,7 @@ def _reduce_member(pickler: Pickler, member: Any) -> Any:
 
 
 def _rebuild_member(cls: Any, name: str | None, value: Any, args: tuple[Any, ...]) -> Any:
+    """Make an enum's member, or find it if the enum is complete."""
     if _Identity.by_id[id(cls)].complete:
         return cls._member_map_[name] if name in cls._member_map_ else cls(value)
     member = _native(cls, "__new__")(cls, *args)
@@ -2814,6 +2952,7 @@ def _rebuild_member(cls: Any, name: str | None, value: Any, args: tuple[Any, ...
 
 
 def _fill_member(member: Any, attrs: dict[str, Any]) -> None:
+    """Give an enum's member its attributes."""
     if _Identity.accepts_changes(type(member)):
         vars(member).update(attrs)
 
@@ -2845,6 +2984,7 @@ def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
 
 
 def _rebuild_typing_name(make: Callable[[], Any], module: str) -> Any:
+    """Make a type variable or a NewType, as from `module`."""
     obj = make()
     obj.__module__ = module
     return obj
@@ -2866,6 +3006,7 @@ def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
 
 
 def _rebuild_alias(module: str, name: str, params: list[str], box: list[Any]) -> Any:
+    """Make a `type` alias. Its value is lazy, and is put into `box` later."""
     variables = {"__name__": module, "__box__": box}
     exec(f"type {name}{'[' + ', '.join(params) + ']' if params else ''} = __box__[0]", variables)
     return variables[name]
@@ -2901,10 +3042,12 @@ def _reduce_exception(pickler: Pickler, error: Any) -> Any:
 
 
 def _rebuild_exception(kind: type, args: tuple[Any, ...]) -> Any:
+    """Make an empty exception, without running its `__init__`."""
     return _native(kind, "__new__")(kind, *args)
 
 
 def _fill_exception(error: Any, parts: tuple[list[tuple[type, str, Any]], Any]) -> None:
+    """Give an exception its built-in fields and its attributes."""
     fields, state = parts
     for base, name, value in fields:
         vars(base)[name].__set__(error, value)
@@ -2915,6 +3058,7 @@ def _fill_exception(error: Any, parts: tuple[list[tuple[type, str, Any]], Any]) 
 
 
 def _reduce_array(pickler: Pickler, array: _Array) -> Any:
+    """Reduce an array. How its values travel is up to the pickler."""
     import numpy
 
     if type(array) not in (numpy.ndarray, numpy.memmap):
@@ -2950,6 +3094,7 @@ def _raw_bytes(array: _Array) -> memoryview:
 
 
 def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
+    """Make a writable, aligned array from bytes that came inside the pickle."""
     import numpy
 
     buffer = data if memoryview(data) else None
@@ -2958,6 +3103,7 @@ def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Literal["C", "F"]) 
 
 
 def _fill_state(obj: object, state: Any) -> None:
+    """Restore what `object.__getstate__` has returned: attributes, and maybe slots."""
     attrs, slots = state if isinstance(state, tuple) else (state, {})
     if attrs:
         vars(obj).update(attrs)
@@ -2965,6 +3111,7 @@ def _fill_state(obj: object, state: Any) -> None:
 
 
 def _reduce_descriptor(pickler: Pickler, obj: Any) -> Any:
+    """Reduce a property, a class method or the like to the functions that it wraps."""
     state: Any = object.__getstate__(obj)
     base: Any
     args: tuple[Any, ...]
@@ -2981,6 +3128,7 @@ def _reduce_descriptor(pickler: Pickler, obj: Any) -> Any:
 
 
 def _rebuild_descriptor(kind: type, base: Any, *args: Any) -> Any:
+    """Make a property, a class method or the like, without running a subclass's `__init__`."""
     obj = base.__new__(kind, *args)
     base.__init__(obj, *args)
     return obj
@@ -3036,6 +3184,7 @@ def _reduce_memoryview(pickler: Pickler, view: memoryview) -> Any:
 
 
 def _rebuild_memoryview(data: bytes | bytearray, code: Any, shape: Any) -> Any:
+    """Make a view, in the sender's format and shape, of a copy of its bytes."""
     return memoryview(data).cast(code, shape) if data else memoryview(data).cast(code)
 
 
@@ -3082,6 +3231,7 @@ class _Markers:
 
 
 def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
+    """Reduce a bare object to a token, or to its name in the library that has it."""
     named = type(marker) is not object
     if named and _findable(marker):
         return NotImplemented
@@ -3124,6 +3274,7 @@ def _rebuild_library_marker(kind: type, module: str, names: list[str]) -> object
 
 
 def _rebuild_marker(token: str, kind: Any, args: tuple[Any, ...]) -> object:
+    """Return the one object that stands here for the marker with this token."""
     return _Markers.add(token, kind(*args))
 
 
@@ -3145,6 +3296,7 @@ def _constants(module: str) -> dict[int, str]:
 
 
 def _rebuild_constant(module: str, name: str) -> Any:
+    """Return a global of an importable module."""
     return getattr(_rebuild_import(module), name)
 
 
@@ -3207,6 +3359,7 @@ _REDUCERS: dict[tuple[str, str], _Reducer] = {
 
 @functools.lru_cache(maxsize=256)
 def _reducer_for(kind: type) -> _Reducer | None:
+    """Find the reducer for a type that `_EXACT_REDUCERS` lacks. None leaves it to `pickle`."""
     if issubclass(kind, type):
         return _reduce_class
     if "enum" in sys.modules and issubclass(kind, sys.modules["enum"].Enum):
@@ -3235,7 +3388,8 @@ _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild
 #   _Snapshot     a stored copy of a large global, which many tasks map copy-on-write
 #
 # A `_Packer` pickles for one message, and sets these and other descriptors aside. They arrive as
-# `_Attachments`, where the `_rebuild_*` functions of this section find them.
+# `_Attachments`, where the `_rebuild_*` functions of this section find them. No stored pickle names
+# those. Last comes `_Watch`, which tells whether an object would still give the same pickle.
 
 _ALIGNMENT = 64
 # The socket is faster while a message fits its buffer, and for tiny arrays in any message.
@@ -3253,6 +3407,7 @@ def _inode(file: _File) -> tuple[tuple[int, int], int]:
     return (status.st_dev, status.st_ino), status.st_size
 
 
+@_shown_as("Attachable")
 class _Attachable:
     """An object that travels only in a message between processes, not through plain `dumps`."""
 
@@ -3320,11 +3475,13 @@ class _Segment(_Attachable):
 
 
 def _rebuild_segment(index: int) -> _Segment:
+    """Return this process's segment for one of the message's descriptors."""
     segment: _Segment = _loading.message.attachments.segment(index)
     return segment
 
 
 def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writable: bool) -> _Array:
+    """Make a shared array: a view of `segment` with the sender's offset and strides."""
     array = segment.view(shape, dtype, place[0], strides=place[1])
     array.flags.writeable = writable
     return array
@@ -3359,6 +3516,7 @@ def shared_zeros(
 
     It holds one descriptor until its last view is gone. Raises TypeError for object and
     variable-width dtypes, MemoryError above the machine's memory, OSError at the descriptor limit.
+    `dumps` stores its values, and a subclass with pickling of its own sends whatever that sends.
     """
     import numpy
 
@@ -3419,6 +3577,8 @@ _SPARE_SECONDS = 2.0
 
 
 class _Flagged:
+    """One side of a buffer, with the view of the flags that both sides share."""
+
     IN_USE, DROPPED = 0, 1  # Not globals, which are gone when finalizers run at exit.
     flags: memoryview
 
@@ -3430,7 +3590,10 @@ class _SendBuffer(_Flagged):
 
     def __init__(self, file: _File, capacity: int) -> None:
         self.file, self.capacity = file, capacity
-        self.age, self.last_use = 0, time.monotonic()
+        self.age, self.last_use = (
+            0,
+            time.monotonic(),
+        )  # Its age counts messages that did not use it.
         self._mapping: _Mapping | None = None
         self._page = _Mapping(file, _DATA_START)
         self.flags, self._fresh = self._page.head(), True
@@ -3463,7 +3626,7 @@ class _BufferPool:
     """The buffers that one sender may use again. Whoever pops one from `buffers` has it alone."""
 
     def __init__(self, limit: int = 4) -> None:
-        self._limit = limit
+        self._limit = limit  # How many it keeps.
         self.buffers: dict[_SendBuffer, bool] = {}  # The most recently used comes last.
         self.snapshots: dict[int, tuple[_Snapshot, float]] = {}  # By array, with their last use.
 
@@ -3631,6 +3794,7 @@ class _ReceivedBuffer:
 
 
 def _rebuild_buffered(index: int, offset: int, shape: Any, dtype: Any, order: Any) -> _Array:
+    """Make an ordinary array whose values came in the message's recycled buffer."""
     import numpy
 
     memory = _loading.message.attachments.buffer(index)
@@ -3667,6 +3831,7 @@ class _Snapshot(_File):
 
 
 def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
+    """Make an ordinary array as a copy-on-write mapping of a snapshot."""
     import numpy
 
     file = _loading.message.attachments.file(index)
@@ -3799,6 +3964,7 @@ class _TensorSpans:
         return span.storage, (start - span.start) // width, strides
 
     def _span_of(self, tensor: Any, start: int, end: int) -> _Span:
+        """Return the span that holds these bytes, after merging all that they touch."""
         spans = self._spans.setdefault(tensor.untyped_storage().data_ptr(), [])
         first = bisect.bisect_right(spans, start, key=operator.attrgetter("end"))
         last = bisect.bisect_left(spans, end, key=operator.attrgetter("start"))
@@ -3833,6 +3999,7 @@ def _sharing_of(storage: Any) -> Literal["descriptor", "file", "name"] | None:
 
 
 def _reduce_tensor(pickler: _MessagePickler, tensor: Any) -> Any:
+    """Reduce a tensor as PyTorch does, but with a storage of our choice and with its `.grad`."""
     reduction = tensor.__reduce_ex__(5)
     if len(reduction) != 2:  # A subclass has its own way.
         return reduction
@@ -3860,6 +4027,7 @@ def _reduce_typed_storage(pickler: _MessagePickler, storage: Any) -> Any:
 
 
 def _rebuild_typed_storage(untyped: Any, dtype: Any) -> Any:
+    """Make the kind of storage that PyTorch's own rebuild functions expect."""
     # Without `_internal`, PyTorch warns that the class is deprecated, though its pickles need it.
     return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
@@ -3879,12 +4047,14 @@ def _reduce_storage(pickler: _MessagePickler, storage: Any) -> Any:
 
 
 def _rebuild_storage(memory: _Array) -> Any:
+    """Make a private storage of PyTorch's from an array of bytes."""
     storage = _rebuild_import("torch").from_numpy(memory).untyped_storage()
     # A storage over an array cannot be resized, so where a copy costs little, make one.
     return storage.clone() if memory.size < _SOCKET_BYTES and not is_shared(memory) else storage
 
 
 def _rebuild_device_storage(storage: Any, device: Any) -> Any:
+    """Make a storage on a GPU or another device, from its copy on the CPU."""
     return type(storage)(storage.nbytes(), device=device).copy_(storage)
 
 
@@ -3939,6 +4109,7 @@ def _reduce_pipe_end(pickler: _MessagePickler, conn: Any) -> Any:
 
 
 def _rebuild_pipe_end(kind: type, index: int, readable: bool, writable: bool) -> Any:
+    """Make an end of a `multiprocessing.Pipe` from one of the message's descriptors."""
     return kind(_attached(index).detach(), readable, writable)
 
 
@@ -3948,6 +4119,7 @@ def _reduce_socket(pickler: _MessagePickler, sock: Any) -> Any:
 
 
 def _rebuild_socket(kind: type, index: int, timeout: float | None) -> Any:
+    """Make a socket from one of the message's descriptors."""
     sock = kind(fileno=_attached(index).detach())
     sock.settimeout(timeout)
     return sock
@@ -3962,7 +4134,8 @@ def _reduce_manager_proxy(pickler: _MessagePickler, proxy: Any) -> Any:
     return _rebuild_manager_proxy, (own_key, func, *args, options)
 
 
-def _rebuild_manager_proxy(key: bytes, func: Callable[..., _T], *args: Any) -> _T:
+def _rebuild_manager_proxy(key: bytes, func: Callable[..., T], *args: Any) -> T:
+    """Make a proxy of a `multiprocessing` manager, which needs the sender's key."""
     if _loading.message.mode == "task":  # Proxies that are stored in the manager will need it.
         sys.modules["multiprocessing"].current_process().authkey = key
     return func(*args)
@@ -4071,8 +4244,11 @@ class _PlainPickler(pickle.Pickler):
     numbers: frozenset[type] = frozenset()  # These three are for numpy, once we have met it.
     _ndarray: Any = None
     _memo: Any = {id(None): (0, None)}
-    # Naming a class is slow, so each pickle is read after a prefix that puts `ndarray` in its memo.
-    _PREFIXES = {0: b"N\x940", _NEEDS_NUMPY: b"\x8c\x05numpy\x8c\x07ndarray\x93\x940"}
+    # Naming a class is slow. So our memo starts with `ndarray` as its entry 0, and each pickle gets
+    # a prefix that fills that entry in the receiver: with the class, or else with None.
+    _MEMOIZE_AND_POP, _GET_ENTRY_0 = b"\x94" + b"0", b"h\x00"  # See `pickletools` for opcodes.
+    _PUSH_NONE, _PUSH_NDARRAY = b"N", b"\x8c\x05numpy" + b"\x8c\x07ndarray" + b"\x93"
+    _PREFIXES = {0: _PUSH_NONE + _MEMOIZE_AND_POP, _NEEDS_NUMPY: _PUSH_NDARRAY + _MEMOIZE_AND_POP}
 
     def __init__(self) -> None:
         super().__init__(self, 5)
@@ -4092,7 +4268,7 @@ class _PlainPickler(pickle.Pickler):
             self.dump(obj)
         finally:
             self.clear_memo()
-        if not self.flags and b"h\0" in self._data and self._ndarray is not None:
+        if not self.flags and self._GET_ENTRY_0 in self._data and self._ndarray is not None:
             raise _NotPlain  # It may refer to the class `ndarray` itself.
         return self._PREFIXES[self.flags] + self._data
 
@@ -4122,7 +4298,7 @@ class _MessagePickler(Pickler):
     _for_child = True
     packer: _Packer
     buffered: Any = None  # (offset, array) pairs for the buffer, which is attached at `index`.
-    index = buffer_end = array_bytes = 0
+    index = buffer_end = array_bytes = 0  # The last counts all ordinary arrays so far.
 
     # The reducers that the parent has registered with `copyreg`, pickled, by their class's name.
     lent_reducers: dict[str, list[bytes]] = {}
@@ -4182,6 +4358,7 @@ class _MessagePickler(Pickler):
         return id(value), type(value).__name__, hash(contents), repr(_size_of(value))
 
     def _reduce_values(self, array: _Array) -> Any:
+        """Choose an array's way: as a reference, in a buffer, as a snapshot, or in the pickle."""
         import numpy
 
         if array.base is not None and array.size and (reference := _reduce_file_view(self, array)):
@@ -4222,6 +4399,8 @@ class _ItemPickler(_MessagePickler):
 
 
 class _ItemUnpickler(pickle.Unpickler):
+    """Loads what an `_ItemPickler` has made."""
+
     def persistent_load(self, key: int) -> Any:
         return _rebuild_reference(key)
 
@@ -4230,7 +4409,7 @@ class _Packer:
     """Makes the pickles of one message, and gathers the descriptors that go with them."""
 
     pickler_class = _MessagePickler
-    flags = buffered_bytes = 0
+    flags = buffered_bytes = 0  # What loading it needs, and how much of it is in buffers.
     for_many = False  # Many tasks may load this, so large arrays go in snapshots and not buffers.
     sent: _Inventory | None = None
     spans: _TensorSpans | None = None
@@ -4241,11 +4420,12 @@ class _Packer:
     references: Mapping[int, tuple[Any, ...]] = {}
     members: Mapping[int, tuple[Any, ...]] = {}
     shells: Mapping[int, Any] = {}
-    # For a request. `_Follower.enclose` sets and explains these.
-    home_of: Callable[[str, Any], Any] | None = None
-    mentions: Any = None
-    reach: Any = None
-    is_first = has_dice = False
+    # Only for a request, and explained in "The plain loop's answer":
+    home_of: Callable[[str, Any], Any] | None = None  # Finds the module that a value came from.
+    mentions: Any = None  # What the pickle names so far.
+    reach: Any = None  # All that this leads to, once the pickle is done.
+    is_first = False  # It builds each child's object, so its globals stay there.
+    has_dice = False  # It brings random generators or their seeds.
 
     def __init__(self, buffers: _BufferPool | None = None) -> None:
         self.buffers = buffers if _PASSES_FILES else None
@@ -4272,6 +4452,7 @@ class _Packer:
         return parts
 
     def pickle(self, obj: object) -> tuple[list[bytes], _MessagePickler]:
+        """Return the parts of a pickle, and its pickler, whose large arrays are not yet copied."""
         parts, count, for_many = _Parts(), len(self.files), self.for_many
         pickler = self.pickler_class(parts, 5)
         pickler.packer = self
@@ -4333,10 +4514,10 @@ class _Watch:
         self.has_data = False  # Something is mutable, other than a function or class itself.
         self.has_hooks = False  # Something pickles itself, and might use what it does not hold.
         self.functions: list[types.FunctionType] = []  # Those that travel by value.
-        self._seen: set[int] = set()
+        self._seen: set[int] = set()  # The ids of the objects so far.
         self._holders: list[object] = []  # Compared by what the collector sees in them.
         self._dicts: list[Any] = []  # Compared by their keys and values.
-        self._sized: list[Any] = []
+        self._sized: list[Any] = []  # Compared by their length too.
         self._measured: list[Any] = []  # Compared by their size alone.
         self._arrays: list[Any] = []  # Small ones, compared by their bytes.
         self._namespaces: list[Any] = []  # With `_names`: single entries of dicts.
@@ -4423,6 +4604,7 @@ class _Watch:
         return contents
 
     def _take_in_function(self, func: types.FunctionType) -> list[Any]:
+        """Watch a function, and return what it holds apart from its globals."""
         contents = [func.__defaults__, *(func.__closure__ or ())]
         lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail.
         for entries in vars(func), func.__kwdefaults__, None if lazy else func.__annotations__:
@@ -4513,9 +4695,9 @@ def _class_dict(cls: type) -> dict[str, Any]:
 # one on its way out, and a `_Frame` one on its way in. A `_Wire` moves them over a socket, and
 # `Connection` is its public face.
 #
-# C code appends each socket call's running total to a list, so an interrupt loses nothing, and any
-# thread can take up a half-moved frame. The socket is passed in a list as well: emptying that list
-# turns the calls of whoever holds it into no-ops, even if they are about to be made.
+# `_transfer` appends each socket call's running total to a list, so an interrupt loses nothing, and
+# any thread can take up a half-moved frame. The socket is passed in a list as well: emptying that
+# list turns the calls of whoever holds it into no-ops, even if they are about to be made.
 
 _HEADER = struct.Struct("<BBIqQ")  # Kind, flags, number of descriptors, request number, end.
 _DATA, _NOTICE = 0, 1  # The kinds of a user's message and of a `_Notice`. Others are in "Process".
@@ -4546,12 +4728,11 @@ class _Message:
         try:
             if size <= 1 << 16 and not sent[-1]:  # Most frames are out after this.
                 data = b"".join(self.parts).ljust(size)
-                sent.extend(map(_Socket.send, socks, (data,), (_SEND_FLAGS,)))
+                _transfer(sent, socks, _Socket.send, data, _SEND_FLAGS)
                 if sent[-1] == size and not self.files:
                     return True
             while socks and (done := sent[-1]) < size:
-                counts = map(_Socket.send, socks, (self._rest(done),), (_SEND_FLAGS,))
-                sent.extend(map(done.__add__, counts))
+                _transfer(sent, socks, _Socket.send, self._rest(done), _SEND_FLAGS)
             while socks and (done := (sent[-1] - size) * _FILES_PER_BATCH) < len(self.files):
                 _send_files(socks, self.files[done : done + _FILES_PER_BATCH], sent)
         except BlockingIOError as error:
@@ -4614,7 +4795,7 @@ def _encode(obj: object, packer: _Packer, kind: int = _DATA, number: int = 0) ->
 class _Frame(_Load):
     """A frame as far as it has arrived. Its header is readable without unpickling."""
 
-    kind = flags = file_count = end = 0
+    kind = flags = file_count = end = 0  # From the header, once that is in.
     is_refused = False  # It is a request whose notices have failed.
     attachments: _Attachments | None = None
     _whole: bytearray | None = None  # For a frame that is longer than the smallest.
@@ -4627,7 +4808,7 @@ class _Frame(_Load):
         try:
             if not self.end:
                 if not self.received[-1]:  # Most frames are in after this.
-                    self.received.extend(map(_Socket.recv_into, socks, (self._start,)))
+                    _transfer(self.received, socks, _Socket.recv_into, self._start)
                 if self.received[-1] < len(self._start):
                     self._fill(socks, self._start, len(self._start))
                 header = _HEADER.unpack_from(self._start)
@@ -4655,7 +4836,7 @@ class _Frame(_Load):
             if done:
                 room = memoryview(buffer)[done if len(buffer) == end else 0 :]
                 room = room[: min(end - done, _LARGEST_TRANSFER)]
-            self.received.extend(map(done.__add__, map(_Socket.recv_into, socks, (room,))))
+            _transfer(self.received, socks, _Socket.recv_into, room)
             if self.received[-1] == done:
                 raise ConnectionResetError
 
@@ -4717,7 +4898,7 @@ class _Wire(_Attachable):
 
     def _after_fork(self) -> None:
         self._send_lock = _SendTurn.thread_lock(self.sock)
-        self.waiting: set[int] = set()
+        self.waiting: set[int] = set()  # The threads that are blocked on the socket.
         self._mapped.clear()
 
     @property
@@ -4779,6 +4960,7 @@ class _Wire(_Attachable):
                 raise
 
     def _send_all(self, message: _Message, sent: list[int]) -> None:
+        """Send a message, or close the wire if an error leaves it half-sent."""
         try:
             if not message.write((self.sock,), sent):
                 self._send_rest(message, sent)
@@ -4831,6 +5013,7 @@ class _Wire(_Attachable):
 
 
 def _rebuild_wire(ticket: Any, smallest: int) -> _Wire:
+    """Make a wire from the ticket that `_lend_socket` has given."""
     return _Wire(_claim_socket(ticket, _attached), smallest)
 
 
@@ -4847,7 +5030,7 @@ class Connection(_Attachable):
     lives, and holds a thread there until then.
     """
 
-    def __init__(self, wire: _Wire, readable: bool = True, writable: bool = True) -> None:
+    def __init__(self, wire: Wire, readable: bool = True, writable: bool = True) -> None:
         self._wire, self._readable, self._writable = wire, readable, writable
 
     def send(self, obj: object) -> None:
@@ -5007,9 +5190,9 @@ class _Line(dict[_Holder, None]):
     """
 
     def __init__(self) -> None:
-        self.numbers = itertools.count(1)
+        self.numbers = itertools.count(1)  # For the holders.
         self.inner_readers: dict[_Holder, None] = {}  # They began inside their own write lock.
-        self.pairs = threading.local()
+        self.pairs = threading.local()  # Each thread's two holders.
         self.sides = _OwnHolder(self, False), _OwnHolder(self, True)
 
     def await_turn(self, holder: _Holder, deadline: float) -> bool:
@@ -5034,6 +5217,7 @@ class _ExitProperty(property):
         side.release()
 
 
+@_shown_as("LockSide")
 class _Side:
     """The read or write side of a lock. Use it in `with`, or call `acquire` and `release`."""
 
@@ -5094,6 +5278,7 @@ class _Side:
         return f"<{'write' if self._write else 'read'} lock, threads in line: {len(self._line)}>"
 
 
+@_shown_as("SharedLockSide")
 class _SharedSide(_Side):
     """A side of one of a segment's locks. Each of these has a region of the segment's file.
 
@@ -5141,34 +5326,43 @@ class _SharedSide(_Side):
         locks.take("shared", self._start, 1, _NEVER)
 
     def _await(self, line: _Line, holder: _Holder, deadline: float) -> bool:
+        """Wait for the other threads of this process, and then for the other processes."""
         if (len(line) > 1 or line.inner_readers) and not line.await_turn(holder, deadline):
             return False
-        steps, locks, start = self._use_file(holder), self._segment.locks, self._start
+        undo = self._use_file(holder)
         if holder.is_writer:
-            steps.insert(0, locks.step("free", start + 1, self._REGION - 1))
-            ticket = self._draw_ticket("exclusive", [None])
-            return locks.take("exclusive", start, ticket, deadline, free=1)
-        steps[:0] = [int, locks.step("free", start + holder.number)]
-        ahead = self._draw_ticket("shared", steps) - self._FIRST_TICKET
-        if not locks.take("shared", start + self._FIRST_TICKET, ahead, deadline, free=ahead):
+            return self._await_as_writer(undo, deadline)
+        return self._await_as_reader(undo, self._start + holder.number, deadline)
+
+    def _await_as_writer(self, undo: list[Any], deadline: float) -> bool:
+        locks = self._segment.locks
+        undo.insert(0, locks.step("free", self._start + 1, self._REGION - 1))
+        for ticket in map(self._ticket, itertools.count()):
+            if locks.take("exclusive", self._start + ticket, 1, deadline=0):
+                break
+        return locks.take("exclusive", self._start, ticket, deadline, free=1)
+
+    def _await_as_reader(self, undo: list[Any], own_byte: int, deadline: float) -> bool:
+        locks, first_ticket = self._segment.locks, self._start + self._FIRST_TICKET
+        undo.insert(0, locks.step("free", own_byte))
+        undo.insert(0, _do_nothing)
+        for ticket in map(self._ticket, itertools.count()):
+            free_ticket = undo[0] = locks.step("free", self._start + ticket)
+            if locks.take("shared", self._start + ticket, 1, deadline=0):
+                break
+        ahead = ticket - self._FIRST_TICKET
+        if not locks.take("shared", first_ticket, ahead, deadline, free=ahead):
             return False
-        if not locks.take("shared", start + holder.number, 1, deadline):
+        if not locks.take("shared", own_byte, 1, deadline):
             return False
-        steps[0]()
-        del steps[0]
+        free_ticket()
+        del undo[0]
         return True
 
-    def _draw_ticket(self, mode: str, steps: list[Any]) -> int:
-        """Lock a ticket's byte, and put the step that frees it in `steps[0]`."""
-        locks, lead = self._segment.locks, 0
-        while True:
-            now = (time.monotonic_ns() >> 16) + lead
-            ticket = self._FIRST_TICKET + 1 + now % (self._REGION - self._FIRST_TICKET - 1)
-            if mode == "shared":
-                steps[0] = locks.step("free", self._start + ticket)
-            if locks.take(mode, self._start + ticket, 1, deadline=0):
-                return ticket
-            lead = 2 * lead + 1  # Somebody else has this ticket, or a later one and all before it.
+    def _ticket(self, attempt: int) -> int:
+        """Return a ticket to try. Somebody else may have it, or a later one and all before it."""
+        now = (time.monotonic_ns() >> 16) + (1 << attempt) - 1
+        return self._FIRST_TICKET + 1 + now % (self._REGION - self._FIRST_TICKET - 1)
 
     def __reduce__(self) -> Any:
         return _SharedSide, (self._segment, self._start // self._REGION, self._write)
@@ -5299,7 +5493,7 @@ def _store_all(values: dict[_Slot, _Array]) -> None:
     _uninterrupted([steps])()
 
 
-def _holding(slots: Iterable[_Slot], action: Callable[[], _T], *, write: bool) -> _T:
+def _holding(slots: Iterable[_Slot], action: Callable[[], T], *, write: bool) -> T:
     """Return `action()` under the locks of all the slots. Their fixed order prevents deadlocks."""
     ordered = sorted(slots, key=operator.attrgetter("index"))
     sides = [slot.writelock if write else slot.readlock for slot in ordered]
@@ -5677,6 +5871,11 @@ def _change_surroundings(old: list[dict[Any, Any]], new: list[dict[Any, Any]]) -
 
 
 # ---- Random numbers
+#
+# For a named generator, the parent draws one seed for each request or map, and the child reseeds
+# its counterpart from that and the item's position. For any other, the child compares the state
+# before and after a task. If the task has drawn, the child claims that state from the parent, and a
+# second claim fails.
 
 
 def _generator_in(value: Any) -> Any:
@@ -5811,6 +6010,9 @@ def _seeds_for_fork(target: object, args: list[Any]) -> _Dice:
 
 
 # ---- What code names
+#
+# `_OwnModules` says which modules are the user's. `_Mentions` lists the places in those, and in the
+# script, that one pickle names directly.
 
 
 def _paths_in(func: types.FunctionType) -> Iterator[list[tuple[Any, str, Any]]]:
@@ -5976,6 +6178,7 @@ class _Mentions:
             self.words.add(obj.__name__)
 
     def _add_function(self, follower: _Follower, func: Any, in_request: bool) -> None:
+        """Add what the code of a function names. A library's code names nothing of the user's."""
         own, variables = follower.own_modules(), func.__globals__
         if not own.has(variables) and _is_library(variables):
             return
@@ -5992,6 +6195,7 @@ class _Mentions:
             self._add_path(follower, func, path, in_request)
 
     def _add_path(self, follower: _Follower, func: Any, path: list[Any], in_request: bool) -> None:
+        """Add the places along one `a.b.c`, and what stands at its end."""
         own, is_followed = follower.own_modules(), False
         for holder, name, value in path:
             if holder is None:
@@ -6034,6 +6238,8 @@ _MOST_KEYS, _DEEPEST_KEY = 20_000, 12
 
 
 class _Keyed:
+    """Describes a dict, a class or a plain object, key by key."""
+
     def __init__(self, serial: int, blank: bytes) -> None:
         self.serial = serial  # Its `_Token`'s.
         self.blank = blank  # The pickle of an empty object of its kind.
@@ -6041,6 +6247,8 @@ class _Keyed:
 
 
 class _Whole:
+    """Describes an object that is compared, and replaced, as a whole."""
+
     tickets: Sequence[tuple[int, Any]] = ()  # For the generators among its members, by index.
     has_members = False  # A task may refer to objects inside it.
 
@@ -6159,6 +6367,7 @@ class _Digest(_MessagePickler):
             return int, ()
 
     def _reduce(self, obj: Any) -> Any:
+        """Reduce `obj` here and not in C, so that we see its failure and can list members."""
         kind: Any = type(obj)
         if _MESSAGE_REDUCERS.get((kind.__module__, kind.__name__)) in _CHANNEL_REDUCERS:
             raise TypeError("two processes would mix up their messages on it")
@@ -6232,14 +6441,16 @@ class _Variable:
     def __init__(self, follower: _Follower, holder: Any, name: str | None, thorough: bool) -> None:
         self._follower, self._thorough = follower, thorough
         self._home = _home_of_place(holder, name)
-        self.holder, self.name, self.label = holder, name, ".".join(map(str, self._home))
-        self.mentions, self.watch = _Mentions(), _Watch(budget=4 * _MOST_KEYS)
-        self.tokens: list[_Token] = []
+        self.holder, self.name = holder, name  # The place.
+        self.label = ".".join(map(str, self._home))  # Its name in errors.
+        self.mentions = _Mentions()  # What its value names.
+        self.watch = _Watch(budget=4 * _MOST_KEYS)  # Tells when all this is out of date.
+        self.tokens: list[_Token] = []  # They keep the described objects, and so their ids.
         self.mutables: set[int] = set()  # The serials of the objects that others may hold too.
         self.members: dict[int, tuple[int, int | None]] = {}  # By id: a serial, and an index in it.
         self.generator: _Token | None = None  # The value, if it is a random generator.
-        self.is_large = False
-        self._described: dict[int, Any] = {}
+        self.is_large = False  # Some part of it is watched only by its size.
+        self._described: dict[int, Any] = {}  # The descriptions so far, by their objects' ids.
         self._keys_left = _MOST_KEYS
         self.value = holder if name is None else holder.get(name, _MISSING)
         description = self._describe_class(holder) if name is None else self._describe_global()
@@ -6250,6 +6461,7 @@ class _Variable:
         del self._follower, self._described
 
     def _make_notice(self, description: object) -> _Notice:
+        """Pickle the call of `_adopt_variable` that brings a child in line."""
         packer, holder = _Packer(), self.holder
         packer.known_classes = (self._follower.kept.classes,)
         variables = _variables_of(holder) if self.name is None else holder
@@ -6294,6 +6506,7 @@ class _Variable:
         return token
 
     def _describe(self, value: Any, depth: int) -> Any:
+        """Return the description of a value. One that is met twice gets the same description."""
         if value is _MISSING or _is_small_atom(value):
             return b"" if value is _MISSING else pickle.dumps(value, 5)
         if id(value) not in self._described:
@@ -6326,6 +6539,7 @@ class _Variable:
         return keyed
 
     def _digest(self, value: object, mentions: _Mentions) -> _Digest:
+        """Pickle a value, watch the code in it, and add what that names to `mentions`."""
         digest = _Digest(value, self._home, self._follower.kept.classes)
         sent = digest.packer.inventory()
         if not digest.is_large:
@@ -6340,6 +6554,7 @@ class _Variable:
         return digest
 
     def _describe_whole(self, value: Any) -> _Whole | None:
+        """Describe a value as a whole. A large one is hashed again only if it must be."""
         token = self._token(value)
         if not token.large or self._thorough or token.large[0] != _size_of(value):
             mentions = _Mentions()
@@ -6357,6 +6572,7 @@ class _Variable:
         return token.large[1]
 
     def _whole_from(self, digest: _Digest, token: _Token) -> _Whole | None:
+        """Return a value's description, or None if each process keeps its own."""
         if not digest.is_whole:
             if not _is_definition(token.value):
                 return None
@@ -6400,6 +6616,8 @@ def _reload_count(variables: dict[str, Any]) -> int:
 
 
 # ---- The parent's side
+#
+# A `_Follower` puts variables together into reaches, and ends each request's pickle with its seeds.
 
 _BEFORE_LOAD, _AFTER_LOAD = 0, 1  # A notice's number: whether it counts on the first request.
 
@@ -6411,12 +6629,13 @@ class _Reach:
         # A reference to a function must find the new one, so definitions come first.
         variables.sort(key=lambda variable: not _is_at_home(variable))
         self.notices = tuple(variable.notice for variable in variables)
-        self.mentions = mentions
+        self.mentions = mentions  # Those of all the variables together.
         self.generators = [variable.generator for variable in variables if variable.generator]
         self.is_large = any(variable.is_large for variable in variables)
         self.members: dict[int, tuple[int, int | None]] = {}
         for variable in variables:
             self.members |= variable.members
+        # Those that no watch can see into are described again for each request.
         self.blind = [variable for variable in variables if variable.watch.is_blind]
         watches = [each.watch for each in variables if not each.watch.is_blind]
         self.watch = _Watch.of_all(watches, mentions.loose.values())
@@ -6445,10 +6664,10 @@ class _Follower:
     def clear(self) -> None:
         self.kept = _Inventory()  # What came with each child's first request, and stays there.
         self._standing = _Mentions()  # What that request named, and for life all later ones too.
-        self._standing_reach: _Reach | None = None
+        self._standing_reach: _Reach | None = None  # Its reach, while that needs no pickle.
         self._state_names: set[str] = set()  # Where an initializer may have left an object.
-        self._variables: dict[tuple[int, Any], _Variable] = {}
-        self._reaches: dict[object, _Reach] = {}
+        self._variables: dict[tuple[int, Any], _Variable] = {}  # By their holder's id, and name.
+        self._reaches: dict[object, _Reach] = {}  # By the mentions that they start from.
         self._streamed: dict[int, object] = {}  # The generators that have their stream for life.
 
     def own_modules(self) -> _OwnModules:
@@ -6474,6 +6693,11 @@ class _Follower:
             pickler._members = self._reach_so_far(pickler.packer).members
 
     def _conclude(self, thorough: bool, pickler: _MessagePickler) -> object:
+        """At the end of a pickle: find its reach, and return the steps that must still follow.
+
+        Those are the script's functions that only a followed value holds, which bring their globals
+        along, and then the seeds.
+        """
         packer = pickler.packer
         reach = self._reach_so_far(packer, thorough)
         functions = reach.mentions.functions
@@ -6562,6 +6786,7 @@ class _Follower:
             reach.watch.is_blind = True  # A cached head may still hold it.
 
     def _reach(self, direct: _Mentions, thorough: bool) -> _Reach:
+        """Return the reach of some mentions: the cached one, if nothing in that has changed."""
         if self._is_for_life:
             standing, before = self._standing, len(self._standing.places)
             standing.places |= direct.places
@@ -6581,6 +6806,7 @@ class _Follower:
         return reach
 
     def _walk(self, direct: _Mentions, thorough: bool) -> _Reach:
+        """Look at each place that is named, and at those that it names, until there are no more."""
         found: dict[Any, _Variable] = {}
         total = _Mentions()
         total.update(direct)
@@ -6623,6 +6849,10 @@ def _is_seeding(word: str) -> bool:
 
 
 # ---- The child's side
+#
+# The `_Mirror` holds a tree of `_Twin`s, each the counterpart of one of the parent's objects.
+# An `_Update` walks that tree along one new description. A key whose description is as last time is
+# left alone, which is why the child's own changes stay.
 
 
 class _Twin:
@@ -6630,11 +6860,12 @@ class _Twin:
 
     is_state = False  # The initializer has changed it.
     digest = b""  # Ours of a whole value, when it was last in step with the parent's.
-    members: Sequence[object] = ()
+    members: Sequence[object] = ()  # The objects in a whole value to which a task may refer.
 
     def __init__(self, value: Any, serial: int = 0) -> None:
-        self.value, self.serial = value, serial
-        self.whole: _Whole | None = None
+        self.value = value
+        self.serial = serial  # That of the parent's object.
+        self.whole: _Whole | None = None  # The last description, unless it follows key by key.
         self.last: dict[Any, Any] = {}  # For each key: a twin, or else its description.
 
 
@@ -6652,9 +6883,10 @@ class _Mirror:
         self.classes: Mapping[int, type] = {}  # Those that came with the first request.
         self.dice = _Dice()  # The copies of generators that stay here.
         self.own_generators: dict[int, object] = {}  # The initializer has seeded them. By id.
-        self.reloads: dict[str, int] = {}
+        self.reloads: dict[str, int] = {}  # The parent's last `_reload_count` of each module.
         self.roots: dict[int, _Twin] = {}  # For namespaces and classes, by id.
         self.imported: dict[int, dict[str, Any]] = {}  # Each namespace as we first saw it, by id.
+        # By their serial, and by their object's id. They live as long as a root leads to them.
         self.twins: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
         self.twins_by_id: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
 
@@ -6773,6 +7005,7 @@ class _Update:
         owner.last[key] = new
 
     def apply_parts(self, twin: _Twin, new: _Keyed, label: str) -> None:
+        """Apply the description of each key of a twin, and delete those that the parent lacks."""
         if new.serial in self._visited:
             return
         self._visited.add(new.serial)
@@ -6895,6 +7128,7 @@ class _Update:
         return value, unpickler.load() if new.has_members else ()
 
     def _check_conflict(self, twin: _Twin, current: object, label: str) -> None:
+        """Raise if overwriting a value would lose state that this child has put there."""
         is_watched = _mirror.keeps_state and twin.digest
         if twin.is_state or (is_watched and self._digest(current).digest != twin.digest):
             raise RuntimeError(
@@ -6927,6 +7161,7 @@ def _overwrite(target: Any, source: Any) -> bool:
 
 
 def _overwrite_function(target: Any, source: Any) -> bool:
+    """Do the same for a function, if both are the same definition."""
     identity = operator.attrgetter("__qualname__", "__code__.co_freevars")
     if identity(target) != identity(source) or target.__globals__ is not source.__globals__:
         return False
@@ -7011,7 +7246,9 @@ class _Derivation:
 
 # ==== Process =====================================================================================
 #
-# The one protocol, the child's loop that serves it, and the parent's core that drives it.
+# The one protocol, the child's loop that serves it, and the parent's core that drives it. The
+# parts, in order: replies; calls to the top process; logs; the `_Context` of a request; heads;
+# batches; the child's loop; the core, with a walk through one `submit`; our own exit; handles.
 #
 # A child gets one request at a time, and answers with _VALUE or _ERROR:
 #
@@ -7052,6 +7289,7 @@ class _EventLoop:
     context: Any = None  # Their context variables, once there has been one.
 
     def finish(self, result: Any) -> Any:
+        """Return `result`, or if it is a coroutine, what that returns."""
         if type(result) is not types.CoroutineType:
             return result
         if self._runner is None:
@@ -7119,13 +7357,13 @@ class _Producers:
 class _Here:
     """This process's place in the family, and what it keeps as a child."""
 
-    depth = 0
-    top = _PROCESS_TOKEN
+    depth = 0  # How many processes are above it.
+    top = _PROCESS_TOKEN  # The top process's token.
     hash_seed = str(int(_PROCESS_TOKEN[:7], 16) + 1)  # All children of one top agree on `hash()`.
     title = ""  # Its name in logs.
     number = 0  # How many children its group had started before it.
-    forked = False
-    parent: _Wire | None = None
+    forked = False  # It was started with `fork=True`.
+    parent: _Wire | None = None  # The wire on which its requests come.
     scratch: mmap.mmap  # Its progress and its journal.
     ties: tuple[object, ...] = ()  # What must stay open until we exit.
     kept: list[Any] = []  # The object of a _KEEP request, or the call that a fork inherited.
@@ -7177,6 +7415,7 @@ def _flush_prints() -> None:
 
 
 def _traceback_text(error: BaseException) -> str:
+    """Format an exception without our own frames, or as far as our limits allow."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
@@ -7308,11 +7547,11 @@ def _ends_child(error: BaseException) -> bool:
 # ---- Calls to the top process
 
 
-def _call_top(func: Callable[..., _T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> _T:
+def _call_top(func: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
     """Have the parent make this same call, unless we are the top."""
     if _Here.parent is None:
         return func(*args, **kwargs)
-    result: _T = _open_reply(_upcall(_call_top, (func, args, kwargs)))
+    result: T = _open_reply(_upcall(_call_top, (func, args, kwargs)))
     return result
 
 
@@ -7444,6 +7683,7 @@ class _Logs:
 
     @classmethod
     def begin(cls) -> None:
+        """Start forwarding, by replacing three methods of `logging.Logger` in this process."""
         logging = _rebuild_import("logging")
         cls.forwarded, _Context._latest = True, None
         for logger in cls.loggers() if _Here.forked else ():
@@ -7465,7 +7705,7 @@ class _Logs:
                 sys.modules["logging"].getLogger(name).setLevel(levels.get(name, 0))
 
     @classmethod
-    def _note_maker(cls, handler: _T) -> _T:
+    def _note_maker(cls, handler: T) -> T:
         frame: Any = sys._getframe()
         while frame is not None and frame.f_code.co_name != "<module>":
             frame = frame.f_back
@@ -7482,6 +7722,7 @@ class _Logs:
 
     @classmethod
     def _handle(cls, logger: Any, record: Any) -> None:
+        """Give a record to the top's handlers, and then to those that only we have."""
         line, handlers, origins = _lineage(logger), [], []
         for each in line:
             own = [handler for handler in each.handlers if handler is not cls._placeholder]
@@ -7583,6 +7824,7 @@ def _unpack_logged_error(chain: list[Any]) -> Any:
 
 
 def _unpack_record(packed: dict[str, Any], text: str | None, chain: list[Any]) -> Any:
+    """Make a record with the top's own factory, from what `_pack_record` has returned."""
     logging, fields = sys.modules["logging"], _unpack_part(packed)
     message, args = fields.pop("msg"), fields.pop("args")
     is_same = text is None or type(message) is dict
@@ -7688,6 +7930,7 @@ class _Context(_Notice):
 def _adopt_context(
     frame: _Frame, path: list[str], reducers: Any, lives: Any, levels: Any, surroundings: Any
 ) -> None:
+    """In a child: act on a `_Context`."""
     earlier = _mirror.follow_surroundings(surroundings)
     if _Here.loop.context is not None:  # Some are context variables, of which it has its own.
         _Here.loop.context.run(_change_surroundings, earlier, surroundings)
@@ -7719,15 +7962,15 @@ class _Head(_Notice):
 
     _group: Callable[[], _Group | None] | None = None
 
-    def __init__(self, group: _Group, func: object, packer: _Packer, thorough: bool) -> None:
+    def __init__(self, maker: _RequestMaker, func: object, packer: _Packer, thorough: bool) -> None:
         packer.for_many = True
-        parts, self._pickler = packer.pickle(group.follower.enclose(func, packer, thorough))
+        parts, self._pickler = packer.pickle(maker.follower.enclose(func, packer, thorough))
         self.number, self.sent = next(_numbers), packer.inventory()
-        self.reach: _Reach = group.note_reach(packer.reach)
+        self.reach: _Reach = maker.note_reach(packer.reach)
         self.has_dice = packer.has_dice
         message = _Message(_HEAD, self.number, parts, packer.files, packer.flags)
         super().__init__(self.number, message)
-        self._group = weakref.ref(group)
+        self._group = maker.group_ref
 
     @functools.cached_property
     def memo(self) -> Mapping[int, tuple[Any, ...]]:
@@ -7769,13 +8012,14 @@ class _RecentHeads:
         self.heads: dict[int, tuple[_Head, _Watch, object, object]] = {}  # By the function's id.
         self._misses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
-    def find(self, group: _Group, call: Sequence[Any], context: _Context) -> _Head | None:
+    def find(self, maker: _RequestMaker, call: Sequence[Any], context: _Context) -> _Head | None:
+        """Return the head of a call's function, if it has one that is still right for this call."""
         func, args, kwargs = call
         if (entry := self.heads.get(id(func))) is None:
             return None
         head, watch, conditions, _ = entry
         is_same = conditions == self._conditions(context) and watch.is_same()
-        if not (is_same and group.follower.holds(head.reach)):
+        if not (is_same and maker.follower.holds(head.reach)):
             self.heads.pop(id(func), None)
             return None
         self._misses[func] = 0
@@ -7787,7 +8031,9 @@ class _RecentHeads:
     def _conditions(context: _Context) -> object:
         return context, len(_StandIn.ever_sent), len(_StandIn.ever_assigned)
 
-    def consider(self, group: _Group, func: object, sent: _Inventory, context: _Context) -> None:
+    def consider(
+        self, maker: _RequestMaker, func: object, sent: _Inventory, context: _Context
+    ) -> None:
         """After `func` has been pickled whole: make its head, less often the less that helps."""
         if type(func) not in (types.FunctionType, types.BuiltinFunctionType):
             return
@@ -7798,11 +8044,11 @@ class _RecentHeads:
             return
         watch = _watch_function(func, sent, budget=2000)
         if not (watch.is_blind or watch.has_hooks):
-            head = _Head(group, func, group.packer(), thorough=False)
+            head = _Head(maker, func, maker.packer(), thorough=False)
             is_covered = head.sent.globals.keys() <= sent.globals.keys()
             if head.message.size < 1 << 18 and is_covered and not head.has_dice:
                 self.heads[id(func)] = head, watch, self._conditions(context), func
-                _hub.post(group.expire_caches)
+                _hub.post(maker.expire_caches)
 
 
 class _ReceivedHead:
@@ -7913,6 +8159,7 @@ class _BatchRun:
     def __init__(self, wire: _Wire, frame: _Frame) -> None:
         self._wire, self._frame = wire, frame
         numbers, self._start, self._items, self._until, options = pickle.loads(frame.payload())
+        # `_Batch._prepare` has made all these, and `_Map` explains them.
         self._is_spread, self._chunksize, self._is_afresh, self._is_timed = options
         self._heads = [_Here.heads[number] for number in numbers]  # The function, then classes.
         frame.head = self._heads[0]
@@ -7975,6 +8222,7 @@ class _BatchRun:
         return True
 
     def _function(self, position: int) -> Any:
+        """Return the function for an item, with fresh globals if that starts a `map`'s chunk."""
         if self._is_timed:
             _note_progress(self._frame.number, _LOADING)
         is_new_here = position == self._start and position != self._frame.head.next_position
@@ -7985,6 +8233,7 @@ class _BatchRun:
         return self._frame.head.func
 
     def _call_with_dice(self, func: Any, item: Any, position: int) -> Any:
+        """Run an item with its own streams, and check afterwards what it has drawn from copies."""
         # Which of the later heads a batch has depends on timing, so the earlier ones count more.
         all_dice = [*(head.dice for head in reversed(self._heads)), self._frame.dice, _mirror.dice]
         self._frame.dice = None  # It was the item's.
@@ -7996,6 +8245,7 @@ class _BatchRun:
         return result
 
     def _load(self, data: bytes, places: list[int]) -> Any:
+        """Load an item that is a pickle. `places` are its descriptors among the batch's."""
         if self._is_timed:
             _note_progress(self._frame.number, _LOADING)
         if self._frame.attachments is not None:
@@ -8010,6 +8260,7 @@ class _BatchRun:
         return packer
 
     def _copy(self, result: Any) -> Any:
+        """Return a result as it travels, so that the next item cannot change it."""
         result = _Here.loop.finish(result)
         if _size_if_immutable(result) is not None:
             return result
@@ -8031,6 +8282,7 @@ def _note_progress(number: int, phase: int) -> None:
 
 
 def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call a method of a worker's object, given by its dotted name or as a function."""
     if not isinstance(method, str):
         return method(obj, *args, **kwargs)
     for name in method.split("."):
@@ -8061,6 +8313,7 @@ def _load_first_call(frame: _Frame) -> Any:
 
 
 def _load_call(frame: _Frame) -> Any:
+    """Return a request's function and arguments, with its random generators seeded."""
     func, args, kwargs = _load_first_call(frame) if frame.kind == _KEEP else frame.decode("task")
     _mirror.has_begun = True
     if frame.flags & _BY_HEAD:
@@ -8075,6 +8328,7 @@ def _load_call(frame: _Frame) -> Any:
 
 
 def _run_request(wire: _Wire, frame: _Frame) -> _Message:
+    """Act on the notices, load the call, make it, and return the reply. Note each phase."""
     kind, number, is_tracked = frame.kind, frame.number, frame.flags & _TRACKED
     if kind == _BATCH:  # First, or the parent would take the last batch's journal for this one's.
         _COUNT.pack_into(_Here.scratch, _PROGRESS.size, 0)
@@ -8130,6 +8384,7 @@ def _serve_frame(wire: _Wire) -> bool:
 
 
 def _serve_frames(wire: _Wire) -> None:
+    """Serve frames until the parent closes the wire."""
     _let_signals_in()
     _note_progress(-1, _LOADING)  # We are no longer starting.
     poller = _new_poller()
@@ -8177,6 +8432,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
 
 
 def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
+    """Be the child of `fork=True`, which first drops its copy of the parent's state."""
     _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
     _Here.heads, _Here.channels, _Here.loop = {}, [], _EventLoop()
     vars(_mirror).clear()
@@ -8192,14 +8448,66 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
 
 # ---- The parent's core
 #
+#   a caller's thread           the hub's thread                     the child
+#
+#   _RequestMaker.request
+#     |
+#   _Group.submit --- queue --> _Group.advance
+#     |                           _Child.run ---------- wire ------> _run_request
+#     |                           _Child.transfer <---- wire -------   |
+#     |                           _Group.on_reply                      |
+#     |                             |        \                         |
+#     |                             |         the _Delivery thread     |
+#     |                             v        /                         |
+#   Future.result <-- waiters --- _Request.end                         |
+#     |                                                                |
+#     +--- or, on a _Lease: the caller writes and reads the wire ------+
+#
 # One thread, the hub, owns the state of every group and child. Signal handlers never run in it, so
 # that state needs no lock and no proofing against interrupts. Other threads append to a group's
-# queue and post jobs. The hub never runs users' code: each group's `_Delivery` thread does.
+# queue and post jobs. The hub never blocks on a child and never runs users' code: each group's
+# `_Delivery` thread does.
 #
-#   handle --> group.queue --> child.request --> reply or death --> (delivery) --> request.end
+#   a child     starting > idle <> busy;  any > stopping, with a `reason` > closed
+#   a request   queued > running > ended, exactly once, by `_Request.end`
+#   a group     _OPEN > _DRAINING or _CANCELLING > _CLOSED
 #
-# A hand-over between threads costs as much as a whole call. So there is one short cut: a caller
-# may take a `_Lease` on an idle child's wire, send its request, and read its own reply.
+# One `pool.submit(f, x).result()`, by the hub. The hub has the wire all along.
+#
+# 1. Caller: `_RequestMaker.request` pickles the call, and lists the notices that it needs.
+# 2. Caller: `_Group.submit` finds no wire to borrow, so it appends the request to the queue and
+#    posts `_Group.advance`. `result()` then sleeps on the request's `waiters`.
+# 3. Hub: `advance` gives the request to an idle child, or starts one. `_Child.run` puts the notices
+#    that this child lacks and then the request into its outbox, and writes what the socket takes.
+# 4. Child: `_serve_frame` reads them, `_run_request` makes the call, and `_answer` replies.
+# 5. Hub: the wire is readable, so `_Child.transfer` reads the reply and calls `_Group.on_reply`.
+# 6. If the reply is plain data, the hub loads it. Any other may run users' code, so the delivery
+#    thread does. That thread calls `_Request.end`, which wakes the caller.
+# 7. Hub: `_Group._assign` gives the child its next request. If there is none, it lends the wire.
+#
+# Each hand-over between threads costs as much as a whole call. So here is the one short cut, the
+# same call by the lease:
+#
+# 1. Caller: as above.
+# 2. Caller: `_Lease.borrow` finds a child whose wire is lent and that has all the notices. By
+#    filling `child.loan.slot` it gets the wire, and it writes the request. The lease is now parked:
+#    the wire is the caller's, but the hub may take it back.
+# 3. Child: as step 4 above.
+# 4. Caller: `result()` calls `_Lease.collect`, which reads the reply, loads it and ends the
+#    request. It empties the slot, which frees the wire. The hub has done nothing.
+#
+# The lease handles only that. If the reply takes over 5 ms, has descriptors or is no reply at all,
+# the caller gives the wire back. If nobody calls `result()`, the hub takes it within a few ticks.
+# Either way `_Loan.reclaim` goes on from the bytes that the lease has moved, at step 3 or 5 above.
+#
+# Ctrl-C during a call raises KeyboardInterrupt in the caller alone, since children have a session
+# of their own. `_Lease.drive` gives a lease back, and the hub finishes the request for nobody. So
+# the child runs on and stays usable. Only if the exception leaves a `with`, or ends the program,
+# does `_Group.cancel` interrupt the child, and kill it a second later.
+#
+# When a child dies, its pidfd wakes the hub. `_Child._check_exit` reads what it had sent, and the
+# group's `on_death` ends its request with ProcDied. A timeout is a kill by the child's `_Watchdog`,
+# and then the same.
 
 _TICK = 0.002  # How often the hub looks at wires that it has left to their borrowers.
 _LEASE_PATIENCE = 0.005  # How long a borrower waits for its reply, before the hub takes over.
@@ -8209,8 +8517,8 @@ class _Request:
     """One call on its way to a child, and then its outcome."""
 
     outcome: tuple[Any, BaseException | None] | None = None  # The value and the error.
-    child: _Child | None = None
-    lease: _Lease | None = None
+    child: _Child | None = None  # The one that runs it.
+    lease: _Lease | None = None  # The one on which it was sent, until somebody collects it.
     on_end: Callable[[], None] | None = None  # Must not block, and may be called more than once.
     upcalls: list[_Upcall] | None = None  # A list while a caller attends it and would run them.
     keeps: object = None  # The classes that its reply may name by their tokens alone.
@@ -8218,7 +8526,7 @@ class _Request:
     vital = False  # Its failure ends the group.
     awaited = True  # Somebody will be shown its error.
     is_owed = True  # Our exit waits for it.
-    retries = 0
+    retries = 0  # How many children have died before they began it.
     weight = 1  # How many children it could keep busy.
 
     def __init__(
@@ -8228,7 +8536,10 @@ class _Request:
         timeout: float | None = None,
         notices: tuple[_Notice, ...] = (),
     ) -> None:
-        self.message, self.name, self.timeout, self.notices = message, name, timeout, notices
+        self.message = message  # Dropped as soon as it cannot be needed again.
+        self.name = name  # Its function's, for errors.
+        self.timeout = timeout
+        self.notices = notices  # What the child must have been told first.
         self.number = message.number if message else 0
         self.waiters = _Waiters()
         self._decided: dict[str, Any] = {}  # Of threads that race, the first `setdefault` wins.
@@ -8277,14 +8588,14 @@ class _Hub(_OnDemandThread):
     def __init__(self) -> None:
         super().__init__()
         self.groups: set[_Group] = set()  # Those that have not ended.
-        self.alarms: dict[Callable[[], None], float] = {}
+        self.alarms: dict[Callable[[], None], float] = {}  # Jobs, and when each is due.
         self.borrowers: dict[int, _Lease] = {}  # By the thread that is using the lease just now.
         # A group's id, from when a caller has read its own reply until any request is made.
         self.last_collected = 0
-        self._inbox: deque[tuple[Any, ...]] = deque()
-        self._watched: dict[int, tuple[int, Callable[[], None]]] = {}
+        self._inbox: deque[tuple[Any, ...]] = deque()  # Posted jobs with their arguments.
+        self._watched: dict[int, tuple[int, Callable[[], None]]] = {}  # Events and job, by fd.
         self._poller = _new_poller()
-        self._bell: tuple[_Socket, _Socket] | None = None
+        self._bell: tuple[_Socket, _Socket] | None = None  # A byte on this wakes the poller.
         self._asleep = False
 
     def _after_fork(self) -> None:
@@ -8343,6 +8654,7 @@ class _Hub(_OnDemandThread):
                     self._run_job(job)
 
     def _poll(self) -> list[tuple[int, int]]:
+        """Sleep until a descriptor is ready, a job is posted or an alarm is due."""
         deadline = min(self.alarms.values(), default=_NEVER)
         if self._bell is None and not self._open_bell():
             deadline = min(deadline, _deadline(0.01))
@@ -8365,6 +8677,7 @@ class _Hub(_OnDemandThread):
                 self._bell[0].recv(4096)
 
     def _run_job(self, job: Any, *args: Any) -> None:
+        """Run a job. An error in it ends its own group, and no other."""
         try:
             job(*args)
         except BaseException as error:
@@ -8378,6 +8691,8 @@ _hub = _Hub()
 
 
 class _Serving(threading.local):
+    """What this thread is doing for the hub, so that a wait which could never end is refused."""
+
     groups: tuple[object, ...] = ()  # Those that wait for this thread.
 
 
@@ -8393,6 +8708,7 @@ class _Delivery(_OnDemandThread):
         self.jobs: deque[Callable[[], object]] = deque()  # Each stays until it has run.
 
     def put(self, job: Callable[..., object], *args: Any) -> None:
+        """Queue a job. Never blocks, unless no thread can be started and we run it here."""
         self.jobs.append(functools.partial(job, *args))
         try:
             self.wake()
@@ -8427,10 +8743,29 @@ class _Delivery(_OnDemandThread):
 class _Upcall:
     """A child's call to the top process, waiting for a thread to serve it."""
 
-    begun = False
+    begun = False  # Some thread has started to serve it.
 
     def __init__(self, frame: _Frame, channels: dict[int, _Wire], blocked: Sequence[object]):
-        self._frame, self._channels, self._blocked = frame, channels, blocked
+        self._frame = frame  # Its number names the wire on which the call comes.
+        self._channels = channels  # The child's wires so far.
+        self._blocked = blocked  # The groups that cannot go on until it has returned.
+
+    @classmethod
+    def route(cls, child: _Child, frame: _Frame) -> None:
+        """In the hub: give an upcall to a thread that waits for this child, or to a new one."""
+        group = child.group
+        # In a pool, a call from one child does not hold up the others.
+        upcall = cls(frame, child.channels, () if group.retries else (group.maker.group_ref(),))
+        if frame.file_count:  # Here, no interrupt can lose its descriptor and so hide EOF.
+            try:
+                upcall.open_channel()
+            except OSError:
+                return upcall.refuse()
+        for request in child.request, group.queue[0] if group.queue else None:
+            if request is not None and request.upcalls is not None and request.outcome is None:
+                request.upcalls.append(upcall)
+                return request.waiters.ring()
+        upcall.serve_in_new_thread()
 
     def open_channel(self) -> _Wire:
         if (number := self._frame.number) not in self._channels:
@@ -8440,6 +8775,7 @@ class _Upcall:
         return self._channels[number]
 
     def serve(self) -> None:
+        """Read the call, make it in this thread, and reply. If that is cut short, refuse it."""
         outer = _serving.groups
         try:
             self.begun, _serving.groups = True, (*outer, *self._blocked)
@@ -8467,10 +8803,15 @@ class _Upcall:
 class _Lease:
     """A caller's use of an idle child's wire, for one request.
 
-    `child.slot` is empty while the child may be borrowed, and whoever fills it has the wire. A
-    lease there is parked, except while a thread has made itself its driver in order to send or
-    read. The driver ends the lease with its reply, or gives it back; the hub can take a parked
-    one. Both ways, `socks` is emptied, and the hub goes on from `sent` and `frame`.
+    Whoever fills the empty `child.loan.slot` has the wire. A lease in that slot is in one of these
+    states:
+
+        driven    A thread, its "driver", is inside `drive`, and sends or reads.
+        parked    Nobody is: the request is out, and `result()` has not been called yet.
+        over      `socks` is empty, so nothing that is done through it has any effect.
+
+    The driver ends it by reading the reply. On anything else it gives the lease back, and the hub
+    may also take a parked one. Both ways, the hub goes on from `sent` and `frame`.
 
     A signal handler that waits for the hub gives back the lease of the code that it interrupted.
     That code may go on later, so all it does must be harmless by then: it uses the wire and frees
@@ -8480,10 +8821,43 @@ class _Lease:
     __slots__ = ("child", "driver", "frame", "message", "sent", "socks")
 
     def __init__(self, child: _Child) -> None:
-        self.child, self.socks = child, [child.wire.sock]
-        self.sent, self.frame = [0], _Frame(_SMALLEST_OTHER)
-        self.driver: dict[None, int] = {}
+        self.child = child
+        self.socks = [child.wire.sock]
         self.message: _Message | None = None  # The request's, until all of it is out.
+        self.sent = [0]  # The running total of its bytes that are out.
+        self.frame = _Frame(_SMALLEST_OTHER)  # As much of the reply as has been read.
+        self.driver: dict[None, int] = {}  # Its thread's id. `setdefault` picks one of many.
+
+    @staticmethod
+    def borrow(group: _Group, request: _Request) -> bool:
+        """Send a request to an idle child that has all its notices, or return False."""
+        for child in group.children:
+            loan, knows = child.loan, child.briefing.knows
+            if not loan.slot and knows.issuperset(map(_serial_of, request.notices)):
+                _Lease(child).drive(_Lease._send, request, knows, group.retries)
+                if request.lease is not None:
+                    if request.timeout is not None and not loan.is_muted:
+                        _hub.post(loan.mute)  # Its ticks start the clock if no reply comes.
+                    return True
+        return False
+
+    @staticmethod
+    def collect(group: _Group, request: _Request, deadline: float, spin: bool) -> None:
+        """If the request was sent on a lease, try to read its reply in this thread."""
+        if (lease := request.lease) is not None and not group.foreign:
+            request.lease = None
+            if not lease.child.loan.is_muted and group.state == _OPEN:
+                _hub.post(lease.child.loan.mute)
+            lease.drive(_Lease._read_reply, request, group, deadline, spin)
+            _hub.last_collected = id(group)
+
+    @staticmethod
+    def leave_to_hub(group: _Group, request: _Request) -> None:
+        """Say that no caller will collect the request's reply."""
+        if (lease := request.lease) is not None and not group.foreign:
+            request.lease = None
+            if lease.child.loan.is_muted:
+                lease.give_back()
 
     def drive(self, step: Callable[..., bool], *args: Any) -> None:
         """Take `step` as the driver, and give the lease back unless that returns True."""
@@ -8505,23 +8879,23 @@ class _Lease:
             if _is_interrupt(error) or not isinstance(error, OSError):  # The hub sees that too.
                 raise
 
-    def send(self, request: _Request, knows: object, keep_message: bool) -> bool:
+    def _send(self, request: _Request, knows: object, keep_message: bool) -> bool:
         """If the child is still idle, take it, set `request.lease`, and send the request."""
-        claim = request, self
+        claim, child = (request, self), self.child
         message = self.message = request.message
-        if message is None or self.child.slot.setdefault(self.child.wire.sock, claim) is not claim:
+        if message is None or child.loan.slot.setdefault(child.wire.sock, claim) is not claim:
             return True
-        request.lease, request.child, self.child.last_number = self, self.child, request.number
+        request.lease, request.child, child.loan.last_number = self, child, request.number
         request.begin()
         # The hub may have told the child something else between the caller's look and the claim.
-        if self.child.knows is not knows or not message.write(self.socks, self.sent):
+        if child.briefing.knows is not knows or not message.write(self.socks, self.sent):
             return False
         self.message = None
         if not keep_message:  # It may hold descriptors whose peers wait for EOF.
             request.message = None
         return True
 
-    def collect(self, request: _Request, group: _Group, deadline: float, spin: bool) -> bool:
+    def _read_reply(self, request: _Request, group: _Group, deadline: float, spin: bool) -> bool:
         """Read the request's reply, end the request, and free the child."""
         frame, sock = self.frame, self.child.wire.sock
         if group.delivery.jobs:  # Earlier outcomes come first.
@@ -8536,7 +8910,8 @@ class _Lease:
         if frame.kind not in (_VALUE, _ERROR) or frame.file_count:
             return False
         group.settle(request, frame)
-        any(map(self.child.slot.pop, self.socks))
+        # `for sock in socks: del slot[sock]` in C, so that a lease that is over frees nothing.
+        any(map(self.child.loan.slot.pop, self.socks))
         self.socks.clear()
         if group.queue or not group.lends:
             _hub.post(group.advance)
@@ -8593,40 +8968,167 @@ class _StackQuery:
 _DISMISSED, _LOST, _CANCELLED, _TIMED_OUT, _ABORTED = range(1, 6)
 
 
+class _Briefing:
+    """Which notices one child has. The hub changes this, and callers only read `knows`."""
+
+    def __init__(self) -> None:
+        self._told: dict[object, int] = {}  # The serial of its last notice on each subject.
+        self.knows: frozenset[int] = frozenset()  # Those serials.
+        self.to_forget: list[int] = []  # The heads that it is to let go of when it is idle.
+
+    def news(self, notices: Iterable[_Notice]) -> list[_Message]:
+        """Return the notices that the child lacks, which then count as sent."""
+        news = [notice for notice in notices if notice.serial not in self.knows]
+        if news:
+            self._told.update((notice.subject, notice.serial) for notice in news)
+            self.knows = frozenset(self._told.values())
+        return [notice.message for notice in news]
+
+    def farewells(self) -> list[_Message]:
+        """Return the messages that have the child forget heads."""
+        numbers = [number for number in self.to_forget if self._told.pop(number, None)]
+        self.to_forget, self.knows = [], frozenset(self._told.values())
+        return [_Message(_FORGET, number, [b""]) for number in numbers]
+
+    def start_over(self) -> None:
+        """After a _REFUSAL: count only the heads as sent, whose subjects are their numbers."""
+        self._told = {key: serial for key, serial in self._told.items() if type(key) is int}
+        self.knows = frozenset(self._told.values())
+
+
+class _Loan:
+    """The hub's side of lending one child's wire. `_Lease` is the borrower's."""
+
+    is_open = False  # Callers may take leases.
+    is_muted = False  # It is open, and the hub does not poll the wire: callers read their replies.
+    last_number = 0  # That of the last request which a borrower sent.
+    _number_at_tick = 0
+
+    def __init__(self, child: _Child) -> None:
+        self._child, self._sock, self.crash = child, child.wire.sock, child.crash
+        # Who has the wire: nobody if this is empty, the hub if it holds None, or else a borrower.
+        self.slot: dict[_Socket, tuple[_Request, _Lease] | None] = {self._sock: None}
+
+    def open(self) -> None:
+        self.is_open = True
+        self.slot.clear()
+
+    def claim(self) -> tuple[_Request, _Lease] | None:
+        """Take the wire if nobody has it. Return a borrower's request and lease if one does."""
+        return self.slot.setdefault(self._sock, None)
+
+    def mute(self) -> None:
+        """Leave replies to the borrowers, and look only at each tick whether they still come."""
+        if self.is_open and not (self.is_muted or self._child.closed):
+            self.is_muted, self._number_at_tick = True, self.last_number
+            self._child.watch_wire()
+            _hub.alarms[self.tick] = _deadline(_TICK)
+
+    def tick(self) -> None:
+        _hub.alarms[self.tick] = _deadline(_TICK)
+        if self._number_at_tick == self.last_number:
+            self._child.transfer()
+        self._number_at_tick = self.last_number
+
+    def reclaim(self) -> bool:
+        """Take the wire back, with a lease's request. If a driver has it, a tick will try again."""
+        child = self._child
+        while self.is_open and (claim := self.claim()):
+            request, lease = claim
+            if not lease.revoke():
+                self.mute()
+                return False
+            if self.slot.get(self._sock) is claim:  # Or else it has ended just now.
+                self.slot[self._sock], child.wire.incoming = None, lease.frame
+                if request.begin() or lease.sent[-1]:  # An interrupted caller may cancel it.
+                    child.take_on(request, lease.message, lease.sent)
+                if child.wire.has_begun():  # What the borrower has read raises no more event.
+                    _hub.post(child.transfer)
+        if self.is_open:
+            self.is_open = self.is_muted = False
+            _hub.alarms.pop(self.tick, None)
+            child.write()
+        return True
+
+
+class _Watchdog:
+    """In the hub: times one child's request, and asks the child for its stacks."""
+
+    query: _StackQuery | None = None  # The latest.
+    last_transfer = 0.0  # When data last moved on the wire.
+
+    def __init__(self, child: _Child) -> None:
+        self._child, self.crash = child, child.crash
+
+    def check(self) -> None:
+        """Time the request by the child's own notes, since we may have been busy or stopped."""
+        child, process, request = self._child, self._child.process, self._child.request
+        if request is None or request.timeout is None or child.reason is not None:
+            return
+        number, phase, since = process.progress()
+        if number != request.number:
+            phase, since = _LOADING, 0.0
+        limit = timeout = _seconds(request.timeout)
+        if phase != _RUNNING:
+            since = max(since, self.last_transfer)
+            process.reap()
+            if not process.stopped:
+                limit = max(limit, child.group.load_allowance if phase == _LOADING else _ALLOWANCE)
+        if (now := time.monotonic()) < since + limit:  # It may begin to run at any moment.
+            _hub.alarms[self.check] = min(since + limit, now + max(timeout, 0.01))
+        else:
+            self._time_out()
+
+    def _time_out(self) -> None:
+        """Ask the child where it is stuck, and then kill it."""
+        child = self._child
+        child.stop(_TIMED_OUT, 2 * _GRACE)
+        child.process.resume()
+        if not child.process.progress()[0]:  # It has no handler yet.
+            return child.kill()
+        self.query = _StackQuery(child, urgent=True)
+        self.query.takers.append(lambda _: child.kill())
+
+    def fetch_stack(self, answer: _Request) -> None:
+        if self._child.closed:
+            return answer.end("")
+        if self.query is None or not self.query.takers:
+            self.query = _StackQuery(self._child, urgent=False)
+        self.query.takers.append(answer.end)
+
+    def close(self) -> None:
+        _hub.alarms.pop(self.check, None)
+        if self.query is not None:
+            self.query.finish("")
+            self.query = None
+
+
 class _Child:
     """One process, its wire and its request. Only the hub may use it, apart from `_Lease`."""
 
-    request: _Request | None = None
-    reason: int | None = None  # Once it has one, it gets no more requests.
+    request: _Request | None = None  # What it is doing, unless that was sent on a lease.
+    reason: int | None = None  # Why it is stopping. Once it has one, it gets no more requests.
     end_wanted = False  # The user has asked for its end, so that is no failure.
     declared: int | None = None  # The status with which it said it would exit.
-    knows: frozenset[int] = frozenset()  # The serials in `_told`, for other threads to read.
-    served = 0
+    served = 0  # How many replies the hub has read.
     holds_place = True  # It counts toward its pool's size.
-    closed = False
-    lent = False  # The wire is open to leases.
-    muted = False  # The wire is lent and we do not poll it, since callers read their own replies.
-    last_number = 0  # That of the last request which a borrower sent.
-    _number_at_tick = 0
-    _last_transfer = 0.0
+    closed = False  # It is dead and reaped.
     _at_eof = False
-    _query: _StackQuery | None = None
 
     def __init__(self, group: _Group, name: str, index: int = 0) -> None:
         if sum(len(each.children) for each in list(_hub.groups)) >= _MOST_CHILDREN:
             raise OSError(errno.EMFILE, f"this system can watch only {_MOST_CHILDREN} children")
-        self._group: _Group = weakref.proxy(group)
-        self.name, self.index, self.process = name, index, _Process()
+        self.group: _Group = weakref.proxy(group)
+        self.name, self.index = name, index  # The index is its place in a pool.
+        self.process = _Process()
         ours, self._theirs = _private_pair()
         self.wire, self._fd = _private(_Wire(ours)), ours.fileno()
-        self.slot: dict[_Socket, tuple[_Request, _Lease] | None] = {ours: None}
-        self._told: dict[object, int] = {}  # The serial of its last notice on each subject.
-        self.to_forget: list[int] = []  # The heads that it is to let go of when it is idle.
-        self.channels: dict[int, _Wire] = {}
-        self._outbox: deque[tuple[_Message, list[int]]] = deque()
+        self.channels: dict[int, _Wire] = {}  # The wires of its upcalls, by their numbers.
+        self._outbox: deque[tuple[_Message, list[int]]] = deque()  # Each with its bytes sent.
+        self.briefing, self.loan, self.watchdog = _Briefing(), _Loan(self), _Watchdog(self)
 
     def crash(self, error: BaseException) -> None:
-        self._group.crash(error)
+        self.group.crash(error)
 
     # ---- Starting
 
@@ -8634,10 +9136,10 @@ class _Child:
         # The title goes on the command line, which takes only what the locale can spell.
         encoding = sys.getfilesystemencoding()
         title = str(self.name)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
-        is_timed, number = self._group.timeout is not None, next(self._group.child_numbers)
+        is_timed, number = self.group.timeout is not None, next(self.group.child_numbers)
         return {"title": title, "timed": is_timed, "logs": _Logs.forwarded, "number": number}
 
-    def spawn(self, launch: _Launch, env: _Env) -> None:
+    def spawn(self, launch: _Launch, env: Env) -> None:
         try:
             self.process.spawn(self._theirs, launch, self._role(), env)
         except BaseException:
@@ -8662,54 +9164,54 @@ class _Child:
 
     def run(self, request: _Request) -> None:
         if (message := request.message) is None:  # Another thread has ended it just now.
-            return _hub.post(self._group.advance)
-        self._take_on(request, message, [0])
-        self._write()
+            return _hub.post(self.group.advance)
+        self.take_on(request, message, [0])
+        self.write()
 
-    def _brief(self, notices: Iterable[_Notice]) -> None:
-        news = [notice for notice in notices if notice.serial not in self.knows]
-        for notice in news:
-            self._told[notice.subject] = notice.serial
-            self._outbox.append((notice.message, [0]))
-        if news:
-            self.knows = frozenset(self._told.values())
+    def _post(self, messages: list[_Message]) -> None:
+        for message in messages:
+            self._outbox.append((message, [0]))
 
     def forget_heads(self) -> None:
-        for number in self.to_forget:
-            if self._told.pop(number, None):
-                self._outbox.append((_Message(_FORGET, number, [b""]), [0]))
-        self.to_forget, self.knows = [], frozenset(self._told.values())
-        self._write()
+        self._post(self.briefing.farewells())
+        self.write()
 
-    def _take_on(self, request: _Request, message: _Message | None, sent: list[int]) -> None:
+    def lend(self) -> None:
+        """Open an idle child's wire to leases."""
+        if not (self.wire.has_begun() or self._outbox):
+            self.loan.open()
+
+    def take_on(self, request: _Request, message: _Message | None, sent: list[int]) -> None:
+        """Make `request` ours. A borrower may have sent some or all of its message."""
         request.child = self
-        self.request, self._last_transfer = request, time.monotonic()
+        self.request, self.watchdog.last_transfer = request, time.monotonic()
         if not sent[-1]:
-            self._brief(request.notices)
+            self._post(self.briefing.news(request.notices))
         if message is not None:
             self._outbox.append((message, sent))
         if request.timeout is not None:
-            _hub.alarms[self._check_clock] = _deadline(request.timeout)
+            _hub.alarms[self.watchdog.check] = _deadline(request.timeout)
 
     def transfer(self) -> None:
         """Move frames as far as the socket allows."""
-        if not self.closed and self.reclaim():
-            self._last_transfer = time.monotonic()
+        if not self.closed and self.loan.reclaim():
+            self.watchdog.last_transfer = time.monotonic()
             if self._outbox:
-                self._write()
+                self.write()
             self._read()
-            self._group.on_change(self)
+            self.group.on_change(self)
 
-    def _write(self) -> None:
+    def write(self) -> None:
+        """Send as much of the outbox as the socket takes now."""
         try:
             while self._outbox and self._outbox[0][0].write((self.wire.sock,), self._outbox[0][1]):
                 self._outbox.popleft()
         except OSError:
             self._outbox.clear()
             self.stop(_LOST, _GRACE)
-        if self.request is not None and not (self._outbox or self._group.retries):
+        if self.request is not None and not (self._outbox or self.group.retries):
             self.request.message = None  # It may hold descriptors whose peers wait for EOF.
-        self._watch_wire()
+        self.watch_wire()
 
     def _read(self) -> bool:
         """Act on the next frame, and return False if none is whole."""
@@ -8719,101 +9221,27 @@ class _Child:
         except OSError:
             self._at_eof = True
             self.stop(_LOST, _GRACE)
-            self._watch_wire()
+            self.watch_wire()
             self._expect_exit()
             return False
         frame, request = self.wire.take(), self.request
         if frame.kind == _REFUSAL:
             frame.kind = _ERROR
-            self._told = {key: self._told[key] for key in self._told if type(key) is int}  # Heads.
-            self.knows = frozenset(self._told.values())
+            self.briefing.start_over()
         if frame.kind == _UPCALL:
-            self._group.on_upcall(self, frame)
+            _Upcall.route(self, frame)
         elif frame.kind == _EXIT:
             self.declared = frame.number
             self.stop(_LOST, _GRACE)
         elif request is not None and self.reason != _TIMED_OUT:
             self.request, self.served = None, self.served + 1
-            _hub.alarms.pop(self._check_clock, None)
-            self._group.on_reply(self, request, frame)
+            _hub.alarms.pop(self.watchdog.check, None)
+            self.group.on_reply(self, request, frame)
         return True
 
-    def _watch_wire(self) -> None:
+    def watch_wire(self) -> None:
         events = _READABLE | _WRITABLE if self._outbox else _READABLE
-        _hub.watch(self._fd, 0 if self.muted or self._at_eof else events, self.transfer)
-
-    # ---- Lending
-
-    def lend(self) -> None:
-        """Open an idle child's wire to leases."""
-        if not (self.wire.has_begun() or self._outbox):
-            self.lent = True
-            self.slot.clear()
-
-    def mute(self) -> None:
-        """Leave replies to the borrowers, and look only at each tick whether they still come."""
-        if self.lent and not (self.muted or self.closed):
-            self.muted, self._number_at_tick = True, self.last_number
-            self._watch_wire()
-            _hub.alarms[self._tick] = _deadline(_TICK)
-
-    def _tick(self) -> None:
-        _hub.alarms[self._tick] = _deadline(_TICK)
-        if self._number_at_tick == self.last_number:
-            self.transfer()
-        self._number_at_tick = self.last_number
-
-    def reclaim(self) -> bool:
-        """Take the wire back, with a lease's request. If a driver has it, a tick will try again."""
-        while self.lent and (claim := self.slot.setdefault(self.wire.sock, None)):
-            request, lease = claim
-            if not lease.revoke():
-                self.mute()
-                return False
-            if self.slot.get(self.wire.sock) is claim:  # Or else it has ended just now.
-                self.slot[self.wire.sock], self.wire.incoming = None, lease.frame
-                if request.begin() or lease.sent[-1]:  # An interrupted caller may cancel it.
-                    self._take_on(request, lease.message, lease.sent)
-                if self.wire.has_begun():  # What the borrower has read raises no more event.
-                    _hub.post(self.transfer)
-        if self.lent:
-            self.lent = self.muted = False
-            _hub.alarms.pop(self._tick, None)
-            self._write()
-        return True
-
-    # ---- Timeouts and stacks
-
-    def _check_clock(self) -> None:
-        """Time the request by the child's own notes, since we may have been busy or stopped."""
-        request, now = self.request, time.monotonic()
-        if request is None or request.timeout is None or self.reason is not None:
-            return
-        number, phase, since = self.process.progress()
-        if number != request.number:
-            phase, since = _LOADING, 0.0
-        limit = timeout = _seconds(request.timeout)
-        if phase != _RUNNING:
-            since = max(since, self._last_transfer)
-            self.process.reap()
-            if not self.process.stopped:
-                limit = max(limit, self._group.load_allowance if phase == _LOADING else _ALLOWANCE)
-        if now < since + limit:  # It may begin to run at any moment.
-            _hub.alarms[self._check_clock] = min(since + limit, now + max(timeout, 0.01))
-            return
-        self.stop(_TIMED_OUT, 2 * _GRACE)
-        self.process.resume()
-        if not self.process.progress()[0]:  # It has no handler yet.
-            return self.kill()
-        self._query = _StackQuery(self, urgent=True)
-        self._query.takers.append(lambda _: self.kill())
-
-    def fetch_stack(self, answer: _Request) -> None:
-        if self.closed:
-            return answer.end("")
-        if self._query is None or not self._query.takers:
-            self._query = _StackQuery(self, urgent=False)
-        self._query.takers.append(answer.end)
+        _hub.watch(self._fd, 0 if self.loan.is_muted or self._at_eof else events, self.transfer)
 
     # ---- Ending
 
@@ -8824,13 +9252,13 @@ class _Child:
 
     def dismiss(self, grace: float = _NEVER) -> None:
         """Tell an idle child that no more requests will come. It ends when its threads have."""
-        self.stop(_DISMISSED, min(grace, self._group.exit_grace()))
+        self.stop(_DISMISSED, min(grace, self.group.exit_grace()))
         self.wire.sock.hang_up(socket.SHUT_WR)
         self.process.resume()
 
     def step_aside(self) -> None:
         self.holds_place = False
-        self._group.advance()
+        self.group.advance()
 
     def cancel(self, kill_time: float) -> None:
         if self.reason is None:
@@ -8856,16 +9284,17 @@ class _Child:
             _hub.alarms[self._check_exit] = _deadline(0.002 if self._at_eof else 0.1)
 
     def _check_exit(self) -> None:
+        """If the process has ended: read what it had sent, tell the group, and let go of it."""
         if not self.process.reap():
             return self._expect_exit()
         if self.process.exit_watch is not None:
             _hub.watch(self.process.exit_watch.fileno(), 0, self._check_exit)
-        if not self.reclaim():
+        if not self.loan.reclaim():
             _hub.alarms[self._check_exit] = _deadline(_TICK)
             return
         while self._read():
             pass
-        group = self._group
+        group = self.group
         if self.reason != _DISMISSED or self.end_wanted:
             self.process.sweep()
             group.on_death(self)
@@ -8878,9 +9307,9 @@ class _Child:
         label = f"{self.request.name if self.request else self.name!r} (pid {self.process.pid})"
         stack = self.process.new_stacks()
         if self.reason == _TIMED_OUT:
-            stack = (self._query.text if self._query else "") + stack
+            stack = (self.watchdog.query.text if self.watchdog.query else "") + stack
             where = f". It was here:\n{stack.rstrip()}" if stack else ""
-            message = f"{label} was killed after its timeout of {self._group.timeout} s{where}"
+            message = f"{label} was killed after its timeout of {self.group.timeout} s{where}"
             return ProcTimeout(message, self.process.pid, stack)
         code = self.process.exitcode if self.declared is None else self.declared
         when = "before it returned" if self.request else "while idle"
@@ -8896,12 +9325,10 @@ class _Child:
         if self.closed:
             return
         self.closed, self.request, self.channels = True, None, {}
-        self.slot.setdefault(self.wire.sock, None)
+        self.loan.claim()
         self._outbox.clear()
-        if self._query is not None:
-            self._query.finish("")
-            self._query = None
-        for job in self._tick, self._check_clock, self._check_exit, self.kill, self.step_aside:
+        self.watchdog.close()
+        for job in self.loan.tick, self._check_exit, self.kill, self.step_aside:
             _hub.alarms.pop(job, None)
         _hub.watch(self._fd, 0, self.transfer)
         if self.process.exit_watch is not None:
@@ -8912,7 +9339,7 @@ class _Child:
 
 
 _OPEN, _DRAINING, _CANCELLING, _CLOSED = range(4)
-_MOST_FILES_WAITING = 32  # The descriptors in a group's replies that have yet to be loaded.
+_MOST_FILES_WAITING = 32
 
 
 class _Service:
@@ -8921,7 +9348,7 @@ class _Service:
     name: str
     state = _OPEN
     accepting = True  # Any thread may clear this, so that it counts at once. `state` follows.
-    failure: _Failure | None = None
+    failure: _Failure | None = None  # Why it takes no more work, if an error is the reason.
     foreign = False  # This process is a forked copy of the owner.
 
     def check_owner(self) -> None:
@@ -8951,71 +9378,57 @@ class _Service:
             self.check_failure()
 
 
-class _Group(_Service):
-    """A queue of requests and the children that serve it. Subclasses say how children come."""
+class _RequestMaker:
+    """Copies calls into requests for one group. It runs in the callers' threads."""
 
-    lends = True  # Callers may borrow wires. Once this is cleared, they report each one they free.
-    retries = False  # A request may go to a second child, so it keeps its message.
-    load_allowance = _ALLOWANCE
-    _files_waiting = 0
-    _has_backlog = False  # The hub has left requests in the queue, so it will look there again.
-
-    def __init__(self, name: str, timeout: float | None = None, buffers: int = 4) -> None:
-        _refuse_gevent()
-        if _Here.depth >= _MAX_DEPTH:
-            cause = "does a module start a child when it is imported?"
-            raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
-        self.name, self.timeout = name, timeout
-        self._flags = _TRACKED if self.retries or timeout is not None else 0
-        self.queue: deque[_Request] = deque()
-        self.children: tuple[_Child, ...] = ()
-        self.delivery, self.buffers = _Delivery(self), _BufferPool(buffers)
-        self._ended = _Waiters()
-        self.follower, self.child_numbers = _Follower(not self.retries), itertools.count()
+    def __init__(self, group: _Group) -> None:
+        self._group: _Group = weakref.proxy(group)
+        self.group_ref, self._group_id = weakref.ref(group), id(group)
+        self._timeout = group.timeout
+        self._flags = _TRACKED if group.retries or group.timeout is not None else 0
+        self.follower = _Follower(is_for_life=not group.retries)
         self._recent = _RecentHeads()
 
-    # ---- In the callers' threads: making requests
+    def crash(self, error: BaseException) -> None:
+        self._group.crash(error)
 
     def packer(self) -> _Packer:
-        packer = _Packer(self.buffers)
-        kept = self.follower.kept
+        """Return a packer that leaves out what the children have kept from their first request."""
+        packer, kept = _Packer(self._group.buffers), self.follower.kept
         packer.known_globals, packer.known_classes = kept.globals, (kept.classes,)
         return packer
 
     def request(self, kind: int, call: Sequence[Any]) -> _Request:
         """Copy a (function, args, kwargs) call into a request, in the cheapest right way."""
-        flags = self._flags | _LONE if _hub.last_collected == id(self) else self._flags
+        flags = self._flags | _LONE if _hub.last_collected == self._group_id else self._flags
         _hub.last_collected = 0
         (func, args, kwargs), context = call, _Context.now()
         if type(func) is str:
             notices = self.follower.standing_notices()
-            if notices is not None and (
-                message := _encode_plain(call, kind, next(_numbers), flags)
-            ):
-                return _Request(message, func, self.timeout, (context, *notices))
+            if notices is not None and (message := _encode_call(call, kind, flags)):
+                return _Request(message, func, self._timeout, (context, *notices))
         elif head := self._recent.find(self, call, context):
-            payload = head.number, args, kwargs
-            if message := _encode_plain(payload, kind, next(_numbers), flags | _BY_HEAD):
+            message = _encode_call((head.number, args, kwargs), kind, flags | _BY_HEAD)
+            if message is not None:
                 notices = context, *head.reach.notices, head
-                request = _Request(message, _name_of(func), self.timeout, notices)
+                request = _Request(message, _name_of(func), self._timeout, notices)
                 request.keeps = head.sent
                 return request
-        packer = self.packer()
+        return self._full_request(kind, call, flags, context)
+
+    def _full_request(self, kind: int, call: Any, flags: int, context: _Context) -> _Request:
+        """Pickle the whole call, with its function."""
+        (func, args, kwargs), packer, waiting = call, self.packer(), self._group.queue
         packer.flags |= flags
-        packer.for_many = bool(self.queue)  # It will wait, so it shares its function's globals.
+        packer.for_many = bool(waiting)  # It will wait too, so it shares its function's globals.
         arguments = _Later(functools.partial(self._begin_arguments, args))
         request = self._wrap(kind, (func, arguments, kwargs), packer, _name_of(func))
         with _Ignoring(IndexError):
-            if request.message and (last := self.queue[-1].message):
+            if request.message and (last := waiting[-1].message):
                 request.message.share_with(last)
         if not packer.has_dice:
             self._recent.consider(self, func, packer.inventory(), context)
         return request
-
-    def plain_request(self, kind: int, call: Any, notices: tuple[_Notice, ...]) -> _Request:
-        """Make a request for a call of ours, whose arguments are plain."""
-        message = _encode_plain(call, kind, next(_numbers), self._flags)
-        return _Request(message, call[0], self.timeout, notices)
 
     def _begin_arguments(self, args: object, pickler: _MessagePickler) -> object:
         pickler.packer.for_many = False
@@ -9024,12 +9437,25 @@ class _Group(_Service):
         return args
 
     def _wrap(self, kind: int, call: object, packer: _Packer, name: str) -> _Request:
+        """Pickle a call, and return its request with the notices that must go ahead of it."""
         packer.flags |= self._flags
         message = _encode(self.follower.enclose(call, packer), packer, kind, next(_numbers))
         reach = self.follower.keep(packer) if packer.is_first else packer.reach
         notices = _Context.now(), *self.note_reach(reach).notices
-        request = _Request(message, name, self.timeout, notices)
+        request = _Request(message, name, self._timeout, notices)
         request.keeps = packer.sent
+        return request
+
+    def plain_request(self, kind: int, call: Any, notices: tuple[_Notice, ...]) -> _Request:
+        """Make a request for a call of ours, whose arguments are plain."""
+        message = _encode_call(call, kind, self._flags)
+        return _Request(message, call[0], self._timeout, notices)
+
+    def keep_request(self, call: Sequence[Any], packer: _Packer) -> _Request:
+        """Copy the call that builds each child's object. Later requests leave its globals out."""
+        packer.is_first = True
+        request = self._wrap(_KEEP, call, packer, self._group.name)
+        request.timeout = None
         return request
 
     def note_reach(self, reach: _Reach) -> _Reach:
@@ -9037,12 +9463,60 @@ class _Group(_Service):
             _hub.post(self.expire_caches)
         return reach
 
-    def keep_request(self, call: Sequence[Any], packer: _Packer) -> _Request:
-        """Copy the call that builds each child's object. Later requests leave its globals out."""
-        packer.is_first = True
-        request = self._wrap(_KEEP, call, packer, self.name)
-        request.timeout = None
-        return request
+    # ---- In the hub
+
+    def expire_caches(self) -> None:
+        """See to it that the caches are emptied soon: they keep the user's objects alive."""
+        if self.group_ref() in _hub.groups:
+            _hub.alarms.setdefault(self._empty_caches, _deadline(_SPARE_SECONDS))
+
+    def _empty_caches(self) -> None:
+        self._recent.heads.clear()
+        if self.follower.let_go():
+            self.expire_caches()
+
+    def close(self) -> None:
+        _hub.alarms.pop(self._empty_caches, None)
+        self._recent.heads.clear()
+        self.follower.clear()
+
+
+def _encode_call(call: Any, kind: int, flags: int) -> _Message | None:
+    """Copy a call whose function is a name or a number, or return None if it is not plain."""
+    _, args, kwargs = call
+    if not kwargs and _SCALARS.issuperset(map(type, args)):  # The commonest needs no checks.
+        return _Message(kind, next(_numbers), [pickle.dumps(call, 5)], (), flags)
+    return _encode_plain(call, kind, next(_numbers), flags)
+
+
+class _Group(_Service):
+    """A queue of requests and the children that serve it.
+
+    Its two subclasses say how children come: `_SingleGroup` has one for life, and `_PoolGroup`
+    replaces them. Callers append to `queue`, clear `accepting` and `lends`, and set `failure`.
+    All else is the hub's.
+    """
+
+    lends = True  # Callers may borrow wires. Once this is cleared, they report each one they free.
+    retries = False  # A request may go to a second child, so it keeps its message.
+    load_allowance = _ALLOWANCE  # The least time that a timeout leaves for loading a request.
+    _files_waiting = 0  # The descriptors in replies that the delivery thread has yet to load.
+    _has_backlog = False  # The hub has left requests in the queue, so it will look there again.
+
+    def __init__(self, name: str, timeout: float | None = None, buffers: int = 4) -> None:
+        _refuse_gevent()
+        if _Here.depth >= _MAX_DEPTH:
+            cause = "does a module start a child when it is imported?"
+            raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
+        self.name, self.timeout = name, timeout  # The timeout is for each request.
+        self.queue: deque[_Request] = deque()  # The requests that no child has yet.
+        self.children: tuple[_Child, ...] = ()  # It is replaced, so any thread may go through it.
+        self.child_numbers = itertools.count()
+        self.delivery, self.buffers = _Delivery(self), _BufferPool(buffers)
+        self.maker = _RequestMaker(self)
+        self.ended = _Waiters()  # Those who wait for _CLOSED.
+
+    # ---- In the callers' threads
 
     def submit(self, request: _Request) -> None:
         """Send a request if a child is idle, or else queue it. Never waits."""
@@ -9051,70 +9525,17 @@ class _Group(_Service):
         if _Exit.has_begun:
             request.is_owed = request.is_owed and _Exit.takes_on_work()
         try:
-            if self.queue or not self.lends or not self._borrow(request):
+            if self.queue or not self.lends or not _Lease.borrow(self, request):
                 self.enqueue(request)
         except BaseException:
             _hub.post(self.advance)
             raise
-
-    def _borrow(self, request: _Request) -> bool:
-        for child in self.children:
-            knows = child.knows
-            if not child.slot and knows.issuperset(map(_serial_of, request.notices)):
-                _Lease(child).drive(_Lease.send, request, knows, self.retries)
-                if request.lease is not None:
-                    if request.timeout is not None and not child.muted:
-                        _hub.post(child.mute)  # Its ticks start the clock if no reply comes.
-                    return True
-        return False
 
     def enqueue(self, request: _Request) -> None:
         _Lease.give_back_ours()
         self.queue.append(request)
         if not self._has_backlog or self._wants_children():
             _hub.post(self.advance)
-
-    # ---- In the callers' threads: waiting and ending
-
-    def collect(self, request: _Request, deadline: float = _NEVER, spin: bool = False) -> None:
-        """If the request was sent on a lease, try to read its reply in this thread."""
-        if (lease := request.lease) is not None and not self.foreign:
-            request.lease = None
-            if not lease.child.muted and self.state == _OPEN:
-                _hub.post(lease.child.mute)
-            lease.drive(_Lease.collect, request, self, deadline, spin)
-            _hub.last_collected = id(self)
-
-    def leave_to_hub(self, request: _Request) -> None:
-        """Say that no caller will collect the request's reply."""
-        if (lease := request.lease) is not None and not self.foreign:
-            request.lease = None
-            if lease.child.muted:
-                lease.give_back()
-
-    def attend(self, request: _Request, *, submit: bool) -> Any:
-        """Serve a raw request's upcalls until its outcome can be returned or raised.
-
-        The reply is loaded in this thread, which may hold the import lock of its classes' module.
-        """
-        try:
-            if submit:
-                self.submit(request)
-                self.collect(request, spin=True)
-            if request.outcome is None or request.upcalls:
-                self._serve_upcalls(request)
-        except BaseException:
-            if not self.foreign:
-                _hub.post(self._abandon, request)
-            raise
-        return _open_reply(_value_of(request))
-
-    def _serve_upcalls(self, request: _Request) -> None:
-        while request.outcome is None or request.upcalls:
-            _wait(request.waiters, lambda: request.outcome or request.upcalls)
-            if request.upcalls:
-                request.upcalls[0].serve()
-                del request.upcalls[0]
 
     def check_can_wait(self) -> None:
         if self.foreign or self in _serving.groups:
@@ -9132,7 +9553,7 @@ class _Group(_Service):
         if self.is_gone() or self.delivery.ident == _thread.get_ident():
             return
         self.check_can_wait()
-        _wait(self._ended, lambda: self.state == _CLOSED, deadline)
+        _wait(self.ended, lambda: self.state == _CLOSED, deadline)
 
     def open(self) -> None:
         _end_children_at_exit()
@@ -9168,16 +9589,6 @@ class _Group(_Service):
             self.join()
             raise
 
-    def finish_work(self) -> bool:
-        """At our exit: wait for owed work and its callbacks, and tell whether there was any."""
-        owed = _hub.ask(self._list_owed)
-        for request in owed:
-            request.wait()
-        if self.delivery.jobs:
-            self.delivery.put((last := _Request()).end)
-            last.wait()
-        return bool(owed)
-
     # ---- In the hub, the delivery thread or a lease's driver: outcomes
 
     def settle(self, request: _Request, frame: _Frame) -> None:
@@ -9207,6 +9618,7 @@ class _Group(_Service):
             job(*args)
 
     def on_reply(self, child: _Child, request: _Request, frame: _Frame) -> None:
+        """End a request with its reply: here if it is plain, or else in the delivery thread."""
         if request.vital and frame.kind == _ERROR:
             child.dismiss(_THREAD_GRACE)  # It must not go on while the error is being loaded.
         is_plain = not frame.flags or (frame.flags == _NEEDS_NUMPY and "numpy" in sys.modules)
@@ -9229,21 +9641,6 @@ class _Group(_Service):
         if self.queue:
             self.advance()
 
-    def on_upcall(self, child: _Child, frame: _Frame) -> None:
-        """Give an upcall to a thread that waits for this child, or else to a new one."""
-        # In a pool, a call from one child does not hold up the others.
-        upcall = _Upcall(frame, child.channels, () if self.retries else (self,))
-        if frame.file_count:  # Here, no interrupt can lose its descriptor and so hide EOF.
-            try:
-                upcall.open_channel()
-            except OSError:
-                return upcall.refuse()
-        for request in child.request, self.queue[0] if self.queue else None:
-            if request is not None and request.upcalls is not None and request.outcome is None:
-                request.upcalls.append(upcall)
-                return request.waiters.ring()
-        upcall.serve_in_new_thread()
-
     def submit_from_hub(self, request: _Request) -> None:
         """Queue a request that tidies up. A group that is ending does that by itself."""
         if self.accepting:
@@ -9254,33 +9651,18 @@ class _Group(_Service):
 
     def forget(self, number: int) -> None:
         for child in self.children:
-            child.to_forget.append(number)
+            child.briefing.to_forget.append(number)
         self.advance()
 
-    def expire_caches(self) -> None:
-        """See to it that the caches are emptied soon: they keep the user's objects alive."""
-        if self in _hub.groups:
-            _hub.alarms.setdefault(self._empty_caches, _deadline(_SPARE_SECONDS))
-
-    def _empty_caches(self) -> None:
-        _hub.alarms.pop(self._empty_caches, None)
-        self._recent.heads.clear()
-        if self.follower.let_go():
-            self.expire_caches()
-
-    def _list_owed(self, answer: _Request) -> None:
+    def list_owed(self, answer: _Request) -> None:
+        """Answer with the unfinished requests that our exit waits for."""
         self.lends = False
         requests = list(self.queue.copy())
         for child in self.children:
-            claim = None if child.reclaim() else child.slot.get(child.wire.sock)
+            claim = None if child.loan.reclaim() else child.loan.slot.get(child.wire.sock)
             requests += filter(None, [claim[0] if claim else child.request])
         answer.end([each for each in requests if each.is_owed and each.outcome is None])
         self.advance()
-
-    def _abandon(self, request: _Request) -> None:
-        upcalls, request.upcalls, request.is_owed = request.upcalls, None, False
-        for upcall in upcalls or ():
-            upcall.serve_in_new_thread()
 
     def _cancel(self, kill_time: float) -> None:
         self.state = max(self.state, _CANCELLING)
@@ -9311,12 +9693,13 @@ class _Group(_Service):
         self._provide()
 
     def _assign(self, child: _Child) -> None:
-        is_wanted = self.queue or child.to_forget or not self.lends
-        if child.lent and not (is_wanted and child.reclaim()):
+        """Give an idle child its next request, or lend it, or dismiss it."""
+        is_wanted = self.queue or child.briefing.to_forget or not self.lends
+        if child.loan.is_open and not (is_wanted and child.loan.reclaim()):
             return
         if child.request is not None:
             return
-        if child.to_forget and child.reason is None:
+        if child.briefing.to_forget and child.reason is None:
             child.forget_heads()
         if child.reason is None and self.queue and self._files_waiting >= _MOST_FILES_WAITING:
             return  # Until the delivery thread has caught up.
@@ -9336,6 +9719,7 @@ class _Group(_Service):
         return None
 
     def _drop_queue(self) -> None:
+        """End the queued requests with the reason why they will never run."""
         while self.queue:
             request = self.queue.popleft()
             error: BaseException = self._shut_down()
@@ -9359,12 +9743,11 @@ class _Group(_Service):
         finally:
             self.state = _CLOSED
             _hub.groups.discard(self)
-            self._ended.ring()
+            self.ended.ring()
 
     def _release(self) -> None:
         self.buffers.close()
-        self.follower.clear()
-        self._empty_caches()
+        self.maker.close()
 
     def crash(self, error: BaseException) -> None:
         """End the group after an error of our own, by as few steps as will do."""
@@ -9374,7 +9757,7 @@ class _Group(_Service):
         self.failure = self.failure or _Failure(self.name, failure)
         children, self.children = self.children, ()
         for child in children:
-            claim = child.slot.setdefault(child.wire.sock, None)  # A borrower may be reading.
+            claim = child.loan.claim()  # A borrower may be reading.
             request = claim[0] if claim else child.request
             child.close()
             if request is not None:
@@ -9406,6 +9789,7 @@ def _value_of(request: _Request) -> Any:
 
 
 def _new_launch() -> _Launch:
+    """Note what a child is to inherit from this process as it is now."""
     _flush_prints()
     settings = {
         "name": _own_name(),
@@ -9420,18 +9804,33 @@ def _new_launch() -> _Launch:
 
 
 class _SingleGroup(_Group):
-    """A group with one child for life."""
+    """A group with one child for life. The handles that use it differ only in this data."""
 
-    first: _Request
-    child: _Child | None = None
+    first: _Request  # Its failure ends the group.
     last: _Request | None = None  # Follows the queue at an orderly end.
+    child: _Child | None = None  # It stays after its end, for its pid and its exit code.
+    ends_by = _NEVER  # When the child is killed if it has been dismissed and has not ended.
     calls_report_death = True  # So a death between calls is no error for `with` to raise.
+    idle_message: _Message | None = None  # Is sent whenever the child has been idle for 30 ms.
+    on_result: Callable[[_Request, Any], None] | None = None  # Takes values in place of requests.
+    on_release: Callable[[], None] | None = None  # The hub calls it at the group's end.
+
+    @classmethod
+    def for_one_call(cls, name: str, timeout: float | None = None) -> _SingleGroup:
+        """Return a group that makes its first call and ends."""
+        group = cls(name, timeout)
+        group.accepting = group.lends = False
+        # Whoever times one call wants a limit for a stuck import and a stuck exit too.
+        group.load_allowance, group.ends_by = 0.0, _deadline(timeout)
+        return group
+
+    # ---- In the callers' threads
 
     @property
     def pid(self) -> int:
         return self.child.process.pid if self.child else 0
 
-    def start(self, first: _Request, env: _Env, forked_call: Any = None) -> None:
+    def start(self, first: _Request, env: Env, forked_call: Any = None) -> None:
         """Start the child and give it its first request. After a failure, `cancel` must follow."""
         self.first, first.name, first.vital = first, self.name, True
         first.awaited, first.is_owed = first.raw, False
@@ -9442,7 +9841,92 @@ class _SingleGroup(_Group):
             self.child.fork(forked_call)
         _hub.ask(self._start, launch, env)
 
-    def _start(self, answer: _Request, launch: _Launch, env: _Env) -> None:
+    def call(self, *call: Any) -> Any:
+        """Call a method of the child's object, and wait for it."""
+        self.check_can_wait()
+        request = self.maker.request(_METHOD, call)
+        request.raw, request.upcalls = True, []
+        return self.attend(request, submit=True)
+
+    def attend(self, request: _Request, *, submit: bool) -> Any:
+        """Serve a raw request's upcalls until its outcome can be returned or raised.
+
+        The reply is loaded in this thread, which may hold the import lock of its classes' module.
+        """
+        try:
+            if submit:
+                self.submit(request)
+                _Lease.collect(self, request, _NEVER, True)
+            if request.outcome is None or request.upcalls:
+                self._serve_upcalls(request)
+        except BaseException:
+            if not self.foreign:
+                _hub.post(self._abandon, request)
+            raise
+        return _open_reply(_value_of(request))
+
+    def _serve_upcalls(self, request: _Request) -> None:
+        while request.outcome is None or request.upcalls:
+            _wait(request.waiters, lambda: request.outcome or request.upcalls)
+            if request.upcalls:
+                request.upcalls[0].serve()
+                del request.upcalls[0]
+
+    def wait_ready(self, timeout: float | None) -> None:
+        if not self.wait_for(self.first, timeout):
+            raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
+        self.check_failure()
+
+    def take_error(self) -> BaseException | None:
+        """Return the first call's error, if it has one, and count it as seen."""
+        return self.failure.take() if self.failure else (self.first.outcome or (None, None))[1]
+
+    def close_soon(self) -> None:
+        """Close the group, and cancel it if an unwanted call holds that up. Never blocks."""
+        self.close()
+        if not self.is_gone():
+            _hub.post(self._start_patience)
+
+    def end_request(self, request: _Request, value: Any, error: BaseException | None) -> None:
+        if self.on_result is not None and error is None and self.failure is None:
+            self.on_result(request, value)
+            value = None
+        super().end_request(request, value, error)
+
+    # ---- In the hub
+
+    def _abandon(self, request: _Request) -> None:
+        upcalls, request.upcalls, request.is_owed = request.upcalls, None, False
+        for upcall in upcalls or ():
+            upcall.serve_in_new_thread()
+
+    def _start_patience(self) -> None:
+        if self.state != _CLOSED:
+            _hub.alarms.setdefault(self._lose_patience, _deadline(_GRACE / 2))
+
+    def _lose_patience(self) -> None:
+        if self.last is not None:  # Once that has begun, `finally` blocks may take their time.
+            self.cancel()
+
+    def exit_grace(self) -> float:
+        return min(self.ends_by - time.monotonic(), super().exit_grace())
+
+    def _provide(self) -> None:
+        if self.idle_message is None:
+            return
+        if self.accepting and not any(child.request for child in self.children):
+            _hub.alarms.setdefault(self._send_idle_message, _deadline(0.03))
+        else:
+            _hub.alarms.pop(self._send_idle_message, None)
+
+    def _send_idle_message(self) -> None:
+        if self.accepting and not self.queue:
+            request = _Request(self.idle_message, f"{self.name}, with no input")
+            request.vital, request.awaited, request.is_owed = True, False, False
+            self.queue.append(request)
+        self.advance()
+
+    def _start(self, answer: _Request, launch: _Launch, env: Env) -> None:
         try:
             if self.state != _OPEN:  # Our exit has cancelled it.
                 raise self._shut_down()
@@ -9462,6 +9946,7 @@ class _SingleGroup(_Group):
         return request
 
     def on_death(self, child: _Child) -> None:
+        """End the child's request with ProcDied or ProcTimeout, and fail the later ones."""
         error, request = child.death(), child.request
         # A vital request reports the death as its own outcome, and a finished group lost nothing.
         is_covered = request.vital if request else not (self.accepting or self.queue)
@@ -9480,24 +9965,9 @@ class _SingleGroup(_Group):
         super()._release()
         if self.child is not None:  # It is still open if its start was interrupted.
             self.child.close()
-
-
-class _OneCall(_SingleGroup):
-    """A group that makes its first call and ends."""
-
-    accepting = lends = False
-
-    def __init__(self, name: str, timeout: float | None = None) -> None:
-        super().__init__(name, timeout)
-        self.load_allowance = 0.0  # Whoever times one call wants a limit for a stuck import too.
-        self._limit = _deadline(timeout)
-
-    def exit_grace(self) -> float:
-        return self._limit - time.monotonic()  # A timeout covers the child's exit too.
-
-    def take_error(self) -> BaseException | None:
-        """Return the call's error, if it has one, and count it as seen."""
-        return self.failure.take() if self.failure else (self.first.outcome or (None, None))[1]
+        _hub.alarms.pop(self._lose_patience, None)
+        if self.on_release is not None:
+            self.on_release()
 
 
 # ---- Our own exit
@@ -9523,16 +9993,28 @@ class _Exit:
         return is_owed
 
 
+def _finish_work_of(group: _Group) -> bool:
+    """Wait for one group's owed work and its callbacks, and tell whether there was any."""
+    owed = _hub.ask(group.list_owed)
+    for request in owed:
+        request.wait()
+    if group.delivery.jobs:
+        group.delivery.put((last := _Request()).end)
+        last.wait()
+    return bool(owed)
+
+
 def _finish_work() -> None:
     """Wait for the work that has been accepted, and for what its callbacks add to it."""
     _Exit.has_begun, seen = True, None
     while seen != _Exit.last_work:
         seen = _Exit.last_work
-        if any([group.finish_work() for group in list(_hub.groups)]):
+        if any([_finish_work_of(group) for group in list(_hub.groups)]):
             seen = None
 
 
 def _before_joining_threads() -> None:
+    """The first step of our exit, before Python waits for threads and runs `atexit` handlers."""
     try:
         if not _was_interrupted():
             _finish_work()
@@ -9572,6 +10054,7 @@ def _end_children_at_exit() -> None:
 # ---- Handles
 
 
+@_shown_as("Handle")
 class _Handle:
     """The users' hold on a group. When it is dropped, the group finishes its work and ends."""
 
@@ -9617,7 +10100,7 @@ class _Handle:
         return "ended" if self._group.state == _CLOSED else "running"
 
 
-def _started(group: _GroupT | None) -> _GroupT:
+def _started(group: GroupT | None) -> GroupT:
     if group is None:
         raise RuntimeError("this has not been started; call start() first")
     group.check_owner()
@@ -9634,20 +10117,25 @@ def _forked_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Callable
     return call
 
 
-class ExecingProcess(_Handle, Generic["_T"]):
+class ExecingProcess(_Handle, Generic["T"]):
     """Runs `target(*args, **kwargs)` in a fresh interpreter, from `start()` or `with` on.
 
     `env_update` is in force before the interpreter starts, and None removes a variable.
     `fork=True` forks without exec: it is faster, and nothing is pickled on the way in.
     Leaving `with` waits for the child and raises an error that nobody has seen; on an
     exception it cancels the child. A dropped process runs on, and its error is printed.
+
+    A child has a session of its own: Ctrl-Z does not stop it, and `/dev/tty`, `breakpoint()` and
+    `os.setpgrp` do not work in it. It never outlives its parent. But off Linux, one that holds the
+    GIL dies only when it lets go; and one that calls `os.exec*` is killed a second later, so it
+    escapes if its parent is killed before that. A kill spares what has moved to its own session.
     """
 
-    _group: _OneCall | None
+    _group: _SingleGroup | None
 
     def __init__(
         self,
-        target: Callable[..., _T],
+        target: Callable[..., T],
         args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
@@ -9664,22 +10152,22 @@ class ExecingProcess(_Handle, Generic["_T"]):
 
     def start(self) -> None:
         """Copy the arguments and start the child, without waiting for it. Works once."""
-        self._start(_OneCall(self.name))
+        self._start(_SingleGroup.for_one_call(self.name))
 
-    def _start(self, group: _OneCall, attended: bool = False) -> None:
+    def _start(self, group: _SingleGroup, attended: bool = False) -> None:
         self._check_unstarted()
         target, args, kwargs = self._call
         if self._fork:
-            request = group.request(_METHOD, ("__call__", (), {}))
+            request = group.maker.request(_METHOD, ("__call__", (), {}))
         else:
-            request = group.request(_CALL, self._call)
+            request = group.maker.request(_CALL, self._call)
         if attended:
             request.raw, request.upcalls = True, []
         forked_call = _forked_call(target, args, kwargs) if self._fork else None
         self._start_group(group, request, self._env, forked_call)
         self._call = None
 
-    def result(self, timeout: float | None = None) -> _T:
+    def result(self, timeout: float | None = None) -> T:
         """Return the target's result or raise its exception, or ProcDied if there is neither.
 
         After `timeout` seconds, raise TimeoutError and leave the child running.
@@ -9690,7 +10178,7 @@ class ExecingProcess(_Handle, Generic["_T"]):
         group.join(min(_GRACE, deadline - time.monotonic()))  # Its threads may keep it for longer.
         if (error := group.take_error()) is not None:
             raise error
-        result: _T = _value_of(group.first)
+        result: T = _value_of(group.first)
         return result
 
     def join(self, timeout: float | None = None) -> None:
@@ -9703,11 +10191,11 @@ class ExecingProcess(_Handle, Generic["_T"]):
 
     def terminate(self) -> None:
         """Send SIGTERM to the child, without waiting for its end."""
-        self._ask_child(_Child.end_on_request, True)
+        self._ask_child("end_on_request", True)
 
     def kill(self) -> None:
         """Kill the child and what it started, without waiting for its end."""
-        self._ask_child(_Child.end_on_request, False)
+        self._ask_child("end_on_request", False)
 
     def cancel(self, grace: float = 1.0) -> None:
         """Raise KeyboardInterrupt in the child, and wait for its end.
@@ -9719,13 +10207,13 @@ class ExecingProcess(_Handle, Generic["_T"]):
 
     def stack(self) -> str:
         """Return the live child's Python stacks, or "" if they cannot be had within a second."""
-        return self._ask_child(_Child.fetch_stack) or ""
+        return self._ask_child("watchdog.fetch_stack") or ""
 
-    def _ask_child(self, method: Callable[..., None], *args: Any) -> Any:
+    def _ask_child(self, method: str, *args: Any) -> Any:
         group = _started(self._group)
         if group.child is None or group.state == _CLOSED:
             return None
-        return _hub.ask(types.MethodType(method, group.child), *args)
+        return _hub.ask(operator.attrgetter(method)(group.child), *args)
 
     @property
     def pid(self) -> int | None:
@@ -9749,25 +10237,25 @@ if TYPE_CHECKING:
 
     @overload
     def async_call(
-        func: Callable[[*_Ts], Coroutine[Any, Any, _T]],
+        func: Callable[[*Ts], Coroutine[Any, Any, T]],
         /,
-        *args: *_Ts,
+        *args: *Ts,
         timeout: float | None = None,
         name: str | None = None,
         env_update: Mapping[str, str | None] | None = None,
         fork: bool = False,
-    ) -> _T: ...
+    ) -> T: ...
 
     @overload
     def async_call(
-        func: Callable[[*_Ts], _T],
+        func: Callable[[*Ts], T],
         /,
-        *args: *_Ts,
+        *args: *Ts,
         timeout: float | None = None,
         name: str | None = None,
         env_update: Mapping[str, str | None] | None = None,
         fork: bool = False,
-    ) -> _T: ...
+    ) -> T: ...
 
 
 def async_call(  # type: ignore[misc]
@@ -9787,7 +10275,7 @@ def async_call(  # type: ignore[misc]
     """
     _check_seconds("timeout", timeout)
     process = ExecingProcess(func, args, name=name, env_update=env_update, fork=fork)
-    group = _OneCall(process.name, timeout)
+    group = _SingleGroup.for_one_call(process.name, timeout)
     try:
         process._start(group, attended=True)
         return group.attend(group.first, submit=False)
@@ -9796,23 +10284,23 @@ def async_call(  # type: ignore[misc]
             group.finish(cancel=group.first.outcome is None)
 
 
-class _TaskGroup(_OneCall):
-    """A single call that also has a connection to its caller."""
+def _task_group(name: str, wire: _Wire) -> _SingleGroup:
+    """Return the group for a single call that also has a connection to its caller."""
+    group, weak_wire = _SingleGroup.for_one_call(name), weakref.ref(wire)
 
-    def __init__(self, name: str, wire: _Wire) -> None:
-        super().__init__(name)
-        self._wire, wire.find_cause = weakref.ref(wire), self._find_cause
+    def find_cause() -> BaseException | None:
+        group.wait_for(group.first, _GRACE)  # EOF can outrun the outcome.
+        return group.take_error()
 
-    def _find_cause(self) -> BaseException | None:
-        self.wait_for(self.first, _GRACE)  # EOF can outrun the outcome.
-        return self.take_error()
+    def cut_off() -> None:  # Something that the child started may hold its end open.
+        if ours := weak_wire():
+            _cut_off(ours.sock)
 
-    def _release(self) -> None:
-        super()._release()
-        if wire := self._wire():
-            _cut_off(wire.sock)  # Something that the child started may hold its end open.
+    wire.find_cause, group.on_release = find_cause, cut_off
+    return group
 
 
+@_shown_as("Task")
 class _Task:
     """What the function of an AsyncTask receives."""
 
@@ -9820,13 +10308,13 @@ class _Task:
         self.name, self.conn, self.put, self.get = name, conn, conn.send, conn.recv
 
 
-def _run_task(func: Callable[[_Task], _T], name: str, wire: _Wire) -> _T:
+def _run_task(func: Callable[[_Task], T], name: str, wire: _Wire) -> T:
     _Here.ties += (_private(wire),)
     _close_at_exit(wire.sock)
     return func(_Task(name, Connection(wire)))
 
 
-class AsyncTask(ExecingProcess["_T"]):
+class AsyncTask(ExecingProcess["T"]):
     """Starts `func(task)` in a child at once, with a connection between the two.
 
     The child's `task` has `put`, `get`, `conn` and `name`. Our `conn` stays readable after the
@@ -9840,7 +10328,7 @@ class AsyncTask(ExecingProcess["_T"]):
 
     def __init__(
         self,
-        func: Callable[[Any], _T],
+        func: Callable[[Any], T],
         *,
         name: str | None = None,
         env_update: Mapping[str, str | None] | None = None,
@@ -9852,7 +10340,7 @@ class AsyncTask(ExecingProcess["_T"]):
         with contextlib.closing(theirs), contextlib.ExitStack() as undo:
             undo.enter_context(self.conn)
             self._call = _run_task, (func, self.name, theirs), {}
-            self._start(_TaskGroup(self.name, ours))
+            self._start(_task_group(self.name, ours))
             undo.pop_all()
 
     def put(self, obj: object) -> None:
@@ -9876,7 +10364,7 @@ def is_main_proc() -> bool:
     return _Here.depth == 0
 
 
-def exec_in_main_proc(func: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+def exec_in_main_proc(func: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Run `func` in the top process, and return its result or raise its exception. Blocks.
 
     It runs in the thread that is blocked in `async_call` or `Worker.call`, or else in a thread of
@@ -9923,15 +10411,18 @@ class _MainFunction(_Attachable):
         return _MainFunction, (self.func, None if self.func else self._token)
 
 
-def runs_in_main_proc(func: Callable[_P, _T]) -> Callable[_P, _T]:
-    """Make every call of `func` go through `exec_in_main_proc`. What it uses need not travel."""
+def runs_in_main_proc(func: Callable[P, T]) -> Callable[P, T]:
+    """Make every call of `func` go through `exec_in_main_proc`. What it uses need not travel.
+
+    The top process never frees `func`, since a child may call it at any time.
+    """
     target: Any = _MainFunction(func)
 
     @functools.wraps(func)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not is_main_proc():
             return exec_in_main_proc(wrapper, *args, **kwargs)
-        result: _T = target.func(*args, **kwargs)
+        result: T = target.func(*args, **kwargs)
         return result
 
     wrapper.__wrapped__ = target
@@ -9943,12 +10434,12 @@ def is_fork() -> bool:
     return _Here.forked
 
 
-def must_not_be_in_fork(func: Callable[_P, _T]) -> Callable[_P, _T | None]:
+def must_not_be_in_fork(func: Callable[P, T]) -> Callable[P, T | None]:
     """Make `func` do nothing under `fork=True`: there it warns once, and returns None."""
     warned = False
 
     @functools.wraps(func)
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T | None:
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> T | None:
         nonlocal warned
         if not is_fork():
             return func(*args, **kwargs)
@@ -9974,7 +10465,7 @@ def must_not_be_in_fork(func: Callable[_P, _T]) -> Callable[_P, _T | None]:
 class _Observers:
     """Those who wait for a future other than through `result()`."""
 
-    announced = False
+    announced = False  # The waiters have been told.
 
     def __init__(self) -> None:
         self.lock = _Lock()
@@ -9994,6 +10485,7 @@ class _Observers:
         return not any(lock.locked() for lock in locks)
 
 
+@_shown_as("Future")
 class _FutureMethods:
     """A future that reads its request's outcome and takes no lock, so no interrupt can harm it.
 
@@ -10035,7 +10527,7 @@ class _FutureMethods:
         request = self._request
         deadline = _NEVER if timeout is None else _deadline(timeout)
         if request.lease is not None:
-            self._group.collect(request, deadline, self._is_lone)
+            _Lease.collect(self._group, request, deadline, self._is_lone)
         if request.outcome is None and not request.is_cancelled():
             if timeout is None:
                 self._group.check_can_wait()
@@ -10094,16 +10586,18 @@ class _FutureMethods:
         self._request.end(value, error)
 
     def _observe(self) -> _Observers:
+        """Return the observers, and see to it that they are told when the request ends."""
         observers: _Observers = self._observers or vars(self).setdefault("_observers", _Observers())
         request = self._request
         if request.outcome is None and request.on_end is None:
             request.on_end = functools.partial(self._on_end, observers)
-            self._group.leave_to_hub(request)
+            _Lease.leave_to_hub(self._group, request)
             if request.outcome is not None:  # It ended without seeing `on_end`.
                 self._group.delivery.put(self._publish)
         return observers
 
     def _on_end(self, observers: _Observers) -> None:
+        """Tell the observers from this thread if that is safe, or else from the delivery thread."""
         me, delivery = _thread.get_ident(), self._group.delivery
         if me == delivery.ident:
             self._publish()
@@ -10149,7 +10643,7 @@ class _FutureMethods:
     def _condition(self) -> Any:
         # A quick task's reply is here sooner than the hub could wake to pass it on.
         if self._request.lease is not None:
-            self._group.collect(self._request, deadline=0.0, spin=True)
+            _Lease.collect(self._group, self._request, deadline=0.0, spin=True)
         observers = self._observe()
         if self.done():
             self._announce(observers)
@@ -10174,7 +10668,7 @@ class _FutureMethods:
         return (self._request.outcome or (None, None))[1]
 
 
-def _popping(items: deque[_T]) -> Iterator[_T]:
+def _popping(items: deque[T]) -> Iterator[T]:
     """Take items from the left until there are none, though other threads take some too."""
     while True:
         try:
@@ -10193,14 +10687,20 @@ def _futures() -> Any:
 
 @functools.cache
 def _future_class() -> Any:
-    return type("Future", (_FutureMethods, _futures().Future), {"__module__": __name__})
+    return _with_base(_FutureMethods, _futures().Future)
+
+
+def _with_base(methods: type, base: type) -> type:
+    """Return a copy of a class that also has `base`, which is too costly for all to import."""
+    bases = [each for each in methods.__bases__ if each is not object]
+    return type(methods.__name__, (*bases, base), _class_body(methods) | {"__module__": __name__})
 
 
 def _submit(group: _Group, kind: int, call: Sequence[Any]) -> Any:
     """Return the future of a call. A call that cannot be pickled costs only that future."""
     group.check_open()
     try:
-        request = group.request(kind, call)
+        request = group.maker.request(kind, call)
     except Exception as error:
         if _is_interrupt(error):
             raise
@@ -10215,53 +10715,8 @@ def _submit(group: _Group, kind: int, call: Sequence[Any]) -> Any:
 # ---- Worker
 
 
-class _WorkerGroup(_SingleGroup):
-    """A group whose child keeps an object, and closes it as its last request."""
-
-    def begin(self, factory: Callable[..., Any], args: Sequence[Any]) -> _Request:
-        """Return the first request."""
-        self.last = last = self.plain_request(_STREAM, ("close_all", (), {}), ())
-        last.name, last.vital, last.awaited = "close", True, False
-        return self.keep_request((factory, args, {}), self.packer())
-
-    def call(self, *call: Any) -> Any:
-        self.check_can_wait()
-        request = self.request(_METHOD, call)
-        request.raw, request.upcalls = True, []
-        return self.attend(request, submit=True)
-
-    def call_later(self, *call: Any) -> Future[Any]:
-        if _serving.groups and self.delivery.ident != _thread.get_ident():  # A callback may submit.
-            self.check_can_wait()
-        future: Future[Any] = _submit(self, _METHOD, call)
-        return future
-
-    def wait_ready(self, timeout: float | None) -> None:
-        if not self.wait_for(self.first, timeout):
-            raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
-        self.check_failure()
-
-    def close_soon(self) -> None:
-        """Close the group, and cancel it if an unwanted call holds that up. Never blocks."""
-        self.close()
-        if not self.is_gone():
-            _hub.post(self._start_patience)
-
-    def _start_patience(self) -> None:
-        if self.state != _CLOSED:
-            _hub.alarms.setdefault(self._lose_patience, _deadline(_GRACE / 2))
-
-    def _lose_patience(self) -> None:
-        if self.last is not None:  # Once that has begun, `finally` blocks may take their time.
-            self.cancel()
-
-    def _release(self) -> None:
-        super()._release()
-        _hub.alarms.pop(self._lose_patience, None)
-
-
 class _InProcess(_Service):
-    """Does a _WorkerGroup's work in this process."""
+    """Does the work of a Worker's group in this process."""
 
     def __init__(self, name: str, factory: Callable[..., Any], args: Sequence[Any]) -> None:
         self.name, self._lock, self._loop = name, _Lock(), _EventLoop()
@@ -10310,6 +10765,7 @@ class _InProcess(_Service):
             self.close()
 
 
+@_shown_as("Proxy")
 class _Proxy:
     """Turns `proxy.net.reset(x)` into `worker.call("net.reset", x)`."""
 
@@ -10346,21 +10802,21 @@ class _Proxy:
 _target_of, _set_target = vars(_Proxy)["target"].__get__, vars(_Proxy)["target"].__set__
 
 
-class Worker(_Handle, Generic["_T"]):
+class Worker(_Handle, Generic["T"]):
     """Builds `factory(*args)` in a child, keeps it there, and runs its methods one at a time.
 
     The constructor does not wait; `wait_ready()` or the first call raises what the factory raised.
     `timeout` is for each call, from when it starts to run: it kills the child and raises
     ProcTimeout. `in_process=True` is for debugging: the object stays here, and nothing is copied
     or timed. Leaving `with` closes the worker, or cancels it on an exception. A dropped worker
-    finishes its calls and ends.
+    finishes its calls and ends, and our exit waits for the calls that it has accepted.
     """
 
-    _group: _WorkerGroup | _InProcess
+    _group: _SingleGroup | _InProcess
 
     def __init__(
         self,
-        factory: Callable[..., _T],
+        factory: Callable[..., T],
         /,
         *args: Any,
         name: str | None = None,
@@ -10374,8 +10830,11 @@ class Worker(_Handle, Generic["_T"]):
         if in_process:
             self._group = _InProcess(name, factory, args)
         else:
-            group = _WorkerGroup(name, timeout)
-            self._start_group(group, group.begin(factory, args), env)
+            group = _SingleGroup(name, timeout)
+            last = group.last = group.maker.plain_request(_STREAM, ("close_all", (), {}), ())
+            last.name, last.vital, last.awaited = "close", True, False
+            first = group.maker.keep_request((factory, args, {}), group.maker.packer())
+            self._start_group(group, first, env)
 
     @property
     def proxy(self) -> Any:
@@ -10387,16 +10846,16 @@ class Worker(_Handle, Generic["_T"]):
         @overload
         def call(
             self,
-            method: Callable[Concatenate[_T, _P], Coroutine[Any, Any, _R]],
+            method: Callable[Concatenate[T, P], Coroutine[Any, Any, R]],
             /,
-            *args: _P.args,
-            **kwargs: _P.kwargs,
-        ) -> _R: ...
+            *args: P.args,
+            **kwargs: P.kwargs,
+        ) -> R: ...
 
         @overload
         def call(
-            self, method: Callable[Concatenate[_T, _P], _R], /, *args: _P.args, **kwargs: _P.kwargs
-        ) -> _R: ...
+            self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+        ) -> R: ...
 
         @overload
         def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any: ...
@@ -10413,27 +10872,35 @@ class Worker(_Handle, Generic["_T"]):
         @overload
         def submit(
             self,
-            method: Callable[Concatenate[_T, _P], Coroutine[Any, Any, _R]],
+            method: Callable[Concatenate[T, P], Coroutine[Any, Any, R]],
             /,
-            *args: _P.args,
-            **kwargs: _P.kwargs,
-        ) -> Future[_R]: ...
+            *args: P.args,
+            **kwargs: P.kwargs,
+        ) -> Future[R]: ...
 
         @overload
         def submit(
-            self, method: Callable[Concatenate[_T, _P], _R], /, *args: _P.args, **kwargs: _P.kwargs
-        ) -> Future[_R]: ...
+            self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+        ) -> Future[R]: ...
 
         @overload
         def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]: ...
 
     def submit(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue what `call` would run, and return its future without waiting."""
-        return self._group.call_later(method, args, kwargs)
+        group = self._group
+        if isinstance(group, _InProcess):
+            return group.call_later(method, args, kwargs)
+        if (
+            _serving.groups and group.delivery.ident != _thread.get_ident()
+        ):  # A callback may submit.
+            group.check_can_wait()
+        future: Future[Any] = _submit(group, _METHOD, (method, args, kwargs))
+        return future
 
     def stream(
         self, method: str | Callable[..., Any], /, *args: Any, max_pending: int = 2
-    ) -> _Stream[Any]:
+    ) -> Stream[Any]:
         """Iterate over what a method returns, as `stream` does, and leave the worker alive.
 
         Each item is a call, so other calls may come in between, and `timeout` is for each item.
@@ -10478,20 +10945,21 @@ class Worker(_Handle, Generic["_T"]):
 _MOST_PENDING = 1024  # Each item that a stream asks for ahead costs a request.
 
 
-class _Stream(Generic["_T"]):
+@_shown_as("Stream")
+class _Stream(Generic["T"]):
     """The iterator that `stream` and `Worker.stream` return. Any thread may read it."""
 
-    _is_open = False
+    _is_open = False  # There may be more items.
 
     def __init__(
         self, worker: Any, method: Any, args: Sequence[Any], max_pending: int, owns_worker: bool
     ) -> None:
         self._worker, self._owns_worker = worker, owns_worker  # A dropped worker would end.
-        self._group: _WorkerGroup = worker._group
+        self._group: _SingleGroup = worker._group
         self._lock, self._number = _Lock(), next(_numbers)
         self._limit = min(operator.index(max_pending), _MOST_PENDING)
         self._pending: deque[_Request] = deque()  # One for each item that has not been read.
-        first = self._group.request(_STREAM, ("open", (self._number, method, args), {}))
+        first = self._group.maker.request(_STREAM, ("open", (self._number, method, args), {}))
         self._notices = first.notices  # All items see the globals as they are now.
         self._closing = self._request("close")  # Made now, since a finalizer cannot pickle.
         self._is_open = True
@@ -10499,14 +10967,15 @@ class _Stream(Generic["_T"]):
         self._ask_ahead(self._limit)
 
     def _request(self, step: str) -> _Request:
-        return self._group.plain_request(_STREAM, (step, (self._number,), {}), self._notices)
+        return self._group.maker.plain_request(_STREAM, (step, (self._number,), {}), self._notices)
 
     def _ask(self, request: _Request) -> None:
+        """Submit the request for one more item."""
         request.name, request.raw, request.is_owed = self._group.name, True, False
         try:
             self._pending.append(request)
             self._group.submit(request)
-            self._group.leave_to_hub(request)
+            _Lease.leave_to_hub(self._group, request)
         except BaseException as error:
             if not _is_interrupt(error):  # The worker has ended, which comes after earlier items.
                 return request.end(error=error)
@@ -10521,11 +10990,11 @@ class _Stream(Generic["_T"]):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> _T:
+    def __next__(self) -> T:
         taken = None
         try:
             with self._lock:
-                items: list[_T] = self._first_items()
+                items: list[T] = self._first_items()
                 self._ask_ahead(self._limit + 1)
                 if self._pending:
                     taken = self._pending[0]  # No call comes between these two lines.
@@ -10556,6 +11025,7 @@ class _Stream(Generic["_T"]):
         return items
 
     def _await_first(self) -> _Request | None:
+        """Wait for the first pending request, or return None if the stream is closed."""
         while self._is_open:
             self._ask_ahead(1)
             with _Ignoring(IndexError):  # Another thread has closed the stream.
@@ -10578,6 +11048,7 @@ class _Stream(Generic["_T"]):
             _hub.post(self._group.submit_from_hub, self._closing)
 
     def _await_end(self, *, quietly: bool = False) -> None:
+        """Wait until the generator is closed. Unless `quietly`, raise that step's error."""
         if self._owns_worker:
             return self._group.finish() if quietly else self._group.conclude()
         if self._worker is not None and not self._group.is_gone():
@@ -10613,6 +11084,7 @@ class _Stream(Generic["_T"]):
         return f"<stream {self._group.name!r} {state}, pid={self._group.pid}>"
 
 
+@_shown_as("Stream")
 class _InProcessStream(_Stream["Any"]):
     """The same for `in_process=True`, where each item is made when it is read."""
 
@@ -10642,17 +11114,18 @@ class _InProcessStream(_Stream["Any"]):
 
 
 def stream(
-    func: Callable[[*_Ts], Iterable[_T]],
+    func: Callable[[*Ts], Iterable[T]],
     /,
-    *args: *_Ts,
+    *args: *Ts,
     max_pending: int = 2,
     timeout: float | None = None,
     name: str | None = None,
     env_update: Mapping[str, str | None] | None = None,
-) -> _Stream[_T]:
+) -> Stream[T]:
     """Iterate over `func(*args)` in a child, which stays at most `max_pending` items ahead.
 
-    The child's exception is raised after its earlier items, and `timeout` is for each item.
+    The child's exception is raised after its earlier items, and `timeout` is for each item. A
+    `max_pending` above 1,024 counts as that.
     `close()`, leaving `with` or dropping the iterator runs the generator's `finally` blocks and
     ends the child. An item that is still being made gets KeyboardInterrupt after half a second.
     """
@@ -10672,44 +11145,19 @@ def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) ->
     return functools.partial(process_fn, _Here.loop.finish(init_fn(*init_args)))
 
 
-class _BackgroundGroup(_SingleGroup):
-    """A group that keeps its results in order, and may make a call whenever it has been idle."""
+def _input_request(group: _SingleGroup, args: Sequence[Any]) -> _Request:
+    request = group.maker.request(_METHOD, ("__call__", args, {}))
+    request.name, request.vital, request.awaited = group.name, True, False
+    return request
 
-    calls_report_death = False
 
-    def __init__(self, name: str, exec_empty: bool) -> None:
-        super().__init__(name)
-        self.results: deque[Any] = deque()
-        self.readers = self._ended  # They also wait for the end.
-        self.inputs: deque[_Request] = deque()  # The last ones, as far as `put` may wait for them.
-        self.put_lock = _Lock()
-        self._idle_step = self.step(()).message if exec_empty else None
-        self.lends = not exec_empty  # The hub has to see each input in order to time the pauses.
-
-    def step(self, args: Sequence[Any]) -> _Request:
-        request = self.request(_METHOD, ("__call__", args, {}))
-        request.name, request.vital, request.awaited = self.name, True, False
-        return request
-
-    def end_request(self, request: _Request, value: Any, error: BaseException | None) -> None:
-        is_input = request is not self.first and request.name == self.name
-        if error is None and self.failure is None and (is_input or value is not None):
-            self.results.append(value)
-            self.readers.ring()
-        super().end_request(request, None, error)
-
-    def _provide(self) -> None:
-        if self._idle_step and self.accepting and not any(child.request for child in self.children):
-            _hub.alarms.setdefault(self._run_idle_step, _deadline(0.03))
-        else:
-            _hub.alarms.pop(self._run_idle_step, None)
-
-    def _run_idle_step(self) -> None:
-        if self.accepting and not self.queue:
-            request = _Request(self._idle_step, f"{self.name}, with no input")
-            request.vital, request.awaited, request.is_owed = True, False, False
-            self.queue.append(request)
-        self.advance()
+def _keep_result(
+    results: deque[Any], readers: _Waiters, first_number: int, request: _Request, value: Any
+) -> None:
+    is_input = request.number != first_number and not request.name.endswith(", with no input")
+    if is_input or value is not None:
+        results.append(value)
+        readers.ring()
 
 
 class BackgroundTask(_Handle):
@@ -10720,7 +11168,7 @@ class BackgroundTask(_Handle):
     starts the task; leaving it stops the task, or cancels it on an exception.
     """
 
-    _group: _BackgroundGroup | None
+    _group: _SingleGroup | None
 
     def __init__(
         self,
@@ -10746,21 +11194,29 @@ class BackgroundTask(_Handle):
         what it returns joins the results unless it is None.
         """
         self._check_unstarted()
-        group = _BackgroundGroup(self._name, exec_empty)
-        first = group.keep_request((_background_step, self._recipe, {}), group.packer())
+        group = _SingleGroup(self._name)
+        first = group.maker.keep_request((_background_step, self._recipe, {}), group.maker.packer())
+        self._results: deque[Any] = deque()
+        self._inputs: deque[_Request] = deque()  # The last ones, as far as `put` may wait for them.
+        self._put_lock = _Lock()
+        group.calls_report_death = False
+        group.on_result = functools.partial(_keep_result, self._results, group.ended, first.number)
+        if exec_empty:
+            group.idle_message = _input_request(group, ()).message
+            group.lends = False  # The hub has to see each input in order to time the pauses.
         self._start_group(group, first, self._env)
 
     def put(self, *args: Any) -> None:
         """Queue a copy of the arguments. Never waits for results to be read."""
         group = _started(self._group)
-        with group.put_lock:
-            if group.accepting and len(group.inputs) >= self._max_pending:
-                group.wait_for(group.inputs[0])
-                group.inputs.popleft()
-            group.submit(request := group.step(args))
-            group.leave_to_hub(request)
+        with self._put_lock:
+            if group.accepting and len(self._inputs) >= self._max_pending:
+                group.wait_for(self._inputs[0])
+                self._inputs.popleft()
+            group.submit(request := _input_request(group, args))
+            _Lease.leave_to_hub(group, request)
             if self._max_pending < _NEVER:
-                group.inputs.append(request)
+                self._inputs.append(request)
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Return the next result. Raises queue.Empty if none comes in time, or the task is over."""
@@ -10769,13 +11225,13 @@ class BackgroundTask(_Handle):
             is_over = group.state == _CLOSED or not _left(deadline)
             failure = group.failure  # Read first, since the earlier results come before it.
             with _Ignoring(IndexError):  # Another thread may have been quicker.
-                return group.results.popleft()
+                return self._results.popleft()
             if is_over and failure is not None:
                 raise failure.take()
             if is_over:
                 raise queue.Empty
             group.check_can_wait()
-            _wait(group.readers, lambda: group.results or group.state == _CLOSED, deadline)
+            _wait(group.ended, lambda: self._results or group.state == _CLOSED, deadline)
 
     def get_nowait(self) -> Any:
         """Return the next result if there is one, or raise queue.Empty."""
@@ -10816,7 +11272,7 @@ def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) 
             _Here.loop.finish(initializer(*args))
 
 
-def _thread_caps(workers: int, given: _Env) -> dict[str, str]:
+def _thread_caps(workers: int, given: Env) -> dict[str, str]:
     """Return the variables that hold libraries' threads to a worker's share of the CPUs."""
     share = max(1, _usable_cpus() // workers)
     with _Ignoring(ValueError):  # BLAS would have obeyed it, so ours must not be higher.
@@ -10841,12 +11297,14 @@ class _PoolGroup(_Group):
     _launch: _Launch | None = None  # The same for all children.
     _proven = False  # Some child has come through the greeting.
     _breaking = False  # Some child has failed in it, and the error is on its way.
-    _lost_in_a_row = 0
+    _lost_in_a_row = 0  # How many children have died in it since one came through.
     drops_items = False  # The items of maps that have not begun are cancelled.
 
     def __init__(self, size: int, timeout: float | None, env_for: Any, tasks_each: float) -> None:
         super().__init__("Pool", timeout, buffers=2 * size + 2)
-        self.size, self._env_for, self.tasks_each = size, env_for, tasks_each
+        self.size = size  # `max_workers`.
+        self._env_for = env_for  # `env_update`: a mapping, or a function of a child's index.
+        self.tasks_each = tasks_each  # `max_tasks_per_child`, or infinity.
         self._broken_class = _broken_pool_class()
         self._awaiting_env: set[int] = set()  # The indices of children that are about to start.
         self._warm_ups: list[_Request] = []  # They end when all children are ready.
@@ -10855,7 +11313,7 @@ class _PoolGroup(_Group):
     def prepare(self, initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
         packer = _Packer()
         packer.for_many = True
-        self._greeting = self.keep_request((_initialize, (initializer, args), {}), packer)
+        self._greeting = self.maker.keep_request((_initialize, (initializer, args), {}), packer)
 
     def enqueue(self, request: _Request) -> None:
         self._launch = self._launch or _new_launch()
@@ -10887,7 +11345,7 @@ class _PoolGroup(_Group):
     def abort(self, answer: _Request, request: _Request) -> None:
         """In the hub: end a request that has begun, and answer whether it was in time."""
         child, error = request.child, _futures().CancelledError()
-        if child is not None and not child.closed and not child.reclaim():
+        if child is not None and not child.closed and not child.loan.reclaim():
             _hub.alarms[functools.partial(self.abort, answer, request)] = _deadline(_TICK)
             return
         if child is not None and child.request is request and request.outcome is None:
@@ -10942,7 +11400,8 @@ class _PoolGroup(_Group):
         except Exception as error:
             self.fail(error)
 
-    def _spawn(self, index: int, env: _Env) -> None:
+    def _spawn(self, index: int, env: Env) -> None:
+        """Start a child, and give it the greeting."""
         self._awaiting_env.discard(index)
         is_needed = self.queue or self._warm_ups
         if self._launch is None or self.failure or self.state >= _CANCELLING or not is_needed:
@@ -10982,6 +11441,7 @@ class _PoolGroup(_Group):
     # ---- Replies and deaths
 
     def on_reply(self, child: _Child, request: _Request, frame: _Frame) -> None:
+        """Note how a greeting went, retire a child that has done its share, and pass it on."""
         if request.vital and frame.kind == _ERROR:
             self._breaking = True
         elif request.vital:
@@ -10995,6 +11455,7 @@ class _PoolGroup(_Group):
             super().on_reply(child, request, frame)
 
     def on_death(self, child: _Child) -> None:
+        """Decide what a death costs: nothing, the child's request, one item, or the pool."""
         if (request := child.request) is None or (child.end_wanted and request.vital):
             return
         error: BaseException = child.death()
@@ -11036,6 +11497,16 @@ class _PoolGroup(_Group):
 #
 # The function goes to each worker once, as a head. Batches are sized by how long earlier ones took.
 # Whatever a worker leaves undone, because time was up or because it died, goes back to the map.
+#
+# A worker crashes in item 7 of a batch with the items 5 to 9:
+#
+# 1. It has written the results of 5 and 6 into the journal in its scratch file, which outlives it.
+# 2. The hub sees the death, and `_PoolGroup.on_death` calls `_Batch.on_death`.
+# 3. That reads the journal and hands on those two results, then ProcDied as the outcome of item 7.
+#    It gives 8 and 9 back to the map, which puts a new batch at the head of the pool's queue.
+# 4. `_PoolGroup._provide` starts a new worker, and whichever is free first gets 8 and 9.
+# 5. The reader gets 5 and 6, and then the error, with a note that names item 7. `imap` goes on from
+#    there. `map` ends, and cancels the items that have not begun.
 
 _BATCH_SECONDS, _BATCH_ITEMS, _BATCH_FILES = 0.02, 8192, 16
 _WINDOW_ITEMS, _WINDOW_BYTES = 1 << 16, 64 << 20  # How far `imap` goes on behind a long item.
@@ -11084,7 +11555,7 @@ class _Map:
         self.drawn: deque[Any] = deque()  # An item that is pickled also has its size and inventory.
         self.has_sizes = False  # Some item is more than a scalar.
         self.finished: dict[int, tuple[list[Any], int]] = {}  # Results and size, by first position.
-        self.running: set[_Batch] = set()
+        self.running: set[_Batch] = set()  # The batches that workers have.
         self.waiters = _Waiters()
         self.length = 1  # Of the next batch.
         self.wanted = 0  # The position that the reader needs next.
@@ -11168,6 +11639,7 @@ class _Map:
         self.length = max(1, min(_BATCH_ITEMS, int(count / fullness)))
 
     def deliver(self, start: int, results: list[Any], size: int) -> None:
+        """Hand the results from position `start` on to the reader."""
         if not results or self.is_closed:
             return
         if self.unread is None and not _ATOMS.issuperset(map(type, results)):
@@ -11177,6 +11649,7 @@ class _Map:
         self.waiters.ring()
 
     def _note_first_error(self, start: int, results: list[Any]) -> None:
+        """Keep the first error among these results, to be printed if nobody reads the map."""
         for position, entry in enumerate(results, start):
             error = entry.error if type(entry) is _Outcome else None
             if type(entry) is list and entry[0] is None:  # Loading it would run users' code.
@@ -11227,6 +11700,7 @@ class _Batch(_Request):
         return bool(self._items)
 
     def _prepare(self) -> None:
+        """Make the message for the items, and set the alarm for when they are overdue."""
         map_, items = self._map, self._items
         map_.running.add(self)
         places: dict[_File, int] = {}
@@ -11273,6 +11747,7 @@ class _Batch(_Request):
         self._map.group.advance()
 
     def on_reply(self, frame: _Frame) -> None:
+        """Hand the results on, and give back the items that the worker had no time for."""
         try:
             payload = pickle.loads(frame.payload())
         except MemoryError as error:
@@ -11333,7 +11808,7 @@ class _MapInput:
         self.count = 0  # How many items have been drawn.
         self.error: BaseException | None = None  # What ended the source early.
         self._known = _Inventory()  # What the heads have brought, so the items leave it out.
-        self._known.globals.update(self._group.follower.kept.globals)
+        self._known.globals.update(self._group.maker.follower.kept.globals)
         self._told: dict[object, _Notice] = {}  # By subject. The first counts for the whole map.
         self._told_at_last_item = 0
         self._add_notices([_Context.now()])
@@ -11347,13 +11822,13 @@ class _MapInput:
         map_.is_afresh = may_change and not map_.is_lazy
 
     def _packer(self) -> _Packer:
-        packer = self._group.packer()
+        packer = self._group.maker.packer()
         packer.known_globals = self._known.globals
         packer.known_classes = (*packer.known_classes, self._known.classes)
         return packer
 
     def _add_head(self, obj: object) -> None:
-        head = _Head(self._group, obj, self._packer(), thorough=True)
+        head = _Head(self._group.maker, obj, self._packer(), thorough=True)
         self._known.globals.update(head.sent.globals)
         self._known.classes.update(head.sent.classes)
         self._add_notices(head.reach.notices)
@@ -11393,6 +11868,7 @@ class _MapInput:
         return len(numbers)
 
     def _draw(self, source: Iterator[Any], count: int, until: float) -> None:
+        """Draw and copy up to `count` items. The hub may send each as soon as it is there."""
         map_, now, is_timed = self._map, time.monotonic, until != _NEVER
         chunk: list[Any] = []  # The hub is to see whole chunks only.
         keep = map_.drawn.append if map_.chunksize == 1 else chunk.append
@@ -11419,6 +11895,7 @@ class _MapInput:
             self.count += drawn
 
     def _copy(self, item: Any) -> Any:
+        """Return an item as it travels. If it cannot be pickled, loading it raises that."""
         self._map.has_sizes = True
         size = _size_if_immutable(item)
         if size is None:
@@ -11433,6 +11910,7 @@ class _MapInput:
         return item
 
     def _pickle(self, item: object) -> list[Any]:
+        """Return [pickle, descriptors, size, what must live until it is loaded] for an item."""
         is_apart = not self._may_share_data or type(item) in _PlainPickler.numbers
         if is_apart and (plain := _pack_plain(item)):
             return [plain[0], (), len(plain[0]), None]
@@ -11442,7 +11920,7 @@ class _MapInput:
             packer.pickler_class = _ItemPickler
         thorough = len(self._told) != self._told_at_last_item  # Until the items name nothing new.
         self._told_at_last_item = len(self._told)
-        data = b"".join(packer.pack(self._group.follower.enclose(item, packer, thorough)))
+        data = b"".join(packer.pack(self._group.maker.follower.enclose(item, packer, thorough)))
         self._add_notices(packer.reach.notices)
         classes = packer.sent.classes if packer.sent else {}
         if classes and len(self._map.heads) < 32:  # So that later items can leave them out.
@@ -11451,7 +11929,8 @@ class _MapInput:
         return [data, packer.files, len(data) + packer.buffered_bytes, packer.sent]
 
 
-class _MapResults(Generic["_T"]):
+@_shown_as("MapResults")
+class _MapResults(Generic["T"]):
     """The iterator over a map's results. It goes on after an item's error."""
 
     _map: Any = None
@@ -11464,14 +11943,14 @@ class _MapResults(Generic["_T"]):
         self._ready: deque[Any] = deque()  # Results that need no loading. Any thread may take one.
         self._unloaded: deque[Any] = deque()  # Results from `_position` on.
         self._position = self._taken = 0  # The second counts all that has left `_map.finished`.
-        self.deadline = _NEVER
+        self.deadline = _NEVER  # For `map`'s timeout.
         self._frame = _Frame(0)  # To load results that have no descriptors.
         self._frame.flags = _NEEDS_CODE
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> _T:
+    def __next__(self) -> T:
         try:
             return self._ready.popleft()  # type: ignore[no-any-return]
         except IndexError:
@@ -11490,6 +11969,7 @@ class _MapResults(Generic["_T"]):
             del error, outcome  # The traceback would hold them in a cycle, and us with them.
 
     def _next_outcome(self) -> _Outcome:
+        """Wait for the next result, and load it."""
         while True:
             with _Ignoring(IndexError):
                 return _Outcome(self._ready.popleft(), None)
@@ -11589,7 +12069,7 @@ class _MapResults(Generic["_T"]):
     def __repr__(self) -> str:
         return f"<results of {self._map.name!r}, {self._input.count} items drawn>"
 
-    def until_error(self, is_buffered: bool) -> Iterator[_T]:
+    def until_error(self, is_buffered: bool) -> Iterator[T]:
         """Yield as `Executor.map` does. Until its first step, dropping this cancels nothing."""
         try:
             while not is_buffered:
@@ -11606,13 +12086,24 @@ class _MapResults(Generic["_T"]):
             self.close()
 
 
+@_shown_as("Pool")
 class _PoolMethods(_Handle):
     """A `concurrent.futures.Executor` whose workers start on demand and are replaced when lost.
 
-    A crash (ProcDied), a `task_timeout` (ProcTimeout), an `abort` or a pickling failure costs only
-    that one future. A failing initializer breaks the pool with BrokenProcessPool. `env_update` may
-    be a function of the worker's index. Libraries' threads are capped at each worker's share of
-    the CPUs, unless their variables are set. Leaving `with` on KeyboardInterrupt cancels all work.
+    max_workers           By default, as many as the CPUs that this process may use.
+    initializer           Is called with `initargs` in each worker. If it fails, the pool breaks
+                          with BrokenProcessPool.
+    env_update            Variables for the workers, or a function of a worker's index that gives
+                          them. Libraries' threads are capped at each worker's share of the CPUs,
+                          unless their variables are set.
+    task_timeout          Seconds after which a task or an item is killed, with ProcTimeout.
+    max_tasks_per_child   How many tasks, items or chunks a worker does before it is replaced.
+
+    A crash (ProcDied), a timeout, an `abort` or a pickling failure costs only that one future.
+    Leaving `with` on KeyboardInterrupt cancels all work. Futures can be awaited, and keep their
+    errors silently. A slow done-callback holds back this pool's later results, so waiting for those
+    in it raises RuntimeError. A future cannot return objects of a module that its caller is still
+    importing. An interrupt inside `concurrent.futures.wait` can leave that function's locks held.
     """
 
     _group: _PoolGroup
@@ -11623,7 +12114,7 @@ class _PoolMethods(_Handle):
         *,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
-        env_update: _Env | Callable[[int], _Env | None] | None = None,
+        env_update: Env | Callable[[int], Env | None] | None = None,
         task_timeout: float | None = None,
         max_tasks_per_child: int | None = None,
     ) -> None:
@@ -11639,19 +12130,19 @@ class _PoolMethods(_Handle):
         self._group = group
         group.open()
 
-    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Copy the arguments, queue `fn(*args, **kwargs)`, and return its future. Never blocks."""
-        future: Future[_T] = _submit(self._group, _CALL, (fn, args, kwargs))
+        future: Future[T] = _submit(self._group, _CALL, (fn, args, kwargs))
         return future
 
     def map(
         self,
-        fn: Callable[..., _T],
+        fn: Callable[..., T],
         *iterables: Iterable[Any],
         timeout: float | None = None,
         chunksize: int = 1,
         buffersize: int | None = None,
-    ) -> Iterator[_T]:
+    ) -> Iterator[T]:
         """Run `fn` for each item, and return an iterator over the results in order.
 
         All items are drawn and copied now, or with `buffersize`, that many chunks ahead of the
@@ -11680,12 +12171,12 @@ class _PoolMethods(_Handle):
 
     def imap(
         self,
-        fn: Callable[..., _T],
+        fn: Callable[..., T],
         /,
         *iterables: Iterable[Any],
         ordered: bool = True,
         return_exceptions: bool = False,
-    ) -> _MapResults[_T]:
+    ) -> MapResults[T]:
         """Return an iterator over `fn`'s results for many items, in order or else as they come.
 
         The items are drawn and copied as the reader goes, in its thread, so memory stays flat.
@@ -11761,8 +12252,7 @@ else:  # The class is made on first use, since its base is too costly for every 
     def __getattr__(name):
         if name != "Pool":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        body = {"__doc__": _PoolMethods.__doc__, "__module__": __name__}
-        return globals().setdefault(name, type(name, (_PoolMethods, _futures().Executor), body))
+        return globals().setdefault(name, _with_base(_PoolMethods, _futures().Executor))
 
     def __dir__():
         return sorted({*globals(), "Pool"})

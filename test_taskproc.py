@@ -491,6 +491,18 @@ def test_help_documents_every_public_name_and_method():
         assert [key for key, member in members if key[0] != "_" and not member.__doc__] == []
 
 
+def test_no_private_name_appears_in_help_or_in_the_error_of_a_wrong_call():
+    text = pydoc.render_doc(taskproc, renderer=pydoc.plaintext)
+    with Pool(1) as pool, Worker(list, in_process=True) as worker:
+        iterators = pool.imap(abs, []), worker.stream("copy")
+        methods = [Pool, pool.shutdown, pool.submit(int).result, *(it.close for it in iterators)]
+        for method in *methods, taskproc.ReadWriteLock().readlock.release:
+            with pytest.raises(TypeError) as caught:
+                method(1, 2, 3)
+            text += str(caught.value)
+    assert re.findall(r"\b_[A-Z]\w*", text) == []
+
+
 def test_import_starts_opens_and_changes_nothing(scripts):
     source = """
         import atexit, os, signal, sys, threading
