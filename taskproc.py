@@ -689,9 +689,13 @@ class _Socket(socket.socket):
 class _SendTurn:
     """Lets one sender at a time use a socket that many processes may hold.
 
-    A record lock on the socket keeps processes apart, and goes with a holder that dies. A socket
-    option that has no effect here is a flag that all of them see: it is up during each message.
-    Only Linux can lock a socket. Elsewhere the flag alone turns an overlap into an error.
+    A socket option that has no effect here is a flag that all of them see. It is up during each
+    message, and the socket's owner, which has no effect either, is then the sender. So the others
+    wait while that lives, and know of a half-sent message if it does not.
+
+    On Linux, a record lock lets only one raise the flag, and spares the others polling. It is not
+    enough by itself: a process loses it when any of its threads closes a copy of the socket.
+    Windows has neither the lock nor the owner, so there an overlap is an error.
     """
 
     _FLAG = socket.SOL_SOCKET, socket.SO_KEEPALIVE
@@ -700,31 +704,59 @@ class _SendTurn:
 
     @classmethod
     def thread_lock(cls, sock: _Socket) -> _Lock:
-        if "socket lock" not in _linux or sock.fileno() < 0:
+        if sys.platform != "linux" or sock.fileno() < 0:  # Elsewhere, a socket's inode may be 0.
             return _Lock()
         return cls._thread_locks.setdefault((os.getpid(), os.fstat(sock.fileno()).st_ino), _Lock())
 
     @classmethod
     def take(cls, sock: _Socket, send: Callable[[], None]) -> None:
-        """Call `send` in our turn. Raises ConnectionError if a sender has left half a message."""
-        unlock = _do_nothing
+        """Call `send` in our turn. Raises ProcConnectionDied if another has left half a message."""
+        unlock, is_ours = _do_nothing, [False]
+        if sys.platform == "linux" and "socket lock" in _linux:
+            unlock = functools.partial(fcntl.lockf, sock.fileno(), fcntl.LOCK_UN)
         try:
-            if sys.platform == "linux" and "socket lock" in _linux:
-                unlock = functools.partial(fcntl.lockf, sock.fileno(), fcntl.LOCK_UN)
+            cls._raise_flag(sock, unlock, is_ours)
+            send()
+        finally:
+            try:
+                if is_ours[0]:
+                    sock.setsockopt(*cls._FLAG, 0)
+            except OSError:  # It has been closed, and the lock went with it.
+                unlock = _do_nothing
+            finally:
+                unlock()
+
+    @classmethod
+    def _raise_flag(cls, sock: _Socket, unlock: Callable[[], object], is_ours: list[bool]) -> None:
+        """Return when the flag is up and ours. The second look is for a lock that we have lost."""
+        me = os.getpid()
+        while True:
+            if unlock is not _do_nothing:
                 cls._lock(sock)
-            if sock.getsockopt(*cls._FLAG):
+            if not sock.getsockopt(*cls._FLAG):
+                is_ours[0] = True
+                if sys.platform != "win32":
+                    fcntl.fcntl(sock.fileno(), fcntl.F_SETOWN, me)
+                sock.setsockopt(*cls._FLAG, 1)
+                continue
+            owner = cls._living_owner(sock)
+            if owner == me or (is_ours[0] and _WINDOWS):
+                is_ours[0] = True
+                return
+            is_ours[0] = False
+            if not owner and sock.getsockopt(*cls._FLAG):  # Or else it was done before it ended.
                 sock.hang_up(socket.SHUT_WR)
                 raise ProcConnectionDied("another process's message on this end was left half-way")
-            try:
-                sock.setsockopt(*cls._FLAG, 1)
-                send()
-            finally:
-                try:
-                    sock.setsockopt(*cls._FLAG, 0)
-                except OSError:  # It has been closed, and the lock went with it.
-                    unlock = _do_nothing
-        finally:
             unlock()
+            time.sleep(0.001)
+
+    @staticmethod
+    def _living_owner(sock: _Socket) -> int:
+        with _Ignoring(ProcessLookupError):
+            if sys.platform != "win32" and (owner := fcntl.fcntl(sock.fileno(), fcntl.F_GETOWN)):
+                os.kill(owner, 0)
+                return owner
+        return 0
 
     @staticmethod
     def _lock(sock: _Socket) -> None:
@@ -1774,7 +1806,7 @@ class Pickler(pickle.Pickler):
     _known_globals: Mapping[tuple[int, str], object] = {}  # By their dict's id, and name.
     _known_classes: Sequence[Mapping[int, type]] = ()  # By id.
     _references: Mapping[int, tuple[Any, ...]] = {}  # By id: (the receiver's key for it, object).
-    _members: Mapping[int, tuple[Any, ...]] = {}  # By id: its address in a global that it follows.
+    _members: Mapping[int, int] = {}  # By id: the serial of an object in a global that it follows.
 
     def __init__(
         self, file: SupportsWrite[bytes], protocol: int | None = None, *args: Any, **kwargs: Any
@@ -1808,7 +1840,7 @@ class Pickler(pickle.Pickler):
         if id(obj) in self._references:
             return _rebuild_reference, self._references[id(obj)][:1]
         if id(obj) in self._members:
-            return _rebuild_member_of, self._members[id(obj)]
+            return _rebuild_twin, (self._members[id(obj)],)
         if kind is _Step:
             self._trail = self._trail if obj.trail is None else obj.trail
             return obj.call
@@ -1944,14 +1976,11 @@ def _rebuild_first(value: T, *_others: object) -> T:
     return value
 
 
-def _rebuild_member_of(serial: int, index: int | None = None) -> Any:
-    """Return the child's object that follows one of the parent's, or an object inside that."""
-    twin = _loading.message.twins.get(serial)
-    if twin is None or (index or -1) >= len(twin.members):
-        raise pickle.UnpicklingError(
-            "an argument is part of a global that this child does not have"
-        )
-    return twin.value if index is None else twin.members[index]
+def _rebuild_twin(serial: int) -> Any:
+    """Return the child's counterpart of an object in one of the parent's globals."""
+    if (twin := _loading.message.twins.get(serial)) is None:
+        raise pickle.UnpicklingError("an argument is part of a global that this child lacks")
+    return twin.value
 
 
 def _rebuild_reference(key: int) -> Any:
@@ -2412,6 +2441,9 @@ class _CodeFacts:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for index, step in enumerate(steps):
             self._note(steps, index, step.opname)
+        # Before 3.12 a method has an instruction of its own, and since then a bit of LOAD_ATTR's.
+        calls = [s for s in steps if s.opname == "LOAD_METHOD" or "self" in s.argrepr]
+        self.reseeds = any(step.argval in ("seed", "setstate", "set_state") for step in calls)
         stored = {step.argval for step in steps if step.opname in ("STORE_ATTR", "DELETE_ATTR")}
         # The attributes that it both reads and assigns.
         self.updates = stored & {step.argval for step in steps if step.opname == "LOAD_ATTR"}
@@ -3527,12 +3559,18 @@ def shared_zeros(
     return _Segment.create(count * dtype.itemsize).view(shape, dtype, order=order)
 
 
+def _has_masked_items(value: Any, masks: Any) -> bool:
+    if type(value) in (list, tuple):
+        return any(_has_masked_items(item, masks) for item in value if type(item) not in _ATOMS)
+    return isinstance(value, masks.MaskedArray) and b"\1" in value.mask.tobytes()
+
+
 def _unmasked(value: Any, label: str) -> _Array:
     """Return `value` as a plain array, or raise if that would turn masked items into data."""
     import numpy
 
     masks = sys.modules.get("numpy.ma")
-    if masks and masks.is_masked(masks.array(value) if type(value) in (list, tuple) else value):
+    if masks and _has_masked_items(value, masks):
         advice = "use its `.filled(value)`, or share its `.data` and `.mask` apart"
         raise ValueError(f"{label} has masked items, and shared memory has no mask; {advice}")
     return numpy.asarray(value)
@@ -4418,7 +4456,7 @@ class _Packer:
     known_globals: Mapping[tuple[int, str], object] = {}
     known_classes: Sequence[Mapping[int, type]] = ()
     references: Mapping[int, tuple[Any, ...]] = {}
-    members: Mapping[int, tuple[Any, ...]] = {}
+    members: Mapping[int, int] = {}
     shells: Mapping[int, Any] = {}
     # Only for a request, and explained in "The plain loop's answer":
     home_of: Callable[[str, Any], Any] | None = None  # Finds the module that a value came from.
@@ -4551,15 +4589,25 @@ class _Watch:
         self._measured.append(value)
 
     @classmethod
-    def of_all(cls, watches: list[_Watch], dicts: Iterable[Any]) -> _Watch:
-        """Return one started watch that does the work of many, and notices new keys in `dicts`."""
+    def of_all(cls, watches: Sequence[_Watch], dicts: Iterable[Any] = ()) -> _Watch:
+        """Return one watch that goes on for many started ones, and notices new keys in `dicts`."""
         merged = cls(0)
         for watch in watches:
-            for name in "_holders _dicts _sized _measured _arrays _namespaces _names".split():  # noqa: SIM905
-                vars(merged)[name] += vars(watch)[name]
+            merged._holders += watch._holders
+            merged._dicts += watch._dicts
+            merged._sized += watch._sized
+            merged._measured += watch._measured
+            merged._arrays += watch._arrays
+            merged._namespaces += watch._namespaces
+            merged._names += watch._names
         merged._sized += dicts
         merged.start()
+        merged.is_blind = not all(map(cls.is_same, watches))  # Another thread may have been busy.
         return merged
+
+    @property
+    def is_overrun(self) -> bool:
+        return self._budget < 0
 
     def add(self, *values: object) -> None:
         """Notice any change in these values. That stops at classes, modules and globals."""
@@ -4587,6 +4635,7 @@ class _Watch:
             return None
         if base in _CONTAINERS or base is deque:
             if base.__len__(value) > self._budget:
+                self._budget = -1
                 return None
             self._sized.append(value)
         if kind not in _TRANSPARENT:
@@ -4643,7 +4692,10 @@ class _Watch:
         return facts
 
     def start(self) -> None:
-        self._objects, self._facts = self._objects_now(), self._facts_now()
+        with _Ignoring(RuntimeError):  # Another thread is changing a dict.
+            self._objects, self._facts = self._objects_now(), self._facts_now()
+            return
+        self.is_blind = True
 
     def is_same(self) -> bool:
         if self.is_blind or (self._facts and self._facts_now() != self._facts):
@@ -5025,9 +5077,10 @@ class Connection(_Attachable):
     ProcConnectionDied is raised. A message that fails to pickle or unpickle leaves the connection
     usable, but an interrupt while `recv` unpickles loses that message.
 
-    Off Linux, two processes whose sends overlap get ProcConnectionDied. On Windows it is a loopback
-    socket that also carries the arrays; one inside a message can be received only while its sender
-    lives, and holds a thread there until then.
+    Off Linux, two processes that begin to send in the same microseconds can mix their messages. On
+    Windows, any overlap raises ProcConnectionDied. There it is a loopback socket that also carries
+    the arrays; one inside a message can be received only while its sender lives, and holds a thread
+    there until then.
     """
 
     def __init__(self, wire: Wire, readable: bool = True, writable: bool = True) -> None:
@@ -5441,6 +5494,8 @@ class _Slot:
 
         if array.dtype == dtype or not array.size:
             return array.astype(dtype, copy=False)
+        for given, name in zip(array.dtype.names or (), dtype.names or (), strict=False):
+            self.convert(array[given], dtype[name].base)
         if dtype.kind in "iu" and array.dtype.kind in "iuf":
             limits = numpy.iinfo(dtype)  # A fraction beyond them is cut off.
             if not limits.min - 1 < array.min().item() <= array.max().item() < limits.max + 1:
@@ -5476,7 +5531,11 @@ class _Slot:
 
         old = self.load(copy=False)
         if old.dtype.kind not in "iu":
-            return numpy.asarray(old + delta)
+            try:
+                with numpy.errstate(over="raise"):
+                    return numpy.asarray(old + delta)
+            except FloatingPointError:
+                raise self._out_of_range(old.dtype) from None
         # Integers wrap round in silence, but then they are far from the sum of their floats.
         total: _Array = numpy.add(old, delta.astype(old.dtype), out=numpy.empty_like(old))
         error = numpy.abs(old.astype(float) + delta.astype(float) - total.astype(float))
@@ -5547,11 +5606,12 @@ class SharedArrays:
         for name, slot in self._slots.items():
             slot.stored[...] = slot.prepare(values[name])
 
-    def __getstate__(self) -> tuple[_Segment, str]:
+    def __getstate__(self) -> Any:
         return self._segment, self._key
 
-    def __setstate__(self, state: tuple[_Segment, str]) -> None:
-        self._segment, self._key = segment, _ = state
+    def __setstate__(self, state: Any) -> None:
+        segment: _Segment = state[0]
+        self._segment, self._key = segment, str(state[1])
         memory = segment.view(segment.size, "u1").data
         layouts = loads(memory[int.from_bytes(memory[:8]) :])
         slots = (_Slot(segment, index, name, layouts[name]) for index, name in enumerate(layouts))
@@ -5895,6 +5955,9 @@ def _global_generators() -> list[Any]:
     return [generator for generator in found if generator is not None]
 
 
+_RESEEDS = "x.seed()"  # Among the words of some code, this says that it makes such a call.
+
+
 def _draw_seed(generator: Any) -> bytes:
     seed: bytes = generator.bytes(16) if hasattr(generator, "bytes") else generator.randbytes(16)
     return seed
@@ -5974,13 +6037,18 @@ class _Dice:
             if id(generator) not in _mirror.own_generators:
                 _reseed(generator, seed, position)
 
-    def check(self) -> None:
-        """After a task: raise if it has drawn from a copy that another task has drawn from."""
+    def check(self, may_seed: bool) -> None:
+        """After a task: raise if it has drawn from a copy that another task has drawn from.
+
+        If it may have seeded the copy first, only ending in the same state too is proof of that.
+        """
         for key, entry in list(self.copies.items()):
             generator, ticket, first, last = entry
             entry[3] = _state_of(generator)
             if entry[3] != last:
-                _mirror.ask_parent(_Original.claim, *ticket, first)
+                _mirror.ask_parent(
+                    _Original.claim, *ticket, first + entry[3] if may_seed else first
+                )
                 del self.copies[key]  # From here on, its numbers are ours alone.
 
 
@@ -6041,6 +6109,22 @@ def _paths_in(func: types.FunctionType) -> Iterator[list[tuple[Any, str, Any]]]:
             namespace = object.__getattribute__(value, "__dict__")  # A lazy module stays so.
             path.append((namespace, attribute, namespace.get(attribute, _MISSING)))
         yield path
+
+
+def _flags_in(func: types.FunctionType) -> Iterator[str]:
+    """Yield the flags and counts that a function both reads and sets, as in `if not ready: ...`.
+
+    It may set a flag through a function that it calls.
+    """
+    facts, variables = _facts_of(func.__code__), func.__globals__
+    for name in facts.reads:
+        value = variables.get(name)
+        if type(value) in (bool, int) and name in facts.writes:
+            yield name
+        elif type(value) is types.FunctionType and value.__globals__ is variables:
+            callee = value.__code__
+            names = () if callee.co_argcount else _facts_of(callee).writes & facts.reads.keys()
+            yield from (each for each in names if type(variables.get(each)) is bool)
 
 
 class _OwnModules:
@@ -6184,9 +6268,9 @@ class _Mentions:
             return
         facts = _facts_of(func.__code__)
         self.words |= facts.words | facts.texts
-        for name in facts.writes:
-            if name in facts.reads and type(variables.get(name)) in (bool, int):
-                self.flags.add((id(variables), name))
+        if facts.reseeds:
+            self.words.add(_RESEEDS)
+        self.flags.update((id(variables), name) for name in _flags_in(func))
         for text in facts.texts:  # As in `importlib.import_module("settings")`.
             self._add_module(own, sys.modules.get(text) if "import_module" in facts.words else None)
         if "globals" in facts.reads and own.has(variables):
@@ -6234,7 +6318,8 @@ class _Mentions:
 #   None      what cannot travel, of which each process keeps its own
 
 _LARGE_VALUE = 1 << 20
-_MOST_KEYS, _DEEPEST_KEY = 20_000, 12
+_MOST_KEYS, _DEEPEST_KEY = 20_000, 12  # Beyond these, a dict or an object is one whole.
+_MOST_MEMBERS = 100_000  # Beyond this, the objects in a whole do not keep their identity.
 
 
 class _Keyed:
@@ -6247,14 +6332,16 @@ class _Keyed:
 
 
 class _Whole:
-    """Describes an object that is compared, and replaced, as a whole."""
-
-    tickets: Sequence[tuple[int, Any]] = ()  # For the generators among its members, by index.
-    has_members = False  # A task may refer to objects inside it.
+    """Describes an object that is compared as a whole."""
 
     def __init__(self, serial: int, digest: bytes, data: bytes | None) -> None:
-        self.serial, self.digest = serial, digest
+        self.serial = serial  # Its `_Token`'s.
+        self.digest = digest
         self.data = data  # Its pickle. Without one, a child that needs the value asks for it.
+        self.members: list[int] = []  # The serials of the objects in it, as `_Digest` lists them.
+        self.tickets: list[
+            tuple[int, Any]
+        ] = []  # For the random generators among those, by serial.
 
 
 class _Token:
@@ -6262,10 +6349,7 @@ class _Token:
 
     _by_id: weakref.WeakValueDictionary[int, _Token] = weakref.WeakValueDictionary()
     _by_serial: weakref.WeakValueDictionary[int, _Token] = weakref.WeakValueDictionary()
-    large: tuple[object, _Whole, _Mentions] | None = (
-        None  # A large value's size, and its last look.
-    )
-    redigest: Callable[[object], _Digest]
+    look: _Look | None = None  # The last, if it is described as a whole.
 
     def __init__(self, value: object) -> None:
         self.value, self.serial = value, next(_numbers)
@@ -6277,14 +6361,27 @@ class _Token:
 
     @classmethod
     def fetch(cls, serial: int, digest: bytes, label: str) -> object:
-        """Return the value to a child whose own import differs."""
+        """Return what to send to a child whose own import differs from a large value."""
         token = cls._by_serial[serial]
-        if token.redigest(token.value).digest != digest:
+        if token.look is None or _Digest(token.value, *token.look.options).digest != digest:
             raise RuntimeError(
                 f"{label} was changed in place while a task that uses it was waiting. Wait for "
                 "the task first, or assign a new value to the name, or use as_shared()"
             )
-        return token.value
+        return _Later(functools.partial(_ValuePickler.nested, token.value, token.look.options))
+
+
+class _Look:
+    """What we found when we last pickled a value as a whole."""
+
+    is_large = False  # Until the next map, only its size is watched.
+
+    def __init__(self, whole: _Whole, options: tuple[Any, Any], members: list[_Token]) -> None:
+        self.whole = whole
+        self.options = options  # The arguments of `_Digest` that go with it.
+        self.members = members  # Those of the objects in it.
+        self.size: object = None
+        self.mentions = _Mentions()
 
 
 class _HashingFile:
@@ -6302,23 +6399,82 @@ class _HashingFile:
             self.hash.update(view) if self.hash else self.data.extend(view)
 
 
-class _Digest(_MessagePickler):
-    """Pickles one value in order to compare it, without the globals of its functions.
+class _ValuePickler(_MessagePickler):
+    """Pickles a followed value, without the globals of its functions.
+
+    Other values may hold the same objects, as an optimizer holds a model's parameters. So it lists
+    these "members", and has the child look for its own counterpart of each before it makes one.
+    """
+
+    _sends_globals, _marshal_version = False, 2  # Later versions depend on reference counts.
+
+    def begin(self, packer: _Packer, home: object, classes: Mapping[int, type]) -> None:
+        """The definitions at `home`, a module's name and a global's, go by value."""
+        self.packer, self._own_place = packer, home
+        packer.known_classes = (classes,)
+        self.members: list[object] = []
+
+    @staticmethod
+    def nested(value: object, options: Any, outer: _MessagePickler) -> _Step:
+        """Return the step that loads `value` as a part of another message."""
+
+        def make_pickler(file: Any, protocol: int) -> _ValuePickler:
+            pickler: _ValuePickler = _ValuePickler(file, protocol)
+            pickler.begin(packer, *options)
+            return pickler
+
+        packer = _Packer(outer.packer.buffers)
+        packer.files, vars(packer)["pickler_class"] = outer.packer.files, make_pickler
+        return _Step(pickle.loads, b"".join(packer.pack(value)))
+
+    def _finds(self, obj: Any) -> bool:
+        place = obj.__module__, obj.__qualname__.partition(".")[0]
+        return place != self._own_place and super()._finds(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind: Any = type(obj)
+        if _MESSAGE_REDUCERS.get((kind.__module__, kind.__name__)) in _CHANNEL_REDUCERS:
+            raise TypeError("two processes would mix up their messages on it")
+        reduction = super().reducer_override(obj)
+        if kind is _Step or _is_definition(obj) or _is_fixed(obj):
+            return reduction
+        if reduction is NotImplemented:  # Here and not in C, so that `_Digest` sees a failure.
+            reducer = copyreg.dispatch_table.get(kind)
+            reduction = reducer(obj) if reducer else obj.__reduce_ex__(5)
+        return self._as_member(obj, reduction) if type(reduction) is tuple else reduction
+
+    def _as_member(self, obj: Any, reduction: Any) -> Any:
+        func, args, state, items, pairs, setter = reduction + (None,) * (6 - len(reduction))
+        is_blank = func is copyreg.__newobj__ and len(args) == 1  # type: ignore[attr-defined]
+        is_plain = is_blank and _native_base(type(obj)) is object
+        is_member = is_plain or _is_array(obj) or _generator_in(obj) is obj
+        if not is_member or items or pairs or func is _rebuild_constant:
+            return reduction
+        self.members.append(obj)
+        made = _Step(_rebuild_blank, *args, None) if is_plain else _Step(func, *args)
+        shell = len(self.members) - 1, made, is_plain
+        return _rebuild_shared, shell, (state, setter), None, None, _fill_shared
+
+
+def _is_array(value: object) -> bool:
+    is_tensor = issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
+    return is_tensor or type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+class _Digest(_ValuePickler):
+    """Pickles one value in order to compare it.
 
     It keeps no copy of a large value, and stands for shared memory by its identity.
     """
 
-    _sends_globals, _marshal_version = False, 2  # Later versions depend on reference counts.
     is_whole = True  # All of it can travel.
-    has_references = False
+    has_references = False  # Only a message could carry it.
 
     def __init__(self, value: object, home: object, classes: Mapping[int, type]) -> None:
-        """The definitions at `home`, a module's name and a global's, go by value."""
-        self._file = file = _HashingFile()
+        file = _HashingFile()
         super().__init__(file, 5)
-        self.packer, self._value, self._own_place = _Packer(), value, home
-        self.packer.known_classes = (classes,)
-        self.members: list[object] = []  # The objects in it that are equal only to themselves.
+        self.begin(_Packer(), home, classes)
+        self._value = value
         self._codes: list[bytes] = []
         try:
             self.dump(value)
@@ -6326,58 +6482,31 @@ class _Digest(_MessagePickler):
             if _is_interrupt(error):
                 raise
             self.is_whole = False
-        # Then only a message can keep tensors that overlap together.
         self.has_references |= bool(self.packer.spans and self.packer.spans.have_grown)
         self.is_large = file.hash is not None
         self.digest: bytes = file.hash.digest() if file.hash else bytes(file.data)
         if not self.is_whole:
             self.digest = b"".join(self._codes)
-
-    def data(self) -> bytes | None:
-        """Return pickles of the value and its members, or None if it needs a message's help."""
-        if self.is_large or self.has_references:
-            return None
-        if not self.members:
-            return self.digest
-        self.dump(list(self.members))
-        return None if self._file.hash else bytes(self._file.data)
+        self.data = None if self.is_large or self.has_references else self.digest  # Its pickle.
 
     def attach(self, file: _File) -> int:
         self.has_references = True
         return hash(_inode(file)[0])
 
-    def _finds(self, obj: Any) -> bool:
-        place = obj.__module__, obj.__qualname__.partition(".")[0]
-        return place != self._own_place and super()._finds(obj)
-
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if kind is _Wire:
+        if type(obj) is _Wire:
             self.has_references = True
             return int, (id(obj),)
-        if kind is types.CodeType:
+        if type(obj) is types.CodeType:
             self._codes.append(marshal.dumps(obj, 2))
         try:
-            return self._reduce(obj)
+            return super().reducer_override(obj)
         except Exception as error:
             # A function may hold a lock, and its code still has to be compared and followed.
             if _is_interrupt(error) or not _is_definition(self._value):
                 raise
             self.is_whole = False
             return int, ()
-
-    def _reduce(self, obj: Any) -> Any:
-        """Reduce `obj` here and not in C, so that we see its failure and can list members."""
-        kind: Any = type(obj)
-        if _MESSAGE_REDUCERS.get((kind.__module__, kind.__name__)) in _CHANNEL_REDUCERS:
-            raise TypeError("two processes would mix up their messages on it")
-        reduction = super().reducer_override(obj)
-        if reduction is not NotImplemented or _is_definition(obj) or _is_fixed(obj):
-            return reduction
-        if kind.__hash__ is object.__hash__:
-            self.members.append(obj)
-        reducer = copyreg.dispatch_table.get(kind)
-        return reducer(obj) if reducer else obj.__reduce_ex__(5)
 
 
 def _entries_in(value: Any) -> Any:
@@ -6412,12 +6541,14 @@ def _followed_body(cls: type) -> dict[str, Any]:
 
 def _is_written(name: str, value: Any) -> bool:
     """Tell whether a class's special attribute is a method from a source, and was not generated."""
-    if type(value) is not types.FunctionType:
-        return _is_definition(value)
-    variables = value.__globals__
+    func = getattr(value, "__func__", value) if _is_definition(value) else value
+    if type(func) is not types.FunctionType:
+        return _is_definition(func)
+    variables = func.__globals__
     module = sys.modules.get(variables.get("__name__", ""))
     is_in_module = getattr(module, "__dict__", None) is variables or _STAND_IN in variables
-    return is_in_module and "__annotate" not in name
+    is_from_exec = func.__code__.co_filename == "<string>" and "__file__" in variables
+    return is_in_module and not is_from_exec and "__annotate" not in name
 
 
 def _flags_of(cls: type) -> set[str]:
@@ -6444,21 +6575,32 @@ class _Variable:
         self.holder, self.name = holder, name  # The place.
         self.label = ".".join(map(str, self._home))  # Its name in errors.
         self.mentions = _Mentions()  # What its value names.
-        self.watch = _Watch(budget=4 * _MOST_KEYS)  # Tells when all this is out of date.
         self.tokens: list[_Token] = []  # They keep the described objects, and so their ids.
         self.mutables: set[int] = set()  # The serials of the objects that others may hold too.
-        self.members: dict[int, tuple[int, int | None]] = {}  # By id: a serial, and an index in it.
-        self.generator: _Token | None = None  # The value, if it is a random generator.
-        self.is_large = False  # Some part of it is watched only by its size.
+        self.members: dict[int, int] = {}  # The serials of those to which a task may refer, by id.
+        self.large_looks: list[_Look] = []  # The parts that are watched only by their size.
+        self.generators: list[_Token] = []  # The random ones that it gives a name to.
         self._described: dict[int, Any] = {}  # The descriptions so far, by their objects' ids.
         self._keys_left = _MOST_KEYS
+        self._watches: list[_Watch] = []
+        if name is not None:
+            self._watch(_Watch.add_name, holder, name)
         self.value = holder if name is None else holder.get(name, _MISSING)
-        description = self._describe_class(holder) if name is None else self._describe_global()
+        is_class = name is None
+        description = self._describe_class(holder) if is_class else self._describe_named(self.value)
         self.notice = self._make_notice(description)
         for variables, consulted in self.mentions.consulted:
-            self.watch.add_name(variables, consulted)
-        self.watch.start()
-        del self._follower, self._described
+            self._watch(_Watch.add_name, variables, consulted)
+        self.watch = _Watch.of_all(self._watches)  # Tells when all this is out of date.
+        del self._follower, self._described, self._watches
+
+    def _watch(self, add: Callable[..., None], *args: Any) -> _Watch:
+        """Watch something before it is read. Otherwise another thread's change would be missed."""
+        watch = _Watch(budget=4 * _MOST_KEYS)
+        add(watch, *args)
+        watch.start()
+        self._watches.append(watch)
+        return watch
 
     def _make_notice(self, description: object) -> _Notice:
         """Pickle the call of `_adopt_variable` that brings a child in line."""
@@ -6467,7 +6609,7 @@ class _Variable:
         variables = _variables_of(holder) if self.name is None else holder
         module: object = None
         if is_imported := self._follower.own_modules().has(variables):
-            self.watch.add_name(variables, "__spec__")
+            self._watch(_Watch.add_name, variables, "__spec__")
             module = _Step(_rebuild_reloaded, variables["__name__"], _reload_count(variables))
         elif self.name is not None:
             module = _Later(lambda pickler: pickler._shell(variables, _namespace_shell))
@@ -6478,26 +6620,25 @@ class _Variable:
         notice.keeps = self.tokens
         return notice
 
-    def _describe_global(self) -> object:
-        self.watch.add_name(self.holder, self.name)
-        if type(self.value) is types.ModuleType and _is_fixed(self.value):
+    def _describe_named(self, value: Any) -> object:
+        """Describe the value of a global or of a class's attribute."""
+        if type(value) is types.ModuleType and _is_fixed(value):
             # As a plain reference, since only what the code names in it counts.
-            data = _Digest(self.value, None, {}).digest
-            return _Whole(self._token(self.value).serial, data, data)
-        generator = _generator_in(self.value)
+            data = _Digest(value, None, {}).digest
+            return _Whole(self._token(value).serial, data, data)
+        generator = _generator_in(value)
         if generator is None or generator in _global_generators():
-            return self._describe(self.value, 0)
-        # Each task seeds it anew, so its state does not matter.
-        self.generator = self._token(self.value)
-        blank = _Digest(self.value, None, {})
-        return _Whole(self.generator.serial, b"", blank.digest) if blank.is_whole else None
+            return self._describe(value, 0)
+        self.generators.append(token := self._token(value))
+        blank = _Digest(value, None, {})  # Each task seeds it anew, so its state is not compared.
+        return _Whole(token.serial, b"", blank.digest) if blank.is_whole else None
 
     def _describe_class(self, cls: type) -> _Keyed:
-        self.watch.add_holder(_class_dict(cls))
+        self._watch(_Watch.add_holder, _class_dict(cls))
         for base in *cls.__bases__, type(cls):
             self.mentions._add_definition(self._follower, base)
         keyed = _Keyed(self._token(cls).serial, b"")
-        return self._describe_parts(keyed, _followed_body(cls), cls, 0)
+        return self._describe_parts(keyed, _followed_body(cls), cls, self._describe_named)
 
     def _token(self, value: object) -> _Token:
         self.tokens.append(token := _Token.of(value))
@@ -6524,14 +6665,15 @@ class _Variable:
             blank = self._digest(_Step(_rebuild_blank, type(value), factory), self.mentions).digest
         keyed = self._described[id(value)] = _Keyed(self._token(value).serial, blank)
         self._keys_left -= len(entries)
-        self.watch.add_dict(entries)
+        self._watch(_Watch.add_dict, entries)
         if value is not entries:
-            self.watch.add_holder(value)
-            self.members[id(value)] = keyed.serial, None
-        return self._describe_parts(keyed, entries.copy(), type(value), depth)
+            self._watch(_Watch.add_holder, value)
+            self.members[id(value)] = keyed.serial
+        describe = functools.partial(self._describe, depth=depth + 1)
+        return self._describe_parts(keyed, entries.copy(), type(value), describe)
 
-    def _describe_parts(self, keyed: _Keyed, entries: Any, cls: type, depth: int) -> _Keyed:
-        keyed.parts = {key: self._describe(part, depth + 1) for key, part in entries.items()}
+    def _describe_parts(self, keyed: _Keyed, entries: Any, cls: type, describe: Any) -> _Keyed:
+        keyed.parts = {key: describe(part) for key, part in entries.items()}
         if None in keyed.parts.values():  # A "ready" flag must not go without what it stands for.
             for key in _flags_of(cls):
                 if type(entries.get(key)) in (bool, int):
@@ -6544,9 +6686,9 @@ class _Variable:
         sent = digest.packer.inventory()
         if not digest.is_large:
             for func in [obj for obj, is_by_value in sent.met if is_by_value]:
-                self.watch.add_function(func)
+                self._watch(_Watch.add_function, func)
             for cls in sent.classes.values():
-                self.watch.add_class(cls)
+                self._watch(_Watch.add_class, cls)
         if digest.is_whole or _is_definition(value):
             mentions.add_all(self._follower, sent, in_request=False)
         else:  # The child has its own, whose methods it will run.
@@ -6556,41 +6698,53 @@ class _Variable:
     def _describe_whole(self, value: Any) -> _Whole | None:
         """Describe a value as a whole. A large one is hashed again only if it must be."""
         token = self._token(value)
-        if not token.large or self._thorough or token.large[0] != _size_of(value):
-            mentions = _Mentions()
-            digest = self._digest(value, mentions)
-            token.large, whole = None, self._whole_from(digest, token)
-            if whole is None or not digest.is_large:
-                self.mentions.update(mentions)
-                self.mentions.consulted += mentions.consulted
-                self.watch.add(value) if digest.is_whole else self.watch.add_size(value)
-                return whole
-            token.large = _size_of(value), whole, mentions
-        self.is_large = True
-        self.watch.add_size(value)
-        self.mentions.update(token.large[2])
-        return token.large[1]
+        look = token.look
+        if not (look and look.is_large and look.size == _size_of(value)) or self._thorough:
+            look = token.look = self._look_at(token)
+        if look is None or look.is_large:
+            self._watch(_Watch.add_size, value)
+        if look is None:
+            return None
+        self.mentions.update(look.mentions)
+        if look.is_large:
+            self.large_looks.append(look)
+        else:
+            self.mentions.consulted += look.mentions.consulted
+            self.members.update((id(each.value), each.serial) for each in look.members)
+            self.mutables.update(look.whole.members)
+        return look.whole
 
-    def _whole_from(self, digest: _Digest, token: _Token) -> _Whole | None:
-        """Return a value's description, or None if each process keeps its own."""
+    def _look_at(self, token: _Token) -> _Look | None:
+        """Pickle a value. Return None if it cannot travel, so that each process keeps its own."""
+        value, mentions, size = token.value, _Mentions(), _size_of(token.value)
+        watch = self._watch(_Watch.add, value)
+        digest = self._digest(value, mentions)
+        is_large = digest.is_large or watch.is_overrun
+        if is_large or not (digest.is_whole or _is_definition(value)):
+            self._watches.remove(watch)
+        elif watch.has_hooks:  # Those may have changed it.
+            watch.start()
+        if not (digest.is_whole or _is_definition(value)):
+            self.mentions.update(mentions)
+            return None
+        look = token.look
+        if look is None or look.whole.digest != digest.digest:
+            look = self._new_look(token, digest)
+        look.size, look.mentions, look.is_large = size, mentions, is_large
+        return look
+
+    def _new_look(self, token: _Token, digest: _Digest) -> _Look:
+        whole = _Whole(token.serial, digest.digest, digest.data)
         if not digest.is_whole:
-            if not _is_definition(token.value):
-                return None
-            failure = _Digest(_Step(_rebuild_error, _cannot_follow(self.label)), None, {})
-            return _Whole(token.serial, digest.digest, failure.digest)
-        members = list(digest.members)
-        whole = _Whole(token.serial, digest.digest, digest.data())
-        classes = self._follower.kept.classes
-        token.redigest = functools.partial(_Digest, home=self._home, classes=classes)
-        if members and whole.data is not None:
-            whole.has_members, whole.tickets = True, []
-            for index, member in enumerate(members):
-                self.members[id(member)] = token.serial, index
-                if _generator_in(member):
-                    label = f"the random generator in {self.label}"
-                    whole.tickets.append((index, _Original.ticket(member, label)))
-            self.tokens += map(_Token.of, members)  # Their ids must stay theirs.
-        return whole
+            whole.data = dumps(_Step(_rebuild_error, _cannot_follow(self.label)))
+        is_listed = digest.is_whole and len(digest.members) <= _MOST_MEMBERS
+        members = list(map(_Token.of, digest.members if is_listed else ()))
+        whole.members = [member.serial for member in members]
+        for member in members:
+            if _generator_in(member.value):
+                ticket = _Original.ticket(member.value, f"the random generator in {self.label}")
+                whole.tickets.append((member.serial, ticket))
+        return _Look(whole, (self._home, self._follower.kept.classes), members)
 
 
 def _is_key(key: object) -> bool:
@@ -6626,13 +6780,15 @@ class _Reach:
     """All the variables that some code names, directly or through others."""
 
     def __init__(self, variables: list[_Variable], mentions: _Mentions) -> None:
-        # A reference to a function must find the new one, so definitions come first.
-        variables.sort(key=lambda variable: not _is_at_home(variable))
+        # A reference to a function must find the new one, so definitions come first. A view of
+        # an array comes last, by when it is in step already.
+        variables.sort(key=lambda each: (not _is_at_home(each), _is_view(each.value)))
         self.notices = tuple(variable.notice for variable in variables)
         self.mentions = mentions  # Those of all the variables together.
-        self.generators = [variable.generator for variable in variables if variable.generator]
-        self.is_large = any(variable.is_large for variable in variables)
-        self.members: dict[int, tuple[int, int | None]] = {}
+        self.generators = [token for variable in variables for token in variable.generators]
+        self._large_looks = [look for variable in variables for look in variable.large_looks]
+        self.is_large = bool(self._large_looks)
+        self.members: dict[int, int] = {}  # As in `_Variable`.
         for variable in variables:
             self.members |= variable.members
         # Those that no watch can see into are described again for each request.
@@ -6640,10 +6796,22 @@ class _Reach:
         watches = [each.watch for each in variables if not each.watch.is_blind]
         self.watch = _Watch.of_all(watches, mentions.loose.values())
 
+    @functools.cached_property
+    def all_members(self) -> dict[int, int]:
+        """With those of the large values, which are up to date only at the start of a map."""
+        members = self.members.copy()
+        for look in self._large_looks:
+            members.update((id(token.value), token.serial) for token in look.members)
+        return members
+
 
 def _is_at_home(variable: _Variable) -> bool:
     value = variable.value
     return _is_code(value) and (value.__module__, value.__qualname__) == variable._home
+
+
+def _is_view(value: Any) -> bool:
+    return _is_array(value) and getattr(value, "base", None) is not None
 
 
 def _is_code(value: object) -> bool:
@@ -6711,7 +6879,8 @@ class _Follower:
             for key, (generator, label) in pickler._sent.generators.items()
             if key not in named
         ]
-        may_seed = packer.is_first and any(map(_is_seeding, reach.mentions.words))
+        words = reach.mentions.words
+        may_seed = _RESEEDS in words or (packer.is_first and any(map(_is_seeding, words)))
         packer.has_dice = bool(streams or copies or may_seed)
         seeds = [(ours, _draw_seed(generator)) for ours, generator in streams]
         return _Step(_fill_dice, seeds, copies, may_seed) if packer.has_dice else None
@@ -6723,7 +6892,7 @@ class _Follower:
             if id(generator) in reach.mentions.generators or id(generator) in named:
                 found[id(generator)] = generator, generator
         for token in reach.generators:
-            found[id(token.value)] = _Step(_rebuild_member_of, token.serial), token.value
+            found[id(token.value)] = _Step(_rebuild_twin, token.serial), token.value
         pairs = [pair for key, pair in found.items() if key not in self._streamed]
         if self._is_for_life:
             self._streamed |= found
@@ -6771,7 +6940,7 @@ class _Follower:
 
     def let_go(self) -> bool:
         """Drop the large values that the program has dropped, and tell whether others remain."""
-        large = {key: each for key, each in self._variables.copy().items() if each.is_large}
+        large = {key: each for key, each in self._variables.copy().items() if each.large_looks}
         for key, variable in large.items():
             if variable.name and variable.holder.get(variable.name) is not variable.value:
                 self._variables.pop(key, None)
@@ -6826,7 +6995,7 @@ class _Follower:
     def _look(self, holder: Any, name: str | None, thorough: bool) -> _Variable:
         """Return the variable for a place as it is now. Its notice is new only after a change."""
         old = self._variables.get((id(holder), name))
-        if old is not None and not (thorough and old.is_large) and old.watch.is_same():
+        if old is not None and not (thorough and old.large_looks) and old.watch.is_same():
             return old
         new = _Variable(self, holder, name, thorough)
         if old is not None and old.notice.message.parts == new.notice.message.parts:
@@ -6859,8 +7028,9 @@ class _Twin:
     """A child's object that follows one of the parent's, and the last description of that."""
 
     is_state = False  # The initializer has changed it.
+    is_in_state = False  # It has changed a whole value that holds this one.
     digest = b""  # Ours of a whole value, when it was last in step with the parent's.
-    members: Sequence[object] = ()  # The objects in a whole value to which a task may refer.
+    members: Sequence[_Twin] = ()  # The twins of the objects in a whole value.
 
     def __init__(self, value: Any, serial: int = 0) -> None:
         self.value = value
@@ -6876,6 +7046,8 @@ class _Mirror:
     has_begun = False  # The first request has been loaded.
     keeps_state = False  # What any request changes is state, and not only what the first does.
     pinned: Sequence[str] = ()  # The names in `env_update`.
+    first_folder = ""  # The one in which we started.
+    member_load: _MemberLoad | None = None
 
     def __init__(self) -> None:
         self.pending: list[_Frame] = []  # The notices that wait for the next request.
@@ -6890,17 +7062,23 @@ class _Mirror:
         self.twins: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
         self.twins_by_id: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
 
+    def add_twin(self, value: object, serial: int) -> _Twin:
+        twin = self.twins[serial] = self.twins_by_id[id(value)] = _Twin(value, serial)
+        return twin
+
     def catch_up(self, *stages: int) -> None:
         """Act on the notices of these stages. After an error, the parent must send all again."""
         frames = [frame for frame in self.pending if frame.number in stages]
         later = [frame for frame in self.pending if frame.number not in stages]
         self.pending = []
         for frame in frames:
-            count, before = len(sys.modules), _read_surroundings()
-            func, args = frame.load(frame.payload(), "task")
-            if len(sys.modules) > count and self.surroundings is not None:
+            before = _read_surroundings()
+            try:
+                func, args = frame.load(frame.payload(), "task")
+            finally:
                 # In the parent, what an import sets came before whatever the program set.
-                _change_surroundings(_read_surroundings(), before)
+                if self.surroundings is not None:
+                    _change_surroundings(_read_surroundings(), before)
             func(frame, *args)
         self.pending = later
 
@@ -6908,7 +7086,7 @@ class _Mirror:
         """Apply what the parent has changed, and return its earlier surroundings."""
         old = self.surroundings
         if old is None:
-            old = _read_surroundings()
+            old, self.first_folder = _read_surroundings(), _working_folder()
             if any(name.startswith(("LC_", "LANG")) for name in self.pinned):
                 old[1]["locale"] = new[1]["locale"]
             if "PYTHONWARNINGS" in self.pinned:
@@ -6930,6 +7108,8 @@ class _Mirror:
         for twin in list(self.twins.values()):
             if twin.digest:
                 twin.is_state = _Digest(twin.value, None, self.classes).digest != twin.digest
+                for member in twin.members if twin.is_state else ():
+                    member.is_in_state = True
 
 
 _mirror = _Mirror()
@@ -6937,6 +7117,8 @@ _mirror = _Mirror()
 
 def _rebuild_reloaded(name: str, count: int) -> types.ModuleType:
     """Import a module, or reload it if the parent has."""
+    if name not in sys.modules and os.path.isdir(_mirror.first_folder):
+        os.chdir(_mirror.first_folder)  # The parent may have moved since. `catch_up` comes back.
     module = _rebuild_import(name)
     if count > _mirror.reloads.setdefault(name, count):
         _rebuild_import("importlib").reload(module)
@@ -6952,6 +7134,50 @@ def _rebuild_blank(kind: type, default_factory: object) -> object:
     if default_factory is not None:
         blank.default_factory = default_factory
     return blank
+
+
+class _MemberLoad:
+    """While a whole value is loaded: finds our counterparts of its members, and updates them."""
+
+    def __init__(self, serials: list[int], is_first: bool) -> None:
+        self._serials = serials
+        self._is_first = is_first  # The parent has not changed it, as far as we know.
+        self.twins: list[_Twin] = []  # Keeps them until the value's own twin does.
+        self.untouched: set[int] = set()  # The ids of those that keep their state.
+
+    def counterpart(self, index: int, made: Any, is_blank: bool) -> Any:
+        if index >= len(self._serials):
+            return made
+        twin = _mirror.twins.get(self._serials[index])
+        twin = twin or _mirror.add_twin(made, self._serials[index])
+        self.twins.append(twin)
+        if twin.value is made:
+            return made
+        if self._is_first and (_mirror.keeps_state or twin.is_in_state):
+            self.untouched.add(id(twin.value))
+        elif is_blank and type(twin.value) is type(made):
+            getattr(twin.value, "__dict__", {}).clear()
+            twin.last = {}
+        elif not _overwrite(twin.value, made):
+            twin.value = made
+        return twin.value
+
+
+def _rebuild_shared(index: int, made: object, is_blank: bool) -> object:
+    """Return our counterpart of a member, or else `made`. If that is blank, its state follows."""
+    load = _mirror.member_load
+    return made if load is None else load.counterpart(index, made, is_blank)
+
+
+def _fill_shared(obj: Any, parts: tuple[Any, Any]) -> None:
+    """Give a member its state, as `pickle` would."""
+    (state, setter), load = parts, _mirror.member_load
+    if state is None or (load is not None and id(obj) in load.untouched):
+        return
+    if setter is None and hasattr(type(obj), "__setstate__"):
+        obj.__setstate__(state)
+    else:
+        (setter or _fill_state)(obj, state)
 
 
 def _adopt_variable(frame: _Frame, module: Any, place: Any, description: Any) -> None:
@@ -7040,20 +7266,18 @@ class _Update:
 
     def _stays(self, key: object, current: object) -> bool:
         """Tell whether our own value of a key stays, when the parent first describes it."""
-        if self._is_trusted or current is _MISSING or _is_definition(current):
+        if self._is_trusted or current is _MISSING:
             return self._is_trusted
-        return key in _per_process_names(self._home[0])
+        if key in _mirror.pinned and type(current) is str and current == os.getenv(str(key)):
+            return True  # As in a copy of `os.environ`.
+        names = _per_process_names(self._home[0])
+        return (key, "default") in names if _is_definition(current) else key in names
 
     @staticmethod
     def _is_taken(value: object) -> bool:
         """Tell whether `value` follows another object, as after the parent has rebound one name."""
         twin = _mirror.twins_by_id.get(id(value))
         return twin is not None and twin.value is value
-
-    @staticmethod
-    def _new_twin(value: object, serial: int) -> _Twin:
-        twin = _mirror.twins[serial] = _mirror.twins_by_id[id(value)] = _Twin(value, serial)
-        return twin
 
     def _find_keyed(
         self, new: _Keyed, current: Any, is_same_object: bool, _first_key: object, label: str
@@ -7069,7 +7293,7 @@ class _Update:
                 self._entries(blank).update(self._entries(current))
             else:
                 blank = current
-            twin = self._new_twin(blank, new.serial)
+            twin = _mirror.add_twin(blank, new.serial)
         elif is_same_object and type(current) is type(twin.value):
             twin.value = current  # We may have rebound it.
         self.apply_parts(twin, new, label)
@@ -7082,50 +7306,76 @@ class _Update:
         twin = _mirror.twins.get(new.serial)
         if twin is not None and twin.whole is not None and twin.whole.digest == new.digest:
             return twin, False
-        if twin is not None:  # The parent has changed it in place.
-            self._check_conflict(twin, current if is_same_object else twin.value, label)
-            value, members = self._load(new, label)
-            if not _overwrite(twin.value, value):
-                twin.value = value
-        else:
+        if twin is None:
             value, members = self._choose(new, current, first_key, label)
-            twin = self._new_twin(value, new.serial)
-        twin.whole, twin.members = new, members
-        for index, ticket in new.tickets if members else ():
-            _mirror.dice.add_copy(members[index], ticket)
-        twin.digest = b""
-        if _mirror.keeps_state and new.digest and not (callable(value) or _is_fixed(value)):
-            is_small = new.data is not None
-            twin.digest = self._digest(twin.value).digest if is_small else new.digest
+            twin = _mirror.twins.get(new.serial) or _mirror.add_twin(value, new.serial)
+        else:  # The parent has changed it in place, or else we know it only as a member.
+            self._check_conflict(twin, current if is_same_object else twin.value, label)
+            members = self._own_members(new, twin.value) if twin.whole is None else None
+            if members is None:
+                value, members = self._load(new, label, is_first=twin.whole is None)
+                if value is not twin.value and not _overwrite(twin.value, value):
+                    twin.value = value
+        self._settle(twin, new, members)
         return twin, True
+
+    def _settle(self, twin: _Twin, new: _Whole, members: list[_Twin]) -> None:
+        """Note that a twin is in step with this description."""
+        twin.whole, twin.digest = new, b""
+        twin.members = [member for member in members if member is not twin]
+        for serial, ticket in new.tickets:
+            if member := _mirror.twins.get(serial):
+                _mirror.dice.add_copy(member.value, ticket)
+        is_mutable = not (_is_definition(twin.value) or _is_fixed(twin.value))
+        if _mirror.keeps_state and new.digest and is_mutable:
+            twin.digest = new.digest if new.data is None else self._digest(twin.value).digest
 
     def _digest(self, value: object) -> _Digest:
         return _Digest(value, self._home, _mirror.classes)
 
+    def _own_members(self, new: _Whole, value: object) -> list[_Twin] | None:
+        """If `value` is just like the parent's, return the twins of its members. Else None."""
+        if self._is_trusted and not new.members:
+            return []
+        ours = self._digest(value)
+        if ours.digest != new.digest and not self._is_trusted:
+            return None
+        pairs = list(zip(new.members, ours.members, strict=False))
+        for serial, member in pairs:  # Equal is not enough if another object stands for it.
+            twin = _mirror.twins.get(serial)
+            is_other = twin.value is not member if twin else self._is_taken(member)
+            if is_other and not self._is_trusted:
+                return None
+        return [_mirror.twins.get(key) or _mirror.add_twin(each, key) for key, each in pairs]
+
     def _choose(self, new: _Whole, current: Any, first_key: object, label: str) -> tuple[Any, Any]:
-        """Return our own value if it will do, or else the parent's; and the members of that."""
-        if self._is_trusted:
-            return current, self._digest(current).members if new.has_members else ()
+        """Return our own value if it will do, or else the parent's; and the twins in that."""
         is_free = current is not _MISSING and not self._is_taken(current)
         if is_free and not new.digest and first_key and _generator_in(current):
-            return current, ()
-        if is_free and not _is_small_atom(current):
-            ours = self._digest(current)
-            if ours.digest == new.digest:
-                return current, ours.members
+            return current, []
+        if self._is_trusted or (is_free and not _is_small_atom(current)):
+            members = self._own_members(new, current)
+            if members is not None:
+                return current, members
         if first_key and self._stays(first_key, current):
-            return current, ()
-        value, members = self._load(new, label)
+            return current, []
+        value, members = self._load(new, label, is_first=bool(first_key))
         # Closures of one name may be many, so one that differs is not known to be this one.
         is_same = is_free and first_key and not getattr(current, "__closure__", None)
-        return current if is_same and _overwrite(current, value) else value, members
+        if is_same and _overwrite(current, value):  # Then our views of it stay views.
+            value = current
+            if twin := _mirror.twins.get(new.serial):
+                members.append(_mirror.add_twin(current, twin.serial))
+        return value, members
 
-    def _load(self, new: _Whole, label: str) -> tuple[Any, Any]:
-        if new.data is None:
-            return _mirror.ask_parent(_Token.fetch, new.serial, new.digest, label), ()
-        unpickler = pickle.Unpickler(io.BytesIO(new.data))
-        value = self._frame.load(unpickler, "task", pickle.Unpickler.load)
-        return value, unpickler.load() if new.has_members else ()
+    def _load(self, new: _Whole, label: str, is_first: bool) -> tuple[Any, list[_Twin]]:
+        load = _mirror.member_load = _MemberLoad(new.members, is_first)
+        try:
+            if new.data is None:
+                return _mirror.ask_parent(_Token.fetch, new.serial, new.digest, label), load.twins
+            return self._frame.load(new.data, "task"), load.twins
+        finally:
+            _mirror.member_load = None
 
     def _check_conflict(self, twin: _Twin, current: object, label: str) -> None:
         """Raise if overwriting a value would lose state that this child has put there."""
@@ -7150,6 +7400,9 @@ def _overwrite(target: Any, source: Any) -> bool:
         target.update(source)
     elif kind is types.FunctionType:
         return _overwrite_function(target, source)
+    elif _is_array(target) and hasattr(target, "requires_grad"):
+        target.data, target.grad = source.data, None
+        target.requires_grad = source.requires_grad
     elif _full_name(kind) == "numpy.ndarray" and _layout(target) == _layout(source):
         # The memory of a view may be another global's, a file's or another process's.
         if not (target.flags.owndata and target.flags.writeable) or is_shared(source):
@@ -7185,16 +7438,18 @@ def _per_process_names(module: str) -> set[object]:
     if _STAND_IN in variables or not hasattr(loader := variables.get("__loader__"), "get_source"):
         return set()
     source = loader.get_source(module) or ""  # type: ignore[union-attr]
-    derived: set[object] = {"getpid", *_mirror.pinned}
+    # A text stands in a tuple, to keep it apart from a variable of the same name.
+    sources: set[object] = {"getpid", "is_main_proc", *zip(_mirror.pinned)}
+    derived = sources.copy()
     own = _own_modules(module.partition(".")[0])
     for other in itertools.takewhile(lambda each: each is not variables, own.namespaces):
         if other["__name__"].rpartition(".")[2] in source:  # It may import from that one.
             derived |= _per_process_names(other["__name__"])
-    if not any(str(word) in source for word in derived):
+    if not any(str(word) in source for word in (*derived, *_mirror.pinned)):
         return set()
     finder = _Derivation(derived)
     finder.visit(_rebuild_import("ast").parse(source), derived, False)
-    return (finder.keys | derived) - {"getpid", *_mirror.pinned}
+    return (finder.keys | derived) - sources
 
 
 class _Derivation:
@@ -7207,7 +7462,11 @@ class _Derivation:
     def _uses(self, node: Any, words: set[object]) -> bool:
         if node is None or isinstance(node, self._ast.Dict):  # A dict is judged key by key.
             return False
-        return any(self._word(part) in words for part in self._ast.walk(node))
+        for part in self._ast.walk(node):
+            is_text = isinstance(part, self._ast.Constant)
+            if ((part.value,) if is_text else self._word(part)) in words:
+                return True
+        return False
 
     def _word(self, node: Any) -> object:
         if isinstance(node, self._ast.Subscript):
@@ -7225,6 +7484,8 @@ class _Derivation:
                 self.visit(statement, inner, False)
             if "return" in inner:
                 words.add(node.name)
+            if self._uses(node.args, words):
+                self.keys.add((node.name, "default"))
             return
         pairs = []
         if isinstance(node, ast.Assign | ast.AnnAssign):
@@ -7234,6 +7495,8 @@ class _Derivation:
             pairs = [(ast.Name("return"), node.value)]
         elif isinstance(node, ast.Dict):
             pairs = list(zip(node.keys, node.values, strict=True))
+        elif isinstance(node, ast.Call) and self._word(node.func) in ("append", "add"):
+            pairs = [(getattr(node.func, "value", None), each) for each in node.args]
         elif isinstance(node, ast.keyword):
             pairs = [(ast.Constant(node.arg), node.value)]
         for target, value in pairs:
@@ -7665,9 +7928,10 @@ class _Logs:
 
     @staticmethod
     def version() -> object:
-        """Return an object that is another after any change of a level."""
-        # `logging` has no hook for that, but it empties this cache.
-        return sys.modules["logging"].root._cache.setdefault("version", object())
+        """Return an object that differs after any change of a level, or of having handlers."""
+        root = sys.modules["logging"].root
+        # `logging` has no hook for the first, but it empties this cache.
+        return root._cache.setdefault("version", object()), not root.handlers
 
     @staticmethod
     def loggers() -> list[Any]:
@@ -7695,10 +7959,12 @@ class _Logs:
             logger_class.callHandlers = lambda self, record: cls._handle(self, record)
             logger_class.getEffectiveLevel = lambda self: min(cls._thresholds(self))
             logger_class.addHandler = lambda self, hdlr: add_handler(self, cls._note_maker(hdlr))
-        logging.root.addHandler(cls._placeholder)  # Or `logging.warning` would add one for stderr.
 
     @classmethod
-    def set_levels(cls, levels: dict[str, int]) -> None:
+    def follow(cls, levels: dict[str, int], has_handlers: bool) -> None:
+        """Take the top's levels. If its root has handlers, ours seems to, for `basicConfig`."""
+        root = sys.modules["logging"].root
+        root.addHandler(cls._placeholder) if has_handlers else root.removeHandler(cls._placeholder)
         earlier, cls.levels = cls.levels, levels
         for name in levels.keys() | earlier.keys():
             if levels.get(name) != earlier.get(name):
@@ -7733,11 +7999,16 @@ class _Logs:
         doubles, own_threshold = set[int](), cls._thresholds(logger)[0]
         try:
             settings = [(each.name, each.level, each.propagate) for each in line]
-            doubles = _call_top(_handle_record, [_pack_record(record), settings, origins], {})
+            filters = list(map(_name_of, logger.filters))
+            args = _pack_record(record), settings, filters, origins
+            doubles = _call_top(_handle_record, args, {})
         except Exception as error:
             if _is_interrupt(error):
                 raise
-            cls._placeholder.handleError(record)
+            if not isinstance(error, OSError | ProcConnectionDied):
+                cls._placeholder.handleError(record)
+            elif not handlers:  # We have no way up, and so do as with no handlers at all.
+                handlers = list(filter(None, [sys.modules["logging"].lastResort]))
         for index, handler in enumerate(handlers):
             if index not in doubles and record.levelno >= max(handler.level, own_threshold):
                 handler.handle(record)
@@ -7763,8 +8034,8 @@ def _pack_part(value: Any, depth: int = 2) -> Any:
     if type(value) in _ATOMS:
         return value
     digest = _Digest(value, None, {})
-    if digest.is_whole and not (digest.is_large or digest.has_references):
-        return [digest.digest, _repr_of(value)]
+    if digest.is_whole and digest.data is not None:
+        return [digest.data, _repr_of(value)]
     if depth and type(value) is dict and all(map(_is_key, value)):
         return {key: _pack_part(part, depth - 1) for key, part in value.items()}
     if depth and type(value) is tuple:
@@ -7788,42 +8059,51 @@ def _unpack_part(part: Any) -> Any:
     return tuple(map(_unpack_part, part)) if type(part) is tuple else part
 
 
-def _pack_record(record: Any) -> tuple[dict[str, Any], str | None, list[Any]]:
-    """Return a record's fields, its text, and its exception with those that led to it."""
+def _pack_record(record: Any) -> tuple[dict[str, Any], str | None, Any]:
+    """Return a record's fields, its text and its exception."""
     fields = vars(record) | {"processName": _Here.title}
-    chain: dict[int, Any] = {}
     error = record.exc_info[1] if type(fields.pop("exc_info")) is tuple else None
-    while error is not None and id(error) not in chain:
-        places, entry = [], error.__traceback__
-        while entry is not None:
-            code = entry.tb_frame.f_code
-            places.append((code.co_filename, code.co_name, entry.tb_lineno or 0))
-            entry = entry.tb_next
-        is_caused = error.__cause__ is not None
-        chain[id(error)] = _pack_part(error), _summary_of(error), places, is_caused
-        error = error.__cause__ if is_caused or error.__suppress_context__ else error.__context__
     text = None
     with _Ignoring(Exception):  # The top's handlers will report that.
         text = record.getMessage()
-    return {key: _pack_part(value) for key, value in fields.items()}, text, list(chain.values())
+    packed = {key: _pack_part(value) for key, value in fields.items()}
+    return packed, text, _pack_logged_error(error, set())
 
 
-def _unpack_logged_error(chain: list[Any]) -> Any:
-    """Return an `exc_info` whose tracebacks show the child's places."""
-    error, blank_code = None, (lambda: (yield)).__code__
-    for part, summary, places, is_caused in reversed(chain):
-        earlier, error, entry = error, _unpack_part(part), None
-        if not isinstance(error, BaseException):
-            error = RemoteError(summary)
-        for file, name, line in reversed(places):  # A generator has a frame that never runs.
-            code = blank_code.replace(co_filename=file, co_name=name, co_qualname=name)
-            entry = types.TracebackType(entry, types.FunctionType(code, {})().gi_frame, -1, line)
-        BaseException.__setattr__(error, "__cause__" if is_caused else "__context__", earlier)
-        BaseException.with_traceback(error, entry)
-    return (type(error), error, error.__traceback__) if chain and error is not None else None
+def _pack_logged_error(error: Any, seen: set[int]) -> Any:
+    """Return an exception with its traceback's places, what led to it, and its group's members."""
+    if error is None or id(error) in seen:
+        return None
+    seen, places, entry = seen | {id(error)}, [], error.__traceback__
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        places.append((code.co_filename, code.co_name, entry.tb_lineno or 0))
+        entry = entry.tb_next
+    link = "__cause__" if error.__suppress_context__ else "__context__"
+    earlier = _pack_logged_error(getattr(error, link), seen)
+    group = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    members = [_pack_logged_error(member, seen) for member in group]
+    return _pack_part(error), _summary_of(error), places, link, earlier, members
 
 
-def _unpack_record(packed: dict[str, Any], text: str | None, chain: list[Any]) -> Any:
+def _unpack_logged_error(packed: Any, error: Any = None) -> Any:
+    """Return an exception whose traceback shows the child's places. A group has its members."""
+    if packed is None:
+        return None
+    part, summary, places, link, earlier, members = packed
+    error, entry = _unpack_part(part) if error is None else error, None
+    if not isinstance(error, BaseException):
+        error = RemoteError(summary)
+    for file, name, line in reversed(places):  # A generator has a frame that need never run.
+        code = (lambda: (yield)).__code__.replace(co_filename=file, co_name=name, co_qualname=name)
+        entry = types.TracebackType(entry, types.FunctionType(code, {})().gi_frame, -1, line)
+    for packed_member, member in zip(members, getattr(error, "exceptions", ()), strict=False):
+        _unpack_logged_error(packed_member, member)
+    BaseException.__setattr__(error, link, _unpack_logged_error(earlier))
+    return BaseException.with_traceback(error, entry)
+
+
+def _unpack_record(packed: dict[str, Any], text: str | None, packed_error: Any) -> Any:
     """Make a record with the top's own factory, from what `_pack_record` has returned."""
     logging, fields = sys.modules["logging"], _unpack_part(packed)
     message, args = fields.pop("msg"), fields.pop("args")
@@ -7833,7 +8113,9 @@ def _unpack_record(packed: dict[str, Any], text: str | None, chain: list[Any]) -
     if not is_same and (args or isinstance(message, str)):
         message, args = text, ()
     place = [fields[key] for key in ("name", "levelno", "pathname", "lineno")]
-    rest = _unpack_logged_error(chain), fields["funcName"], fields["stack_info"]
+    error = _unpack_logged_error(packed_error)
+    exc_info = None if error is None else (type(error), error, error.__traceback__)
+    rest = exc_info, fields["funcName"], fields["stack_info"]
     args = (args,) if isinstance(args, dict) and args else args  # A record unwraps a lone dict.
     record = logging.getLogRecordFactory()(*place, message, args, *rest)
     fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
@@ -7843,25 +8125,42 @@ def _unpack_record(packed: dict[str, Any], text: str | None, chain: list[Any]) -
     return record
 
 
-_childs_loggers: dict[str, bool] = {}  # The loggers that only children had, and their `propagate`.
+def _nearest_loggers(known: dict[str, Any], settings: Any) -> list[Any]:
+    """Return our loggers that a child's record reaches. None is made, since it would stay."""
+    propagates = {name: propagate for name, _, propagate in settings}
+    name = settings[0][0]
+    while name not in known and propagates.get(name, True):
+        name = name.rpartition(".")[0] or "root"
+    return _lineage(known.get(name))
 
 
-def _handle_record(packed: Any, settings: list[Any], origins: list[Any]) -> set[int]:
-    """In the top process: handle a child's record. Return which of its handlers we have too."""
+def _handle_record(packed: Any, settings: Any, filters: list[str], origins: Any) -> set[int]:
+    """In the top process: handle a child's record. Return which of its handlers we have too.
+
+    `settings` has the name, level and `propagate` of its logger and of those above that. They count
+    only where we have none. `filters` names those that it has passed already.
+    """
     logging = _rebuild_import("logging")
-    for name, _, propagate in settings[:-1]:
-        is_new = not isinstance(logging.root.manager.loggerDict.get(name), logging.Logger)
-        if is_new or _childs_loggers.get(name, propagate) != propagate:
-            logging.getLogger(name).propagate = _childs_loggers[name] = propagate
-    record, logger = _unpack_record(*packed), logging.getLogger(settings[0][0])
-    line, childs_levels = _lineage(logger), {name: level for name, level, _ in settings[:-1]}
-    levels = {each.name: each.level for each in line if each.level}
-    threshold = _tops_threshold([(e.name, childs_levels.get(e.name, 0)) for e in line], levels)
+    record, known = _unpack_record(*packed), {each.name: each for each in _Logs.loggers()}
+    line = _nearest_loggers(known, settings)
+    levels = {each.name: each.level for each in line if each.level or not each.parent}
+    names = sorted({*levels, *(each[0] for each in settings)} - {"root"}, reverse=True)
+    childs_levels = {name: level for name, level, _ in settings}
+    threshold = _tops_threshold([(n, childs_levels.get(n, 0)) for n in [*names, "root"]], levels)
     is_enabled = record.levelno >= threshold and record.levelno > logging.root.manager.disable
-    if is_enabled and (logger.hasHandlers() or not origins):  # Or else it would go to stderr too.
-        logger.handle(record)
-    ours = {_destination(each, handler) for each in line for handler in each.handlers} - {None}
-    return {n for n, (maker, place) in enumerate(origins) if maker in sys.modules or place in ours}
+    if is_enabled and record.name in known:
+        filterer = logging.Filterer()
+        filterer.filters = [each for each in line[0].filters if _name_of(each) not in filters]
+        verdict = not line[0].disabled and filterer.filter(record)
+        is_enabled, record = verdict, verdict if type(verdict) is type(record) else record
+    if is_enabled and line and (line[0].hasHandlers() or not origins):  # Or it would go to stderr.
+        line[0].callHandlers(record)
+    ours = {_destination(each, handler) for each in line for handler in each.handlers}
+    return {
+        index
+        for index, (maker, destination) in enumerate(origins)
+        if (destination in ours if destination else maker in sys.modules)
+    }
 
 
 # ---- What a child must know before a request
@@ -7906,7 +8205,7 @@ class _Context(_Notice):
             each.copy() if isinstance(each, list | dict) else each for each in readings
         ]
         if _Logs.forwarded:
-            levels = _Logs.tops_levels()
+            levels = _Logs.tops_levels(), bool(sys.modules["logging"].root.handlers)
         tokens = set(map(_Identity.token_of, list(classes.values())))
         lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive), tokens
         args = _absolute_path(), self._pickled(), lives, levels, _read_surroundings()
@@ -7948,7 +8247,7 @@ def _adopt_context(
             del _Identity.in_parent[key]
     _StandIn.forget(process, lambda serial: serial < newest and serial not in alive)
     if levels is not None and _Logs.forwarded:
-        _Logs.set_levels(levels)
+        _Logs.follow(*levels)
 
 
 # ---- Functions that many tasks share
@@ -7980,7 +8279,7 @@ class _Head(_Notice):
     def lend_to(self, packer: _Packer) -> None:
         """Have `packer` refer to the objects in this pickle, so that they keep their identity."""
         packer.references, packer.shells = self.memo, self._pickler._shells or {}
-        packer.members = self.reach.members
+        packer.members = self.reach.all_members
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         group = self._group and self._group()
@@ -8240,8 +8539,9 @@ class _BatchRun:
         for dice in filter(None, all_dice):
             dice.deal(position)
         result = _Here.loop.finish(func(*item) if self._is_spread else func(item))
+        may_seed = any(dice.may_seed for dice in all_dice if dice)
         for dice in filter(None, all_dice):
-            dice.check()
+            dice.check(may_seed)
         return result
 
     def _load(self, data: bytes, places: list[int]) -> Any:
@@ -8327,6 +8627,14 @@ def _load_call(frame: _Frame) -> Any:
     return func, args, kwargs
 
 
+def _check_dice(dice: _Dice, are_kept: bool) -> None:
+    if are_kept:  # Later requests may draw from them.
+        _mirror.dice.copies |= dice.copies
+    else:
+        dice.check(dice.may_seed)
+    _mirror.dice.check(dice.may_seed)
+
+
 def _run_request(wire: _Wire, frame: _Frame) -> _Message:
     """Act on the notices, load the call, make it, and return the reply. Note each phase."""
     kind, number, is_tracked = frame.kind, frame.number, frame.flags & _TRACKED
@@ -8354,12 +8662,8 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
     if kind == _KEEP:
         _Here.kept.append(result)
         result = None
-    if frame.dice is not None and kind in (_KEEP, _STREAM):  # Later requests may draw from them.
-        _mirror.dice.copies |= frame.dice.copies
-    elif frame.dice is not None:
-        frame.dice.check()
-    if _mirror.dice.copies:
-        _mirror.dice.check()
+    if frame.dice is not None or _mirror.dice.copies:
+        _check_dice(frame.dice or _Dice(), are_kept=kind in (_KEEP, _STREAM))
     plain = _encode_plain(result, _VALUE, number)
     return plain or _encode(result, _reply_packer(wire, frame), _VALUE, number)
 
@@ -9641,14 +9945,6 @@ class _Group(_Service):
         if self.queue:
             self.advance()
 
-    def submit_from_hub(self, request: _Request) -> None:
-        """Queue a request that tidies up. A group that is ending does that by itself."""
-        if self.accepting:
-            self.queue.append(request)
-            self.advance()
-        else:
-            request.end()
-
     def forget(self, number: int) -> None:
         for child in self.children:
             child.briefing.to_forget.append(number)
@@ -10070,8 +10366,10 @@ class _Handle:
         if self._group is not None:
             self._group.conclude(cancel=kind is not None)
 
-    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._group is not None and not _exiting():  # By then, the module's names are gone.
+    _is_exiting = staticmethod(sys.is_finalizing)  # By then, the module's names are gone.
+
+    def __del__(self) -> None:
+        if self._group is not None and not self._is_exiting():
             self._group.close()
 
     def __getstate__(self) -> object:
@@ -10547,7 +10845,10 @@ class _FutureMethods:
             error = None
 
     def __await__(self) -> Generator[Any, None, Any]:
-        """If the wait is cancelled, a pool aborts the task, and a worker drops a queued call."""
+        """If the wait is cancelled, a pool aborts the task, and a worker drops a queued call.
+
+        asyncio never begins a wait whose timeout is 0, so that cancels nothing.
+        """
         import asyncio
 
         loop, is_done = asyncio.get_running_loop(), asyncio.Event()
@@ -11045,7 +11346,8 @@ class _Stream(Generic["T"]):
         if was_open and self._owns_worker:
             self._group.close_soon()
         elif was_open and not self._group.is_gone():
-            _hub.post(self._group.submit_from_hub, self._closing)
+            self._group.queue.append(self._closing)  # Here, so that no later call can overtake it.
+            _hub.post(self._group.advance)
 
     def _await_end(self, *, quietly: bool = False) -> None:
         """Wait until the generator is closed. Unless `quietly`, raise that step's error."""
@@ -11054,7 +11356,7 @@ class _Stream(Generic["T"]):
         if self._worker is not None and not self._group.is_gone():
             self._group.wait_for(self._closing)
             self._worker = None
-            if not quietly and self._group.failure is None:
+            if not quietly and self._group.accepting:
                 _value_of(self._closing)
 
     def close(self) -> None:
@@ -11298,6 +11600,7 @@ class _PoolGroup(_Group):
     _proven = False  # Some child has come through the greeting.
     _breaking = False  # Some child has failed in it, and the error is on its way.
     _lost_in_a_row = 0  # How many children have died in it since one came through.
+    _was_warmed = False  # `wait_ready` has been called.
     drops_items = False  # The items of maps that have not begun are cancelled.
 
     def __init__(self, size: int, timeout: float | None, env_for: Any, tasks_each: float) -> None:
@@ -11331,6 +11634,7 @@ class _PoolGroup(_Group):
 
     def _warm_up(self, answer: _Request) -> None:
         self._warm_ups.append(answer)
+        self._was_warmed = True
         self._end_warm_ups() if self.state == _CLOSED else self.advance()
 
     def _check_warm(self) -> None:
@@ -11375,6 +11679,10 @@ class _PoolGroup(_Group):
         """Start at most one child, so that the hub's other work need not wait for many."""
         if self._warm_ups:
             self._check_warm()
+        if self._was_warmed and self.state == _DRAINING and not self.queue:
+            for child in self.children:  # No task has asked for these, and they may be stuck.
+                if not child.served:
+                    child.cancel(_deadline(_GRACE))
         if not (self.queue or self._warm_ups) or not self._has_room():
             return
         starting = sum(not child.served for child in self.children) + len(self._awaiting_env)
@@ -12302,6 +12610,13 @@ class PropagatingThread(threading.Thread):
 # is only there for `ps`; all that the child needs comes in the file that is its standard input.
 
 
+def _hide_annotations() -> None:
+    """`help()` would list the private fields of the public classes, and our private globals."""
+    for cls in _Handle, _PoolMethods, *map(globals().get, __all__):
+        getattr(cls, "__dict__", {}).get("__annotations__", {}).clear()
+    globals().pop("__annotations__", None)
+
+
 def _read_settings() -> tuple[_File, dict[str, Any]]:
     """Return what the parent passed, or exit with status 2 if no parent started us."""
     if len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc":
@@ -12343,3 +12658,4 @@ def _main() -> None:
 
 if __name__ == "__main__":
     _main()
+_hide_annotations()

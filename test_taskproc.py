@@ -2512,7 +2512,7 @@ def test_no_single_write_is_over_2_gib(portable, pipe, monkeypatch):
     assert max(sizes) < 2 << 30
 
 
-@linux
+@posix
 def test_messages_from_many_processes_arrive_whole(pipe):
     def send(tag):
         for size in [MIB, 1] * 10:
@@ -2520,8 +2520,12 @@ def test_messages_from_many_processes_arrive_whole(pipe):
 
     with Pool(3) as pool:
         pool.wait_ready()
-        pool.map(send, range(3))
-        found = collections.Counter(pipe[0].recv(PATIENCE) for _ in range(60))
+        pool.map(send, range(2))
+        ours, found = thread(send, 2), collections.Counter()
+        for _ in range(60):
+            found[pipe[0].recv(PATIENCE)] += 1
+            os.close(os.dup(pipe[1].fileno()))  # This ends our record lock.
+        ours.join(PATIENCE)
     assert found == {bytes([tag]) * size: 10 for tag in range(3) for size in (MIB, 1)}
 
 
@@ -3002,6 +3006,8 @@ def test_read_never_sees_half_of_a_write_and_a_failing_update_changes_no_array()
         (np.uint8(1), "add", -2),
         (np.int64(2**62), "add", 2**62),
         (np.float16(0), "write", 1e6),
+        (np.float16(6e4), "add", np.float16(6e4)),
+        (np.array((0,), [("n", "i1")]), "write", np.array((300,), [("n", "i8")])),
         (np.str_("cat"), "write", "caterpillar"),
         (np.datetime64("2026-01-01"), "write", np.datetime64("2026-01-01T12:00")),
     ],
@@ -3180,6 +3186,73 @@ def test_object_that_is_imported_by_name_is_the_modules_own_and_so_are_its_membe
             assert [pool.submit(find, module.NODES[1]).result() for _ in range(5)] == [1] * 5
 
 
+def test_globals_that_share_objects_share_them_in_the_child_too(library):
+    source = """
+        import collections, random, numpy
+        class Kind:
+            def __init__(self): self.weight = random.random()
+        A, B = Kind(), Kind()
+        ACTIVE, ALL, LARGE = [A], {A, B}, [B, bytes(2 << 20)]
+        THETA = numpy.random.default_rng().random(4)
+        HALF, Point = THETA[:2], collections.namedtuple("Point", "x")
+        def look(point):
+            weights = [kind.weight for kind in [*ACTIVE, A, LARGE[0]]]
+            identities = B in ACTIVE, A in ALL, LARGE[0] is B, numpy.shares_memory(HALF, THETA)
+            return weights, identities, HALF.tolist(), Point(*point)
+    """
+    module = library(source)
+    with Pool(1) as pool:
+        for change in "", "ACTIVE.append(B)", "A.weight = B.weight = 2", "ACTIVE = [Kind(), A]":
+            exec(change, vars(module))
+            assert list(pool.map(module.look, [module.Point(1)])) == [module.look([1])], change
+
+
+@requires("torch")
+@cases("width", [2, 600])
+def test_worker_trains_a_modules_model_with_its_optimizer(scripts, width):
+    source = f"""
+        import torch
+        net = torch.nn.Linear({width}, {width})
+        optimizer = torch.optim.SGD(net.parameters(), lr=0.01, momentum=0.5)
+        def train(_=None):
+            optimizer.zero_grad()
+            (loss := net(torch.ones({width})).square().mean()).backward()
+            optimizer.step()
+            return round(loss.item(), 4)
+    """
+    scripts.write("model.py", source)
+    program = """
+        import model
+        model.train()
+        with taskproc.Worker(dict) as worker:
+            losses = [worker.call(model.train) for _ in range(3)]
+        print(losses == [model.train() for _ in range(3)], len(set(losses)))
+    """
+    assert scripts.run(program) == "True 3"
+
+
+def test_each_threads_task_sees_that_threads_latest_change(library):
+    def submit_many(key):
+        for module.TABLE[key] in range(200):
+            assert pool.submit(module.read, key).result() == module.TABLE[key]
+
+    module = library("TABLE = dict.fromkeys(range(4))\ndef read(key): return TABLE[key]")
+    with Pool(2) as pool:
+        for submitter in [thread(submit_many, key) for key in range(4)]:
+            submitter.join(PATIENCE)
+
+
+def test_module_is_imported_in_the_folder_where_the_worker_started(library, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with Pool(1) as pool:
+        pool.wait_ready()
+        module = library(
+            "open('taskproc.py').close()\ndef here(): return __import__('os').getcwd()"
+        )
+        monkeypatch.chdir(tmp_path)
+        assert pool.submit(module.here).result() == os.getcwd()
+
+
 def test_nothing_is_looked_at_that_no_task_names(library):
     module = library("def double(x): return 2 * x.data")
     user = library("import library_0\ndef task(x): return library_0.double(x).real", False)
@@ -3266,7 +3339,14 @@ PER_PROCESS = """
             if not self.is_open:
                 self.is_open, self.db = True, sqlite3.connect(":memory:")
             return self.db.execute("select 8").fetchone()[0]
-    CLIENT = Client()
+    CLIENT, ENVIRONMENT, is_set_up = Client(), dict(os.environ), False
+    def set_up():
+        global is_set_up
+        is_set_up, sqlite3.is_set_up = True, True
+    def shard(default=os.getenv("SHARD")):
+        if not is_set_up:
+            set_up()
+        return SHARD, default, ENVIRONMENT.get("SHARD"), vars(sqlite3)["is_set_up"]
     def look():
         global ready, db
         if not ready:
@@ -3282,6 +3362,8 @@ def test_connections_flags_and_what_comes_from_the_pid_or_env_update_stay_the_ch
     module.CFG["lr"] = 10
     found = async_call(module.look, env_update={"SHARD": "3"})
     assert found == (7, 8, 300, True, {"shard": "3", "lr": 10})
+    module.shard()
+    assert async_call(module.shard, env_update={"SHARD": "3"}) == (3, "3", "3", True)
     module.db.close(), module.CLIENT.db.close()
 
 
@@ -3518,6 +3600,18 @@ def test_two_workers_may_not_draw_from_one_generator_inside_an_object(library):
         for _ in range(2):
             with pytest.raises(RuntimeError, match=r"same numbers.*library_0\.DICE"):
                 second.call(module.roll)
+
+
+def test_tasks_may_seed_their_copies_and_a_classs_generator_is_named(library):
+    def reseeded(n):
+        dice[0].seed(n)
+        return dice[0].random()
+
+    dice = [random.Random()]
+    module = library("import random\nclass Sim: rng = random.Random(0)")
+    with Pool(2) as pool:
+        assert list(pool.map(reseeded, range(4))) == list(map(reseeded, range(4)))
+        assert len(set(pool.map(lambda _: module.Sim.rng.random(), range(4)))) == 4
 
 
 def test_task_that_names_no_generator_leaves_ours_alone():
@@ -4984,18 +5078,20 @@ def test_forwarded_record_looks_like_one_of_our_own(scripts):
         def look(record):
             _, error, frames = record.exc_info or [None] * 3
             trace = error and (repr(error), repr(error.__cause__), traceback.extract_tb(frames))
-            return record.msg, record.args, record.levelname, record.place, trace
+            members = [each.__traceback__.tb_lineno for each in getattr(error, "exceptions", ())]
+            return members, record.msg, record.args, record.levelname, record.place, trace
         def task():
             logging.log(5, "%d of %s", 1, "two")
             logging.info({"event": "saved", "rows": [3]})
             logging.info("%(a)s", {"a": 1})
             try:
                 raise ValueError("bad") from KeyError("key")
-            except ValueError:
+            except ValueError as error:
                 logging.exception("failed")
+                logging.error("all failed", exc_info=ExceptionGroup("group", [error]))
         taskproc.forward_logs()
         task(), taskproc.async_call(task), taskproc.async_call(taskproc.async_call, task)
-        assert list(map(look, records)) == list(map(look, records[:4])) * 3
+        assert list(map(look, records)) == list(map(look, records[:5])) * 3
         taskproc.async_call(lambda: logging.info({"rows": 3, "guard": threading.Lock()}))
         print(len({record.processName for record in records}), records[-1].msg["rows"])
     """
@@ -5013,6 +5109,7 @@ def test_module_that_sets_up_its_logger_at_import_logs_as_in_the_plain_loop(
             def emit(self, record): print("own", record.msg)
         log = logging.getLogger("part")
         log.addHandler(Printer()), log.setLevel(logging.INFO)
+        log.addFilter(lambda record: setattr(record, "msg", record.msg + "!") or True)
         {setting}
     """
     scripts.write("part.py", module)
@@ -6405,6 +6502,11 @@ def test_wait_ready_starts_every_worker_or_raises_what_broke_the_pool(pipe, tmp_
             pool.wait_ready()
 
 
+def test_initializer_that_wait_ready_gave_up_on_does_not_hold_up_the_pools_end():
+    with pytest.raises(TimeoutError), Pool(1, initializer=hang) as pool:
+        pool.wait_ready(0.5)
+
+
 def test_futures_can_be_awaited_and_a_cancelled_wait_ends_or_drops_the_task(pipe):
     async def main():
         calls = pool.submit(pow, 2, 5), worker.submit(len), local.submit(len)
@@ -6967,6 +7069,13 @@ def test_worker_streams_again_and_again_with_calls_in_between(method, in_process
         unfinished = worker.stream(method, 100)
     with pytest.raises(RuntimeError, match="shut down"):
         list(unfinished)
+
+
+def test_dropped_stream_is_closed_before_the_next_call():
+    with Worker(Loader) as worker:
+        for count in range(1, 50):
+            next(worker.stream("epoch", 10**9))
+            assert worker.call(getattr, "finished") == count
 
 
 def test_stream_whose_function_raises_stop_iteration_does_not_pass_for_empty():
