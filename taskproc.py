@@ -57,8 +57,9 @@ its own. What it changes in its copies never comes back.
 #     Connection                frames on a socket
 #     Locks, Shared store
 #     The plain loop's answer   how a changed setting reaches a worker
-#     Process                   the protocol, the child's loop, and the core: start reading there
-#     Calls, Workers            the public classes; how a map survives a crash
+#     Process                   the protocol and the child's loop. Start reading at "The parent's
+#                               core", which walks through one call, Ctrl-C and a death
+#     Calls, Workers            the public classes; "Pool.map and Pool.imap" walks through a crash
 #     Child entry
 
 from __future__ import annotations
@@ -383,13 +384,16 @@ def _call_into(results: list[Any], func: Callable[..., Any], *args: Any) -> None
     results.extend(itertools.starmap(func, [args]))
 
 
-def _transfer(totals: list[int], socks: Sequence[_Socket], method: Any, *args: Any) -> None:
+def _transfer(
+    totals: list[int], socks: Sequence[_Socket], move: Any, data: Any, flags: int
+) -> None:
     """Move some bytes, so that no interrupt can lose their count. In plain Python:
 
     for sock in socks:  # One, or none if the socket has been taken away from us.
-        totals.append(totals[-1] + method(sock, *args))
+        totals.append(totals[-1] + move(sock, data, flags))
     """
-    totals.extend(map(totals[-1].__add__, map(method, socks, *zip(args))))
+    counts = map(move, socks, (data,), (flags,))
+    totals.extend(map(totals[-1].__add__, counts) if totals[-1] else counts)
 
 
 def _call_if(condition: Callable[[], bool], func: Callable[..., Any], *args: Any) -> bool:
@@ -776,7 +780,9 @@ def _send_files(socks: Sequence[_Socket], files: Sequence[_File], sent: list[int
         fds = struct.pack(f"{len(files)}i", *(file.fileno() for file in files))
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)]
         try:
-            _transfer(sent, socks, _Socket.sendmsg, [b"f"], rights, _SEND_FLAGS)
+            # As `_transfer`, with one argument more.
+            counts = map(_Socket.sendmsg, socks, [[b"f"]], [rights], [_SEND_FLAGS])
+            sent.extend(map(sent[-1].__add__, counts))
         except OSError as error:
             # Too many are in flight (Linux), or the socket is nearly full (macOS).
             if error.errno not in (errno.ETOOMANYREFS, errno.EMSGSIZE):
@@ -1149,11 +1155,12 @@ class _ByteLocks:
 #   progress   the number of its request, the phase of that, and when the phase began
 #   count      how many results the journal has
 #   journal    the results of a batch of items so far, each in `marshal`'s format
-#   boot       this file's bytecode and the child's settings
+#   boot       this file's bytecode, the child's settings, and the size of those
 #   stacks     what `faulthandler` adds
 _PROGRESS, _COUNT = struct.Struct("qqd"), struct.Struct("q")
 _JOURNAL_START = _PROGRESS.size + _COUNT.size
 _BOOT_START = 1 << 18
+_JOURNAL_BYTES = _BOOT_START - _JOURNAL_START
 
 
 class _Launch:
@@ -1190,9 +1197,12 @@ class _BaseProcess:
 
     # The working folder must not shadow the imports of this file. The scratch file is mapped and
     # not read, because on Windows our own reads move the position that we share with the child.
+    # There, `mmap` also takes descriptor 0 to mean no file at all. The collector would only slow
+    # down the start, so it is off until `_main`.
     _STUB = (
-        "import marshal,sys;sys.flags.safe_path or sys.path.pop(0);import mmap;"
-        f"exec(marshal.loads(marshal.loads(mmap.mmap(0,0)[{_BOOT_START}:])[0]))"
+        "import gc,marshal,sys;gc.disable();sys.flags.safe_path or sys.path.pop(0);import mmap,os;"
+        f"code=marshal.loads(memoryview(mmap.mmap(fd:=os.dup(0),0))[{_BOOT_START}:]);"
+        "os.close(fd);del fd;exec(globals().pop('code'))"
     )
 
     ended = killed = stopped = False  # Reaped; sent SIGKILL by us; stopped by a signal.
@@ -1216,9 +1226,10 @@ class _BaseProcess:
         if getattr(sys, "frozen", False) or not python:
             raise RuntimeError(f"children need a Python interpreter, and {python!r} is not one")
         settings = launch.settings | settings | {"linux": _linux, "pinned": list(env)}
-        boot = marshal.dumps((_marshalled_self(), settings))
-        _write_at(self.scratch, boot, self._stack_start)
-        self._stack_start += len(boot)
+        data = marshal.dumps(settings)
+        for part in _marshalled_self(), data, _COUNT.pack(len(data)):
+            _write_at(self.scratch, part, self._stack_start)
+            self._stack_start += len(part)
         entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
         wanted = {"PYTHONHASHSEED": settings["hash seed"], **launch.environ, **env}
         merged = {key: value for key, value in wanted.items() if value is not None}
@@ -1247,7 +1258,7 @@ class _BaseProcess:
         (count,) = self._read_steadily(_COUNT, _PROGRESS.size)
         if not count:
             return []
-        records = _pread(self.scratch.fileno(), _BOOT_START - _JOURNAL_START, _JOURNAL_START)
+        records = _pread(self.scratch.fileno(), _JOURNAL_BYTES, _JOURNAL_START)
         # A list's header makes one list of them, and `marshal` ignores whatever follows it.
         results: list[Any] = marshal.loads(b"[" + count.to_bytes(4, "little") + records)
         return results
@@ -1271,10 +1282,12 @@ def _marshalled_self() -> bytes:
 
 def _boot_settings() -> tuple[_File, dict[str, Any]]:
     """In a new child: return the scratch file, which came as stdin, and the settings in it."""
-    with mmap.mmap(0, 0) as scratch:
-        settings = marshal.loads(scratch[_BOOT_START:])[1]
+    file = _File(os.dup, 0)
+    with mmap.mmap(file.fileno(), 0) as scratch:
+        (size,) = _COUNT.unpack(scratch[-_COUNT.size :])
+        settings = marshal.loads(scratch[-_COUNT.size - size : -_COUNT.size])
     _linux.intersection_update(settings["linux"])
-    return _File(os.dup, 0), settings
+    return file, settings
 
 
 def _show_title(title: str) -> None:
@@ -1709,10 +1722,11 @@ else:
 # 2. If the receiver needs a function of ours, call it `_rebuild_x` or `_fill_x`, and put it in this
 #    section. `_HELPERS` collects those, and from then on stored pickles may name it.
 # 3. Enter the reducer into a table at the end: `_EXACT_REDUCERS` by type, or `_REDUCERS` by module
-#    and name, which needs no import and serves subclasses too.
+#    and name, which needs no import and also serves subclasses with no `__reduce__` of their own.
 #
-# A type that needs a descriptor or shared memory can travel only between live processes. Its
-# reducer belongs in the next section, in `_MESSAGE_REDUCERS`.
+# A type that needs a file descriptor or shared memory can travel only between live processes. Its
+# reducer belongs in the next section: copy `_reduce_socket` and `_rebuild_socket`, and enter it
+# into `_MESSAGE_REDUCERS`, which serves no subclasses. Our own classes derive from `_Attachable`.
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
@@ -3142,7 +3156,7 @@ def _fill_state(obj: object, state: Any) -> None:
     _fill_attributes(obj, slots)
 
 
-def _reduce_descriptor(pickler: Pickler, obj: Any) -> Any:
+def _reduce_property_like(pickler: Pickler, obj: Any) -> Any:
     """Reduce a property, a class method or the like to the functions that it wraps."""
     state: Any = object.__getstate__(obj)
     base: Any
@@ -3357,14 +3371,14 @@ _REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("builtins", "module"): _reduce_module,
     ("builtins", "lazy_import"): lambda _, lazy: (_rebuild_same, (lazy.resolve(),)),
     ("builtins", "sentinel"): _reduce_marker,
-    ("builtins", "property"): _reduce_descriptor,
-    ("builtins", "classmethod"): _reduce_descriptor,
-    ("builtins", "staticmethod"): _reduce_descriptor,
+    ("builtins", "property"): _reduce_property_like,
+    ("builtins", "classmethod"): _reduce_property_like,
+    ("builtins", "staticmethod"): _reduce_property_like,
     ("builtins", "dict_keys"): lambda _, view: (dict.keys, (dict.fromkeys(view),)),
     ("builtins", "dict_values"): lambda _, view: (dict.values, (dict(enumerate(view)),)),
     ("builtins", "dict_items"): lambda _, view: (dict.items, (dict(view),)),
-    ("functools", "cached_property"): _reduce_descriptor,
-    ("functools", "partialmethod"): _reduce_descriptor,
+    ("functools", "cached_property"): _reduce_property_like,
+    ("functools", "partialmethod"): _reduce_property_like,
     ("functools", "_lru_cache_wrapper"): _reduce_lru_cache,
     ("weakref", "WeakKeyDictionary"): _reduce_weak_dict,
     ("weakref", "WeakValueDictionary"): _reduce_weak_dict,
@@ -4195,6 +4209,7 @@ def _rebuild_shared_memory(kind: Any, name: str, is_tracked: bool) -> Any:
     return block
 
 
+# A global that children follow keeps its own of these: two processes would mix up their messages.
 _CHANNEL_REDUCERS = _reduce_pipe_end, _reduce_socket
 _MESSAGE_REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("multiprocessing.connection", "Connection"): _reduce_pipe_end,
@@ -4279,7 +4294,8 @@ class _PlainPickler(pickle.Pickler):
     """
 
     spare: list[_PlainPickler] = []
-    numbers: frozenset[type] = frozenset()  # These three are for numpy, once we have met it.
+    numbers: frozenset[type] = frozenset()  # These four are for numpy, once we have met it.
+    plain_types: Any = None  # Python's type for each of those. It is quicker than `item()`.
     _ndarray: Any = None
     _memo: Any = {id(None): (0, None)}
     # Naming a class is slow. So our memo starts with `ndarray` as its entry 0, and each pickle gets
@@ -4297,7 +4313,11 @@ class _PlainPickler(pickle.Pickler):
         import numpy as np
 
         cls._ndarray, cls._memo = np.ndarray, {id(np.ndarray): (0, np.ndarray)}
-        cls.numbers = frozenset({np.bool_, np.int32, np.int64, np.float32, np.float64})
+        floats, integers = (np.float32, np.float64), (np.int32, np.int64)
+        cls.plain_types = (
+            {np.bool_: bool} | dict.fromkeys(floats, float) | dict.fromkeys(integers, int)
+        )
+        cls.numbers = frozenset(cls.plain_types)
 
     def pack(self, obj: object) -> bytes:
         """Return the pickle and set `flags`, or raise _NotPlain."""
@@ -4323,7 +4343,7 @@ class _PlainPickler(pickle.Pickler):
             if dtype.isbuiltin == 1 and dtype.kind in "biufc" and obj.flags.c_contiguous:
                 return kind, (obj.shape, dtype.str, bytearray(obj.data))
         elif kind in self.numbers:
-            return kind, (obj.item(),)
+            return kind, (self.plain_types[kind](obj),)
         elif kind is type and obj in self.numbers:
             return NotImplemented
         raise _NotPlain
@@ -4860,7 +4880,7 @@ class _Frame(_Load):
         try:
             if not self.end:
                 if not self.received[-1]:  # Most frames are in after this.
-                    _transfer(self.received, socks, _Socket.recv_into, self._start)
+                    _transfer(self.received, socks, _Socket.recv_into, self._start, 0)
                 if self.received[-1] < len(self._start):
                     self._fill(socks, self._start, len(self._start))
                 header = _HEADER.unpack_from(self._start)
@@ -4888,7 +4908,7 @@ class _Frame(_Load):
             if done:
                 room = memoryview(buffer)[done if len(buffer) == end else 0 :]
                 room = room[: min(end - done, _LARGEST_TRANSFER)]
-            _transfer(self.received, socks, _Socket.recv_into, room)
+            _transfer(self.received, socks, _Socket.recv_into, room, 0)
             if self.received[-1] == done:
                 raise ConnectionResetError
 
@@ -5693,8 +5713,10 @@ class SharedArrays:
 # section makes up for both, by four rules:
 #
 # 1. Globals. A task sees the globals that its code names, in the script or the user's own modules,
-#    as they were when it was sent. What a worker has changed stays, until the parent changes that
-#    same name or key.
+#    as they were when it was sent. Own modules are those outside the standard library and
+#    site-packages, and the package that made the handle. What a worker has changed stays, until the
+#    parent changes that same name or key. A value over `_LARGE_VALUE` is compared in full only at
+#    its first use and when a map starts; in between, only rebinding or resizing it is noticed.
 # 2. Code. Workers run the code that the parent runs. A function is one more value under rule 1.
 # 3. Random numbers. A generator that a task's code names gives each task a stream of its own. Any
 #    other is an exact copy, and two tasks that draw from the same copy is an error.
@@ -5706,12 +5728,14 @@ class SharedArrays:
 #     pool.submit(lib.step, 1)
 #
 # a. The pickler sends `lib.step` by name, and notes that it has met it. `_Mentions` turns that into
-#    the place (lib, "step").
+#    the "place" (lib, "step"): a namespace and a name in it.
 # b. The pool's `_Follower` has a `_Variable` for each place: a description of its value, and the
 #    places that the value names in turn, here (lib, "cfg"). All of them together are the `_Reach`.
-# c. Each description is a `_Notice`, which goes ahead of the request unless the worker has it.
-# d. Before the task runs, the worker's `_Mirror` compares each description with the last one, at
-#    first with its own import, and applies the difference: it sets `cfg["lr"]`, and nothing else.
+# c. Each description is a `_Notice`, which `_Briefing.news` sends ahead of the request unless the
+#    worker has it.
+# d. Before the task runs, the worker calls `_Mirror.catch_up`. There `_Update.apply` compares each
+#    description with the last one, at first with the worker's own import, and applies the
+#    difference: it sets `cfg["lr"]`, and nothing else.
 # e. The next `submit` asks the reach's `_Watch`, finds no change, and sends the request alone.
 #
 # The script's own globals need none of this, since they travel inside each request. The exception
@@ -5914,12 +5938,19 @@ def _quick_probes() -> list[Callable[[], object]]:
     )
     if get_context := getattr(decimal, "getcontext", None):
         fields = operator.attrgetter(*_DECIMAL_DEFAULTS)
-        probes.append(lambda: [*(values := fields(get_context()))[:-1], values[-1].copy()])
+        probes.append(lambda: fields(get_context()))
     # numpy 2 keeps its error mode in a context variable, which is far quicker to read.
     mode = getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None)
     probes.append(mode.get if mode else getattr(numpy, "geterr", None))
     probes += [getattr(torch, name, None) for name in ("get_default_dtype", "is_grad_enabled")]
     return list(filter(None, probes))
+
+
+def _frozen_reading(reading: Any) -> object:
+    """Return a probe's result in a form that stays as it is. Probes return live lists and dicts."""
+    if type(reading) is tuple:
+        return tuple(map(_frozen_reading, reading))
+    return reading.copy() if hasattr(reading, "copy") else reading
 
 
 def _change_surroundings(old: list[dict[Any, Any]], new: list[dict[Any, Any]]) -> None:
@@ -6771,9 +6802,9 @@ def _reload_count(variables: dict[str, Any]) -> int:
 
 # ---- The parent's side
 #
-# A `_Follower` puts variables together into reaches, and ends each request's pickle with its seeds.
+# A `_Follower` puts variables together into reaches, and ends each pickle with its random seeds.
 
-_BEFORE_LOAD, _AFTER_LOAD = 0, 1  # A notice's number: whether it counts on the first request.
+_BEFORE_LOAD, _AFTER_LOAD = 0, 1  # A notice's number: is it applied before or after a _KEEP loads?
 
 
 class _Reach:
@@ -7540,7 +7571,7 @@ _BY_HEAD = 16  # Another: in place of its function it has the number of a _HEAD.
 _LOADING, _RUNNING, _REPLYING, _FINISHED = range(4)
 
 _MAX_DEPTH = 16
-_GRACE = 1.0  # For a child that is cancelled at our exit, or that has said it is exiting.
+_GRACE = 1.0  # How long a child that is cancelled, lost or exiting has before it is killed.
 _THREAD_GRACE = 5.0  # How long the threads of a failed or replaced child may hold up the others.
 _ALLOWANCE = 30.0  # The least that a timeout leaves for loading a task, and for its reply.
 
@@ -8200,10 +8231,7 @@ class _Context(_Notice):
         levels = None
         if _Logs.forwarded:
             self._probes.append(_Logs.version)
-        readings = map(operator.call, self._probes)
-        self._readings = [
-            each.copy() if isinstance(each, list | dict) else each for each in readings
-        ]
+        self._readings = [_frozen_reading(probe()) for probe in self._probes]
         if _Logs.forwarded:
             levels = _Logs.tops_levels(), bool(sys.modules["logging"].root.handlers)
         tokens = set(map(_Identity.token_of, list(classes.values())))
@@ -8616,6 +8644,9 @@ def _load_call(frame: _Frame) -> Any:
     """Return a request's function and arguments, with its random generators seeded."""
     func, args, kwargs = _load_first_call(frame) if frame.kind == _KEEP else frame.decode("task")
     _mirror.has_begun = True
+    if kwargs is None:  # The arguments are numpy's numbers, as `_encode_call` has named them.
+        numpy = sys.modules.get("numpy") or _rebuild_import("numpy")
+        args, kwargs = [numpy.sctypeDict[name](number) for name, number in args], {}
     if frame.flags & _BY_HEAD:
         head = _Here.heads[func]
         head.refresh()
@@ -8779,14 +8810,14 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
 # One `pool.submit(f, x).result()`, by the hub. The hub has the wire all along.
 #
 # 1. Caller: `_RequestMaker.request` pickles the call, and lists the notices that it needs.
-# 2. Caller: `_Group.submit` finds no wire to borrow, so it appends the request to the queue and
-#    posts `_Group.advance`. `result()` then sleeps on the request's `waiters`.
+# 2. Caller: `_Group.submit` cannot take the short cut below, so it appends the request to the queue
+#    and posts `_Group.advance`. `result()` then sleeps on the request's `waiters`.
 # 3. Hub: `advance` gives the request to an idle child, or starts one. `_Child.run` puts the notices
 #    that this child lacks and then the request into its outbox, and writes what the socket takes.
 # 4. Child: `_serve_frame` reads them, `_run_request` makes the call, and `_answer` replies.
 # 5. Hub: the wire is readable, so `_Child.transfer` reads the reply and calls `_Group.on_reply`.
 # 6. If the reply is plain data, the hub loads it. Any other may run users' code, so the delivery
-#    thread does. That thread calls `_Request.end`, which wakes the caller.
+#    thread does. Whichever has loaded it calls `_Request.end`, which wakes the caller.
 # 7. Hub: `_Group._assign` gives the child its next request. If there is none, it lends the wire.
 #
 # Each hand-over between threads costs as much as a whole call. So here is the one short cut, the
@@ -8802,16 +8833,17 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
 #
 # The lease handles only that. If the reply takes over 5 ms, has descriptors or is no reply at all,
 # the caller gives the wire back. If nobody calls `result()`, the hub takes it within a few ticks.
-# Either way `_Loan.reclaim` goes on from the bytes that the lease has moved, at step 3 or 5 above.
+# Either way `_Loan.reclaim` goes on from the bytes that have been moved, at the hub's step 3 or 5.
 #
 # Ctrl-C during a call raises KeyboardInterrupt in the caller alone, since children have a session
-# of their own. `_Lease.drive` gives a lease back, and the hub finishes the request for nobody. So
-# the child runs on and stays usable. Only if the exception leaves a `with`, or ends the program,
-# does `_Group.cancel` interrupt the child, and kill it a second later.
+# of their own. `_Lease.drive` gives a lease back, and the hub finishes the request. So the child
+# runs on and stays usable. A future keeps the outcome, while `Worker.call` drops it: see
+# `_SingleGroup._abandon`. But if the exception leaves a `with`, ends the program, or comes while
+# `close()` or our exit waits, `_Group.cancel` interrupts the child, and kills it a second later.
 #
-# When a child dies, its pidfd wakes the hub. `_Child._check_exit` reads what it had sent, and the
-# group's `on_death` ends its request with ProcDied. A timeout is a kill by the child's `_Watchdog`,
-# and then the same.
+# When a child dies, `process.exit_watch` wakes the hub, or else the hub polls. `_Child._check_exit`
+# reads what it had sent, and the group's `on_death` ends its request with ProcDied. A timeout is a
+# kill by the child's `_Watchdog`, and then the same.
 
 _TICK = 0.002  # How often the hub looks at wires that it has left to their borrowers.
 _LEASE_PATIENCE = 0.005  # How long a borrower waits for its reply, before the hub takes over.
@@ -8824,7 +8856,8 @@ class _Request:
     child: _Child | None = None  # The one that runs it.
     lease: _Lease | None = None  # The one on which it was sent, until somebody collects it.
     on_end: Callable[[], None] | None = None  # Must not block, and may be called more than once.
-    upcalls: list[_Upcall] | None = None  # A list while a caller attends it and would run them.
+    # The child's calls to the parent, while a caller waits in `attend` in order to run them.
+    upcalls: list[_Upcall] | None = None
     keeps: object = None  # The classes that its reply may name by their tokens alone.
     raw = False  # Its value is the reply's frame, which its owner loads.
     vital = False  # Its failure ends the group.
@@ -9787,9 +9820,15 @@ class _RequestMaker:
 
 def _encode_call(call: Any, kind: int, flags: int) -> _Message | None:
     """Copy a call whose function is a name or a number, or return None if it is not plain."""
-    _, args, kwargs = call
-    if not kwargs and _SCALARS.issuperset(map(type, args)):  # The commonest needs no checks.
+    func, args, kwargs = call
+    kinds = list(map(type, args))
+    if not kwargs and _SCALARS.issuperset(kinds):  # The commonest needs no checks.
         return _Message(kind, next(_numbers), [pickle.dumps(call, 5)], (), flags)
+    if not kwargs and _PlainPickler.numbers.issuperset(kinds):
+        # Such as a simulator's action. Naming a class to `pickle` costs an import on both sides.
+        plain = _PlainPickler.plain_types
+        numbers = [(type(arg).__name__, plain[type(arg)](arg)) for arg in args]
+        return _Message(kind, next(_numbers), [pickle.dumps((func, numbers, None), 5)], (), flags)
     return _encode_plain(call, kind, next(_numbers), flags)
 
 
@@ -10152,7 +10191,7 @@ class _SingleGroup(_Group):
         try:
             if submit:
                 self.submit(request)
-                _Lease.collect(self, request, _NEVER, True)
+                _Lease.collect(self, request, _NEVER, spin=True)
             if request.outcome is None or request.upcalls:
                 self._serve_upcalls(request)
         except BaseException:
@@ -10192,6 +10231,7 @@ class _SingleGroup(_Group):
     # ---- In the hub
 
     def _abandon(self, request: _Request) -> None:
+        """Its caller has stopped waiting. So will our exit, and its upcalls get threads."""
         upcalls, request.upcalls, request.is_owed = request.upcalls, None, False
         for upcall in upcalls or ():
             upcall.serve_in_new_thread()
@@ -10318,7 +10358,7 @@ def _before_joining_threads() -> None:
         _end_children(interrupted=True)
         raise
     # A process that `multiprocessing` has forked may run no `atexit` handlers.
-    is_theirs = getattr(sys.modules.get("multiprocessing"), "parent_process", int)()
+    is_theirs = getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)()
     if is_theirs and sum(not thread.daemon for thread in threading.enumerate()) <= 1:
         _end_children()
 
@@ -11780,7 +11820,7 @@ class _PoolGroup(_Group):
                 self._fail_next(error)
         elif child.end_wanted:
             self._in_order(request.end, None, _futures().CancelledError())
-        elif not (began or child.reason == _TIMED_OUT or request.retries > self.size):
+        elif not began and child.reason != _TIMED_OUT and request.retries <= self.size:
             # It was dead or stopped before it read the task, which has not run at all.
             request.retries, request.child = request.retries + 1, None
             self.queue.appendleft(request)
@@ -11803,15 +11843,17 @@ class _PoolGroup(_Group):
 #   _MapResults loads and  <--   _Map.finished   <-- the reply, or the journal if none comes
 #   yields the results
 #
-# The function goes to each worker once, as a head. Batches are sized by how long earlier ones took.
+# The function goes to each worker once, as a `_Head`: a pickle that the worker keeps. Batches are
+# sized by how long earlier ones took.
 # Whatever a worker leaves undone, because time was up or because it died, goes back to the map.
 #
 # A worker crashes in item 7 of a batch with the items 5 to 9:
 #
 # 1. It has written the results of 5 and 6 into the journal in its scratch file, which outlives it.
-# 2. The hub sees the death, and `_PoolGroup.on_death` calls `_Batch.on_death`.
+# 2. The hub sees the death, and `_PoolGroup.on_death` calls `_Batch.on_death`. (Had the worker
+#    died before it read the batch, all of that would go to another, and no item be blamed.)
 # 3. That reads the journal and hands on those two results, then ProcDied as the outcome of item 7.
-#    It gives 8 and 9 back to the map, which puts a new batch at the head of the pool's queue.
+#    It gives 8 and 9 back to the map, which puts a new batch at the front of the pool's queue.
 # 4. `_PoolGroup._provide` starts a new worker, and whichever is free first gets 8 and 9.
 # 5. The reader gets 5 and 6, and then the error, with a note that names item 7. `imap` goes on from
 #    there. `map` ends, and cancels the items that have not begun.
@@ -11943,7 +11985,7 @@ class _Map:
 
     def learn(self, count: int, seconds: float, size: int = 0) -> None:
         """Size the next batches by what `count` items have taken."""
-        fullness = max(seconds / _BATCH_SECONDS, 2 * size / _BOOT_START, 1 / 32)
+        fullness = max(seconds / _BATCH_SECONDS, 2 * size / _JOURNAL_BYTES, 1 / 32)
         self.length = max(1, min(_BATCH_ITEMS, int(count / fullness)))
 
     def deliver(self, start: int, results: list[Any], size: int) -> None:
@@ -12081,7 +12123,8 @@ class _Batch(_Request):
         """Keep the results in the journal, blame the next item, and give back the rest."""
         results = self._journal()
         progress = self.child.process.progress() if self.child else (0, _LOADING, 0.0)
-        if progress[:2] != (self.number, _FINISHED) and len(results) < len(self._items):
+        had_finished = progress[:2] == (self.number, _FINISHED)  # Then no item is to blame.
+        if not had_finished and len(results) < len(self._items):
             results.append(_Outcome(None, error))
         self._keep_only(len(results))
         self._conclude(results, 0)
@@ -12620,7 +12663,7 @@ def _hide_annotations() -> None:
 def _read_settings() -> tuple[_File, dict[str, Any]]:
     """Return what the parent passed, or exit with status 2 if no parent started us."""
     if len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc":
-        with _Ignoring(ValueError, OSError, EOFError, TypeError):
+        with _Ignoring(ValueError, OSError, EOFError, TypeError, struct.error):
             return _boot_settings()
     purpose = "is a library that runs Python callables in child processes"
     print(f"{sys.argv[0]} {purpose}. Import it; only its children run it.", file=sys.stderr)
@@ -12638,7 +12681,7 @@ def _main() -> None:
     sys.setrecursionlimit(settings["recursion limit"])
     module, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     package, _, leaf = settings["name"].rpartition(".")
-    vars(module).update(__file__=settings["file"], __package__=package)
+    vars(module).update(__file__=settings["file"], __package__=package, __loader__=None)
     _take_name(settings["name"], module)
     if package:
         setattr(_rebuild_import(package), leaf, module)
@@ -12646,6 +12689,7 @@ def _main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A crash must not take prints with it.
     gc.freeze()  # The collections at exit can skip all that came before the user's code.
+    gc.enable()
     status = _serve(_Wire(control), lifeline, scratch, settings)
     # What only this module holds would be finalized last, when `os` and the like are gone.
     for held in _StandIn.shared, _Here.heads, _Identity.in_parent, _Identity.kept_for_children:

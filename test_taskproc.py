@@ -1425,6 +1425,83 @@ oHKWYA3I}P&WVvw}$qq78MLvXZJVII<&EyCbbb|_u3gaGjgMZP^$BcHcOFMrCQQuH`wX({HCti;Z-Ffx
 kJ;Odd%rMKAcx4~njtM$mh=hGY059h1$m+1%T+VC6h`%|j+-okbyy%R~-BI$Z>v_#u!DazpL5X(V!8NmyTOHSgsHkw%OKnvHTiJ
 (IhGUqnB&lL5?$aEx!H+Hbu*gZ~T?;>=Wzs5r+`&+lWaIl#ar<pq7+-RElva@&{-(0uwn=q!a^51<>w8sAdQ&LA4
 """
+# One program's objects, as commits 3543d75 (0.1.1) and 6c351e4 (0.2.0) have stored them.
+STORED_PROGRAMS_3_11 = {
+    "3543d75": """
+c-oy<TWl298J?Zp^{(ypB>@K~3b27dy#(#zwd1uBaRUK@Mc5)tq*g5*&CZ<l+4b(sdM;qQxOFc0LZ>QKCJjnSl(s1<N+UH=BjqJ+
+X&YMJ*2q$<l`2(=S}9T=kmv*QQ~z_$%<K%9B(1$WmvjDe`!C=B{W~9hy|;&>e|=Wm5cSELrb@OI6ELdOkY>MTTMr8wDww5;EL1d8
+kVFY1`+|MS#=O<xb?IW&YkkOTEt-mClvIWG^aTb;s>}wQXb&G63~}6NA+Grsfo~YTcNXCC2FG*fxvTK>o+nWDo{VsFSebX9<j_@^
+?>%qMcYIRKzu=rkoZIl(<ci^OF2(0RC)1~*ji{j-Vx<vP%xZ0>(IRT1GJzT`hFU4<Mk8|K;Hl%OP$OJWr**P{<a&3;sMazlqZ^qC
+q@-a`SThx^4LZqJ&%kA#TkGk)H2#wp?HBED|7zE}dw)Ik^US-MPj?L8+A+McWB=-o{U0Cx<nTu?)O(KAJCEHVJG1kPOyx}*DPRb_
+CQ3}XeO7lin-hm~gR=DW5XxoIkZr{Up(>UXL9j2j%<m2TC;fvZ!=3|K=pe(P13zN53j$0tDNd00Jn1WzD&*O^?=-ea_hFGk*?4=(
+fEULX+R3Pjpo2SASliAsjwjHLiHcefD?01iHfLK*sbpxEccxOcrfLS0*-Nha0(sm+2T*kf<*TAL3BF4tt>nl+aabB2$PMiq$rXx2
+($H{D9x9BW?8s07AvqWHSV>iMLsZyeR-7~%B}KQb7PU}Dl3|mTQ;Xgn;&~#7i1yk*t*UHR9R0-vK~^QAJ9EKaIJJ+6#H!-7UYbRq
+&!{m|L$bYWl4(d^H;pXNxdtXMkfy`rxV;Z|LV!H?uh0B$OMH0~iH=UVyw1PDEpy8uIdp{|=dSVjYkb39r@>aa#%W}TPTY5XetkHj
+sj86y!y)Bt<}54)A*yEv(*6DET&7YgWNI@8Ru$5ap&_iQ6&=La;|D5YwIGY5>%$%vqz_b72~0SemXV}tBB*P^3;brMJ2DQNxYGq2
+xjWB&6#Lt*`rec9ndkieoUvNHWgSDf!)@#TUO5O@lIxHuSnxY=S+G5~-Hj#Yq;1SeJz0DvPpv+Izq@>o`SCIQA|7*W4KI)2NAY$m
+AqZ2ZSaG9jJ4k?^3ZkL_f{<<M&<sut!FEm)YhWuPw$m&G_NppgI41{2a=C%0rEGS1UpCiYEROUK?#qn~N&_SPaxRx0B&Y0bp0Xn9
+PH-K-&sY)S4%CIM@F8{D#?M}`+1?+ye_MGg;`u7UJ3CKyzZu+GG(<Wvb5<rBXfKvfMb=&1C@Ceweb!J-qt7jZfTrA5Eb5p(cM@na
+BrJ&91RalS`1_{8jAAjPJmeUKu7pIbGQ$pNIVZtmRv#R$k8FN_(#5*;IJ_pGNgg2g^r5lm_a_HNQ#M}C<BRy^3${r{FL(j>)@Qsg
+;CMISHq&%;K6IWFyiS>e<PgdO;!}O4c(|iVQRCf^OC}+3bVCF89Bp{|nB6W2l7>VB2}QC$&tF{uI=+KthD7)Lldq=c;ol!8+wg*w
+fTMatYzn=2(LKhYAM*Dk)~I`ubq6{OUoRxtK+@bewFZ-Bk)I2l4=sn!avCp(#<}J2#;NxFJqbC)wSrogBloU3$HNSfuQr47*iP=N
+OP}MW!{6f0h0gOdna_sP=`<vBz9ctdf`P#la-($u8A3@$iqQy*GIYo#T@p1J<fu^_;YkD;UqiZCF&YW#&5-mIFm0p5)RE@lj~=C#
+PXgZV|6lOd3nD}iw-IBopv@*BbR-joo<%f>n*QQQd`{fuA_LZcc6MLdyo@dUR&2F5wbJ|4YVT9^&Zm~bYwewv_SW0C!Dnq#@1>{L
+;+sE>_uh*4Uf#44-?|##T90qN&4*ieul4M>bmpDGm7c!Up1!4{|48(Hnn>PCB;VPzlGwGH*j1;WyGt)@*nIcyT363fhn|4#T<6*k
+KEYjoV#~qdu!ryMzGJfJU35L!K?sV;K48X6o>O-bwzy$<o^-;q>~ra|kH={b!@K7aMQ~jI+a#THoHKk5#X>vWXcZj55m=NrI`gVA
+R;^V~6`TdhZqzrTs)516_r<+~ce7g`81<x^#{3=@^U=0fh0BpEo%QH$_^h>eStCn(FZWz|>~hDgwq5n`uD`c#sq<TcfUsn>F*Q<f
+rEp*_2B?@XB~ZkCY0kzk<Fk-jMzTY>;r{;Oz;Je8Xb{Mv3>*n%_YG!?{riT7Bpc6K5d{1U^6?S4ohHcy3WNxOR2zS2MMx{O(4=DZ
+2*3`JMvkhWX+t<GR!l@7on)H?w4D>Gs9J!S0pM>FAbJ?;(=_1pP&P|i5^hUXtdaMJ*>u@p>n6ceNG=fzz{02i9o*p#Ch3pO#x_HJ
+jpem4qy*>z)<!nQGS5eD=DA5S&n0}*%`ksh#(z9x;~OIWGu%EQ6F~l;dj5b&;lF}55=0wmcfQvg!pQnRhW^J`|AtBmO8*5v>wEQe
+{NB${V}M<vVUU^)KifRWg2z?anCtMp5v0phIZlms6W=%<W@&^6JyDnO3E<n5$GZDG9)?6t*$qre*bcB{Cr)g96B=|N?t-ex#LCAx
+6S$G?-^`!pU<!OY&~^jf7ufpU{!|Yarv?CX5CN2@WJ|}d;<rKcunQ?CDJuarq+YV~WV;cP9qlD6LhKE99!<eDO1EV%TkWQzi$z3P
+2)wowHFXv#l$sat1sWc2ThXJ0)A%PP$0mK>gM-FoR1_g4fPSnl=UFI<Kw-5RLcQL$VkgGN$H(%|)18+)0d`<Nbj5tRgTBQiwF-m^
+!PeqX0f+=5VJxc@z`orl0OtWqPHO7(%xRa%%`t);n>+_J5vb5IjdR#4b#}IPi*R)8$P0(5JUNtZGV+Rl!{}}~3mZ6Nd;G~|u^$kG
+z^{NIHhIn>BVE!;H8_~#FoajeYnlov$e3ZLI{?%9ikJ5T41{+}`#lV-eE{7AV?PAXMhOgGqcF^{H%h&)5jl16^btzC0C*o*X*2S=
+-b!GRK9b5_e~4l1<H;*ySHAJSyz+Rq-jfYN=_^)qjNPnhcb5-SZS}eJC)tI4oY(I!2%4(Q=ktay4k_?1QMCi-jN><*nNK@2d!A3?
+xl}L>H%q<=3qq7R9!8_=_67R^OXDf>{4%&F5EjGK6evX<%PzvASDi(Xv*-l=#gA>Ly!oZieE+`hml>LCvtM9783=NdF#e2}`M1Ke
+ESrY&vn`aGKeHZ61ruwaSaQg8(7FK{&4|MKgK0DqpeZ%U%-z~yZCh=9vi`Nv-$s7d3ODvyX&tTeqe1I0T3<GCz$d0Qj362f-y~MP
+I!AwZkxP<6D?Y5#A^I13joEY;Fe5|7a)eB01rQK(R_BpvBr$N1knVsV%vXLC#Qo)S6l!OvW_|XZ3jDSZa>KKm+SlOxT<97rbBM=Z
+V-@@T0oVMIK#PF@p@4b|RsV;Pc}|P^lwAH1tVS<>Rle>Iuk!Qo_9elUBB|Gk2*9pMEgcn#sx}GmT?mxIqNa(gQtbO_cc4_b{dM;a
+VSK^1LNa`xqpZ`g)BgqSDF|)
+""",
+    "6c351e4": """
+c-oy<ZEO?g9Y3G#*h!oa3MnZn;L^h47R5<Sh=U+26bcdGAws218#|rv9_O)R-#PaJNk*oWmb`Q~jj7iabri9!LqlDqRazy!bQ{~s
+#y1B=BC<4T656Cn`+(FhD4+I!p6Bj-2chkj*!S{0|L5)h^85e(o{he<v6G{J-B#QX_3^5vO12dfFe+D(X1{G)PYD{zo5iv$lr>Y3
+L<uANqJ7H7yw&D)>0-reUGKFPOhqz^szQ6Z0|O*gW&=*Nh7axzaoqh7*Z7OTHw@n|=HT)!$8+bo>+tlUCs6X9jBsOEiFcpm&~=#a
+LvPM&KB>lEa84u6t@&(nh43hs;&Y#q=~K~q)KCqvT#qVdr8-q_5;aj7L-i&@Ef;m89yxK~)Ui~k9?q+iI@v&SwIgj*s%ezgjr15&
+dSFmkGZn1`I>}d0!)2CR>Fl~R`qS6!*X-~9ddCO5elzil^atsC+p~AKXP36`UEaR;(?g#fx_P|Td9>Dk^b4{xJ2%f%-msAZhR~~`
+#FX1@bx2t`Q;-Jo{k^@r^SyhrwiOqIida+x!9EsRFzgwSf+jK$n()(Bt02Gx<Kh^3&yl`Du}q$=$IfA!bO#nWj*Yja40v(8pp}d&
+3pzMbnYBHC#_<8#F;-UdVp(ThTW4&Gsgn#{=bfflsj8a6WOk9OK1Uv3qywm;gYp$o8wal?l2)=;+%3z6J$(ZxQy7#7dx!dl3i)hi
+NGeE${=!fp=&O>d=!U4U#jH4KG>VFDTTN=dge1czE2rkYJ;ZZF5E1RQfI?N-EIay(34*LjM0e(#J$I^?h{P)5q+XmxpwFl=RYkJB
+Xp(7WsEJ5SfzCBBfq^s~CdaMaxE(^{m4Dy&J1p_y4J0nw;qnguF1N@nhUCx{ew4ex=Wg(Icbz(0<p!sbAv$r~+1b@>T2oac4TeL?
++4Nah3W8HlXL|bjdIr<wVm@7+GO((UhBOUcRW0ivz8c?G7AtvK9A3?ODA2R7tV&?Q;T{=DswRTE#=MYkbh;zsu!%3$!A2g=ayMgt
+-%;Cj5<at>-;>i;v$w2c2zR(`{ogAGp-OTcG6f5M4=!`I=e9es#GJH+IjJX$&*Z4p$ME+TA2B~ZieJMcj;-P4Y5WY{W+en+!W7GH
+RBZzZ@KZrl6u=I$O&yxSi6Pj|X<`*@MZ}&r^MSppiWkVqjJ&5eo9XY%4-B9_DLXir9h8O!r9sr6k+PXRGC5^?<CJAlcY<pl-fu;S
+J5U$4!Uxq!8^3(fW_y47@onX-i07*W>FgZY{YG$W(Gcmx%vqUipuJE;Wm$J|qo@=O_gO<#jXpOC0-A7Jv8ZGE+)hBrkgy<XV{|;O
+;vbp@Gm6EGvfeQYT?vU=d5Rs-a!!IrtZq15H`)B&q>FMrqwt#CpWH|8JqJgQ>`i8dQ#M}A;kWRGi?&Hd&v^m&{(asTaJ(CE8)+gs
+A3DzoUZ>1KS_tI;>#4p{Jls*apz&_VC6f?1x}kx44%a<>Om7neNkgK6gaX;0=dZ2+9pA=sLZV~#g*Q{P@b8b4t$5B#z)`&+Hice1
+?;hjekN8JYYScZ+sskN{uNTs5AYHDVRD<cVz|VxvhZe(UIgOV?qugS6?Ie5tkyISwnnA6Lkw@2@;bDfz*PB7v{5<#drO$Db;qP$g
+Lg#s!#;3zQJw1@d`J!Bp2?hpJ$o1wiWC%qWDMmdk%FrPfbxG7@kfTPehsP1*dJXAj*{CO|H$&1>z_j%?Q%9PIKYEl}J_&fc_kY1#
+FNhF9+<J_`f;OFm(2-0SdKS?jYWRyI@i}pqw-~VgtG(mW#zk!5_hZXlsim%$mb+f6wZF6wUTJN=w5!&-6+SB)x-Jc@#5dlHcioM5
+UEZ)1-?ALvQj2eSz=xZ6u5@m{bmrRbrOxi<&hCX*|C#8zmq^}CB(H5)O6*up?5NSt!-eB(Ha~p0vaWNXO;5mfZgH&#p5tykx9LDO
+?BRQ>@0cul=Uq>B5Q1W|518?S=hW*6Ph2xRPdedQ^0{=$$KbT5;N5eH0ywV!ZJf?I${9X~Vxb+bHwzBn2rSC$?K#yLsZ`6T0?vYD
+H|pzA)xcok$Ku|>yXh@YjC#^dWBx@J^U;<!h0BpE?X~Dm_^h<9vxXLSUGBWH`EuLcmL0Y5j(;?7s_~nGfUsb-Ff~$erEp-*2dJ1Y
+B~ZkCea6NY@L5PL1Hg%7IV;NfJq473{F2!{&@W{q)LW4IGW|m~p0*+g_!;Em!*DxIk_nUs5dx_;{=|xqR%oF~#p)D*9U_e!RY8-6
+a8@jvh(J2YHVJ4uCsa@+4>1G4-y%TtFx01M!0Dkpmb4_?mWo&<?@zJm`h%?-1XCfoM9c#VqXKkrn>(1KKQ<fN4D~gZ*TRqzpa)nR
+*%-?_H{Hy0hh&~h_>P-l{<w($bjHTFMf?}IeMTmL{6Y2nF_FT518pRTHhSFo-gXEh>;Dw`H?#gVl@yfzD}LGc>g)J}pP|M8yF|kv
+)f#@eagaHWtFke-;Cnkrm#K1`>g*1_eJsq<2oHLqF5?rx4=9gy_jxP~iJY<<n3S*`V98FL*!T`K=s?^BRg;O8k8vh&Bi+B5KhMAv
+_(7oUHoVWV^*j8j9xhG|0OlY9C`ZYbj^D&rLG+LdDJLl_0X3vvw{v8>5t1G41uH`A4R;<*z%@#@WiMK-rlN}lL|F*DHWf5=8Yz^T
+=kY}v9#^gCtAx||Cnd)weLsMM#$;3wAtiu*taZ+_P!NH_YEy)IUA1B-Mn*?Ra!2USOYHzVuphc&uGB`~Vv<?`LWN*!ai{=90+BG5
+RSIC=juU|MfF&n2b#m&oOXOx4L5_`|1DXg_XpzP_Y?V4YTf0ekb>#5zLsXs|N;esK#lK~Ax6}_CIAeSK$z`!06NJETfFU+`&LSgS
+(u!3$nBy>nSH`QF3Mt5#VyD{&)A@>*j{*#YcZ>QL8Cd%Ox&g+12%e4-7`{Pam|<^}dS5+q>cHv4ly(8|KC#AT<aM=~z#@GlHNC!`
+VeGTXD<fCF^^v^vY=5n@KM197SdB4uqo&<iIz+YA?be@U7xpn;f4m@Qs4|z!8NN8Az`H=z4xBTN-*aX@?ab_XK8fdI-Zb1S`5r6?
+QRa9Ujj{(9?I$daC&=>!a8DpChN&q~iaM5^hefYDiy~*yG5pJ)*iL!#E1&uP^Vn}PG}rcjiTPw8$PL2yb6)1(4^Ojf8qQ5OQEI+_
+HIxb_)<Ci3km;ax12mcuh1Dn1XeK~YYLc0|xy{<T-26iA8^gbg{Jt4(?6cH7T;qp>)}Ob&YT|%TOsp9}G#b85tbBcj{^BARC4*Lc
+Sf@kuFZCL;;VxiChKi*Kna&CzAm*(0!;?s2;2<I00Y8|p^bCmm%jYQ6&QQ(z>^l+oZ6V}_X9u;f!TGt+4OZq5kH5hx_QwOR@gsp2
+0|7z-^(LzRPa?CN7WFB)^kZ0!Ui_+j#~)s$Bk=YW!IdJZ*NO<hu1PH&6$+|04)C21l)|E>iL6rW{#i$$RCw@B_YPrv5lZ8Ig{*Cb
+UZK3xuzUUsBV7qu
+""",
+}
 # Each function that stored pickles may name, with its number of parameters.
 STORED_HELPERS = """
     helper/1 fill_attributes/2 fill_cell/2 fill_class/2 fill_class_early/3 fill_class_last/2
@@ -1469,6 +1546,15 @@ def test_stored_unstarted_handles_still_start():
         task.put(3)
     assert (process.name, process.result(), list(task)) == ("power", 32, [30])
     assert WINDOWS or array.tolist() == [1, 2, 3]  # Its dtype is stored as C's long.
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="holds code of Python 3.11")
+@cases("commit", STORED_PROGRAMS_3_11)
+def test_program_that_a_release_stored_loads_and_runs_here_and_in_a_child(commit):
+    run, box, process, array = load_stored(STORED_PROGRAMS_3_11[commit])
+    assert run(box) == async_call(run, box) == (6, [0, 1], True)
+    with process:
+        assert (process.result(), array.tolist()) == (2, [1, 1])
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="holds code of Python 3.11")
@@ -5521,6 +5607,16 @@ def test_bare_objects_and_redefined_classes_are_freed_and_those_in_use_stay(scri
     assert scripts.run(source).split() == ["True", "1", "True", "Trial", "True"]
 
 
+def test_numpys_numbers_keep_their_types_as_a_methods_arguments():
+    numbers = np.True_, np.int32(1), np.int64(2**62), np.float32(0.1), np.float64(0.1)
+    with Worker(list) as worker:
+        for number in numbers * 2:
+            worker.proxy.append(number)
+        assert repr(worker.call(lambda items: [(type(n), n) for n in items])) == repr(
+            [(type(n), n) for n in numbers * 2]
+        )
+
+
 # ==== Workers: BackgroundTask =====================================================================
 
 
@@ -6449,7 +6545,7 @@ def test_worker_at_its_limit_of_descriptors_or_memory_reports_that(scripts):
             while True:
                 sys.kept.append(os.dup(0))
         def use_memory():
-            resource.setrlimit(resource.RLIMIT_AS, (256 << 20, -1))
+            resource.setrlimit(resource.RLIMIT_AS, (256 << 20,) * 2)
             sys.kept = None
             while True:
                 sys.kept = sys.kept, bytes(100)
