@@ -852,7 +852,8 @@ class _Reserve:
         return reserve
 
     def release(self) -> None:
-        self._file = None
+        if file := vars(self).pop("_file", None):
+            file.close()  # Without the GIL, dropping it would wait for the thread that made it.
 
     def refill(self) -> None:
         if self._file is None:
@@ -1720,13 +1721,16 @@ else:
 #
 # 1. Write `_reduce_x(pickler, obj)`, which returns what `__reduce__` would, or NotImplemented.
 # 2. If the receiver needs a function of ours, call it `_rebuild_x` or `_fill_x`, and put it in this
-#    section. `_HELPERS` collects those, and from then on stored pickles may name it.
-# 3. Enter the reducer into a table at the end: `_EXACT_REDUCERS` by type, or `_REDUCERS` by module
-#    and name, which needs no import and also serves subclasses with no `__reduce__` of their own.
+#    section, above `_HELPERS`. From then on, stored pickles may name it.
+# 3. Enter the reducer into a table at the end of this section: `_EXACT_REDUCERS` by type, or
+#    `_REDUCERS` by module and name, which needs no import and also serves subclasses with no
+#    `__reduce__` of their own.
 #
 # A type that needs a file descriptor or shared memory can travel only between live processes. Its
 # reducer belongs in the next section: copy `_reduce_socket` and `_rebuild_socket`, and enter it
-# into `_MESSAGE_REDUCERS`, which serves no subclasses. Our own classes derive from `_Attachable`.
+# into `_MESSAGE_REDUCERS`, which serves no subclasses. If two processes must not both use it, add
+# it to `_CHANNEL_REDUCERS` too. Windows passes no descriptors. Our own classes derive from
+# `_Attachable` instead.
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
@@ -3666,12 +3670,15 @@ class _SendBuffer(_Flagged):
             numpy.ndarray(array.shape, array.dtype, memory, offset, order=order)[...] = array
         self._fresh = False
 
-    def __del__(self, _getpid: Any = os.getpid, _truncate: Any = os.ftruncate) -> None:
+    def drop(self, _getpid: Any = os.getpid, _truncate: Any = os.ftruncate) -> None:
+        """Give the memory back. Without the GIL, a finalizer waits for the thread that made us."""
         if self._pid == _getpid():
             self.flags[self.DROPPED] = True
             # The receiver's mapping would keep the pages alive.
             if self.file.fds and not self.flags[self.IN_USE]:
                 _truncate(self.file.fileno(), len(self.flags))
+
+    __del__ = drop
 
 
 class _BufferPool:
@@ -3704,8 +3711,8 @@ class _BufferPool:
 
     def drop_unused(self, since: float) -> None:
         for buffer in list(self.buffers):
-            if buffer.last_use < since:
-                self.buffers.pop(buffer, None)
+            if buffer.last_use < since and self.buffers.pop(buffer, False):
+                buffer.drop()
         for key, (_, last_use) in self.snapshots.copy().items():
             if last_use < since:
                 self.snapshots.pop(key, None)
@@ -4209,7 +4216,8 @@ def _rebuild_shared_memory(kind: Any, name: str, is_tracked: bool) -> Any:
     return block
 
 
-# A global that children follow keeps its own of these: two processes would mix up their messages.
+# A channel in one of the user's modules is not sent, and the child keeps its own, since two
+# processes would mix up their messages on it.
 _CHANNEL_REDUCERS = _reduce_pipe_end, _reduce_socket
 _MESSAGE_REDUCERS: dict[tuple[str, str], _Reducer] = {
     ("multiprocessing.connection", "Connection"): _reduce_pipe_end,
@@ -5731,11 +5739,11 @@ class SharedArrays:
 #    the "place" (lib, "step"): a namespace and a name in it.
 # b. The pool's `_Follower` has a `_Variable` for each place: a description of its value, and the
 #    places that the value names in turn, here (lib, "cfg"). All of them together are the `_Reach`.
-# c. Each description is a `_Notice`, which `_Briefing.news` sends ahead of the request unless the
-#    worker has it.
-# d. Before the task runs, the worker calls `_Mirror.catch_up`. There `_Update.apply` compares each
-#    description with the last one, at first with the worker's own import, and applies the
-#    difference: it sets `cfg["lr"]`, and nothing else.
+# c. Each description is a `_Notice`, a pickled call of `_adopt_variable`. In "Process",
+#    `_Briefing.news` picks those that the worker lacks, and they go ahead of the request.
+# d. Before the task runs, `_Mirror.catch_up` makes those calls in the worker. `_Update.apply`
+#    compares each description with the last one, at first with the worker's own import, and applies
+#    the difference: it sets `cfg["lr"]`, and nothing else.
 # e. The next `submit` asks the reach's `_Watch`, finds no change, and sends the request alone.
 #
 # The script's own globals need none of this, since they travel inside each request. The exception
@@ -6540,7 +6548,7 @@ class _Digest(_ValuePickler):
             return int, ()
 
 
-def _entries_in(value: Any) -> Any:
+def _entries_in(value: Any, own: _OwnModules) -> Any:
     """Return the dict that holds the keys of a dict or a plain object. Else return None."""
     kind = type(value)
     if issubclass(kind, dict):
@@ -6552,8 +6560,8 @@ def _entries_in(value: Any) -> Any:
         has_hooks = vars(base).keys() & {"__slots__", *_PICKLING_HOOKS}
         if not is_neutral and (has_hooks or base.__flags__ & _IMMUTABLE_TYPE):
             return None
-    is_plain = kind.__dictoffset__ and not _is_library(_variables_of(kind))
-    return vars(value) if is_plain else None
+    is_users = not _is_library(variables := _variables_of(kind)) or own.has(variables)
+    return vars(value) if is_users and kind.__dictoffset__ else None
 
 
 def _followed_body(cls: type) -> dict[str, Any]:
@@ -6598,10 +6606,12 @@ def _home_of_place(holder: Any, name: str | None) -> tuple[str, str]:
 
 
 class _Variable:
-    """In the parent: one place, as it was when we last looked. It is replaced and never changed."""
+    """In the parent: one place, as it was when we last looked. A change replaces it."""
+
+    is_overtaken = False  # The child has had newer news of an object in it, by another place.
 
     def __init__(self, follower: _Follower, holder: Any, name: str | None, thorough: bool) -> None:
-        self._follower, self._thorough = follower, thorough
+        self._follower, self._own, self._thorough = follower, follower.own_modules(), thorough
         self._home = _home_of_place(holder, name)
         self.holder, self.name = holder, name  # The place.
         self.label = ".".join(map(str, self._home))  # Its name in errors.
@@ -6623,7 +6633,7 @@ class _Variable:
         for variables, consulted in self.mentions.consulted:
             self._watch(_Watch.add_name, variables, consulted)
         self.watch = _Watch.of_all(self._watches)  # Tells when all this is out of date.
-        del self._follower, self._described, self._watches
+        del self._follower, self._own, self._described, self._watches
 
     def _watch(self, add: Callable[..., None], *args: Any) -> _Watch:
         """Watch something before it is read. Otherwise another thread's change would be missed."""
@@ -6639,7 +6649,7 @@ class _Variable:
         packer.known_classes = (self._follower.kept.classes,)
         variables = _variables_of(holder) if self.name is None else holder
         module: object = None
-        if is_imported := self._follower.own_modules().has(variables):
+        if is_imported := self._own.has(variables):
             self._watch(_Watch.add_name, variables, "__spec__")
             module = _Step(_rebuild_reloaded, variables["__name__"], _reload_count(variables))
         elif self.name is not None:
@@ -6682,7 +6692,7 @@ class _Variable:
         if value is _MISSING or _is_small_atom(value):
             return b"" if value is _MISSING else pickle.dumps(value, 5)
         if id(value) not in self._described:
-            entries = _entries_in(value) if depth < _DEEPEST_KEY else None
+            entries = _entries_in(value, self._own) if depth < _DEEPEST_KEY else None
             fits = entries is not None and len(entries) <= self._keys_left
             if entries is not None and fits and all(map(_is_key, list(entries))):
                 return self._describe_keyed(value, entries, depth)
@@ -6880,7 +6890,9 @@ class _Follower:
         With `thorough`, large values are compared in full.
         """
         packer.home_of, packer.mentions = self.own_modules().home_of, _Mentions()
-        return _Step(_rebuild_first, obj, _Later(functools.partial(self._conclude, thorough)))
+        return _Step(
+            _rebuild_first, obj, _Later(functools.partial(self._conclude, thorough, set()))
+        )
 
     def _reach_so_far(self, packer: _Packer, thorough: bool = False) -> _Reach:
         packer.mentions.add_all(self, packer.inventory(), in_request=True)
@@ -6891,7 +6903,7 @@ class _Follower:
         if not self._is_for_life and pickler._sent.met:
             pickler._members = self._reach_so_far(pickler.packer).members
 
-    def _conclude(self, thorough: bool, pickler: _MessagePickler) -> object:
+    def _conclude(self, thorough: bool, added: set[int], pickler: _MessagePickler) -> object:
         """At the end of a pickle: find its reach, and return the steps that must still follow.
 
         Those are the script's functions that only a followed value holds, which bring their globals
@@ -6900,8 +6912,9 @@ class _Follower:
         packer = pickler.packer
         reach = self._reach_so_far(packer, thorough)
         functions = reach.mentions.functions
-        if missing := [functions[key] for key in functions if key not in pickler._shells]:
-            return missing, _Later(functools.partial(self._conclude, False))
+        if missing := [key for key in functions if key not in pickler._shells and key not in added]:
+            rest = _Later(functools.partial(self._conclude, False, added | set(missing)))
+            return [functions[key] for key in missing], rest
         packer.reach, named = reach, packer.mentions.generators
         streams = [(each, each) for each in named.values() if each not in _global_generators()]
         streams += self._lasting_streams(reach, named)
@@ -7026,22 +7039,28 @@ class _Follower:
     def _look(self, holder: Any, name: str | None, thorough: bool) -> _Variable:
         """Return the variable for a place as it is now. Its notice is new only after a change."""
         old = self._variables.get((id(holder), name))
-        if old is not None and not (thorough and old.large_looks) and old.watch.is_same():
+        is_usable = old is not None and not old.is_overtaken
+        if old and is_usable and not (thorough and old.large_looks) and old.watch.is_same():
             return old
         new = _Variable(self, holder, name, thorough)
-        if old is not None and old.notice.message.parts == new.notice.message.parts:
+        if old and is_usable and old.notice.message.parts == new.notice.message.parts:
             new.notice = old.notice
-        else:
-            # The child will change an object that another place holds too. If the parent then
-            # undoes that, the other place would look unchanged, and its notice would not go again.
-            for key, other in self._variables.copy().items() if new.mutables else ():
-                if not (other.mutables.isdisjoint(new.mutables) or other.watch.is_same()):
-                    self._variables.pop(key, None)
-                    self._forget_reaches()
-            if old is not None:
-                self._forget_reaches()
+        elif self._overtake_others(new) or old is not None:
+            self._forget_reaches()
         self._variables[id(holder), name] = new
         return new
+
+    def _overtake_others(self, new: _Variable) -> bool:
+        """Have the variables that hold an object which `new` is about to change be sent again.
+
+        Otherwise, if the parent undid that change, they would look as if the child had them.
+        """
+        others = list(self._variables.values()) if new.mutables else []
+        sharing = [each for each in others if not each.mutables.isdisjoint(new.mutables)]
+        changed = [each for each in sharing if not each.watch.is_same()]
+        for variable in changed:
+            variable.is_overtaken = True
+        return bool(changed)
 
 
 def _is_seeding(word: str) -> bool:
@@ -7110,7 +7129,7 @@ class _Mirror:
                 # In the parent, what an import sets came before whatever the program set.
                 if self.surroundings is not None:
                     _change_surroundings(_read_surroundings(), before)
-            func(frame, *args)
+            func(frame, *args)  # `_adopt_variable` or `_adopt_context`.
         self.pending = later
 
     def follow_surroundings(self, new: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
@@ -7366,7 +7385,10 @@ class _Update:
 
     def _own_members(self, new: _Whole, value: object) -> list[_Twin] | None:
         """If `value` is just like the parent's, return the twins of its members. Else None."""
-        if self._is_trusted and not new.members:
+        if self._is_trusted and new.members in (
+            [],
+            [new.serial],
+        ):  # This spares a large one's hash.
             return []
         ours = self._digest(value)
         if ours.digest != new.digest and not self._is_trusted:
@@ -8838,8 +8860,9 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
 # Ctrl-C during a call raises KeyboardInterrupt in the caller alone, since children have a session
 # of their own. `_Lease.drive` gives a lease back, and the hub finishes the request. So the child
 # runs on and stays usable. A future keeps the outcome, while `Worker.call` drops it: see
-# `_SingleGroup._abandon`. But if the exception leaves a `with`, ends the program, or comes while
-# `close()` or our exit waits, `_Group.cancel` interrupts the child, and kills it a second later.
+# `_SingleGroup._abandon`. But if the exception leaves `async_call` or a `with`, ends the program,
+# or comes while `close()` or our exit waits, `_Group.cancel` interrupts the child, and kills it a
+# second later.
 #
 # When a child dies, `process.exit_watch` wakes the hub, or else the hub polls. `_Child._check_exit`
 # reads what it had sent, and the group's `on_death` ends its request with ProcDied. A timeout is a
@@ -10231,7 +10254,9 @@ class _SingleGroup(_Group):
     # ---- In the hub
 
     def _abandon(self, request: _Request) -> None:
-        """Its caller has stopped waiting. So will our exit, and its upcalls get threads."""
+        """The caller has stopped waiting, as after Ctrl-C. The call runs on, and nobody reads its
+        reply. Our exit will not wait for it, and its calls to the parent run in new threads.
+        """
         upcalls, request.upcalls, request.is_owed = request.upcalls, None, False
         for upcall in upcalls or ():
             upcall.serve_in_new_thread()
@@ -11845,13 +11870,14 @@ class _PoolGroup(_Group):
 #
 # The function goes to each worker once, as a `_Head`: a pickle that the worker keeps. Batches are
 # sized by how long earlier ones took.
-# Whatever a worker leaves undone, because time was up or because it died, goes back to the map.
+# A worker stops when its batch has had twice `_BATCH_SECONDS`. What it leaves undone then, or when
+# it dies, goes back to the map.
 #
 # A worker crashes in item 7 of a batch with the items 5 to 9:
 #
 # 1. It has written the results of 5 and 6 into the journal in its scratch file, which outlives it.
-# 2. The hub sees the death, and `_PoolGroup.on_death` calls `_Batch.on_death`. (Had the worker
-#    died before it read the batch, all of that would go to another, and no item be blamed.)
+# 2. The hub sees the death, and `_PoolGroup.on_death` calls `_Batch.on_death`. (A batch that a
+#    dead worker had not yet read goes to another, a few times at most, with no item blamed.)
 # 3. That reads the journal and hands on those two results, then ProcDied as the outcome of item 7.
 #    It gives 8 and 9 back to the map, which puts a new batch at the front of the pool's queue.
 # 4. `_PoolGroup._provide` starts a new worker, and whichever is free first gets 8 and 9.
@@ -12036,7 +12062,8 @@ class _Batch(_Request):
     @property
     def weight(self) -> int:  # type: ignore[override]
         # More may follow an item that has just been drawn, but a worker is not started on a guess.
-        return 1 if self._items else -(-self._map.backlog() // self._map.chunksize)
+        # It is never 0, or with no worker left, nobody would take this out of the queue.
+        return 1 if self._items else max(1, -(-self._map.backlog() // self._map.chunksize))
 
     @property
     def is_owed(self) -> bool:  # type: ignore[override]
@@ -12500,7 +12527,8 @@ class _PoolMethods(_Handle):
         reader. They run even if nobody reads; then the first error is printed. Each item, or each
         `chunksize` of them, gets its own copy of `fn`'s globals as they are now. The iterator ends
         with the first error, whose note gives the item's position. `timeout` counts from this call,
-        and only stops waiting. Closing or dropping an iterator that is being read cancels the rest.
+        and ends the iterator with TimeoutError. Any end cancels the items that have not begun, and
+        so does closing or dropping an iterator that is being read.
         """
         _check_count("chunksize", chunksize)
         _check_count("buffersize", buffersize)

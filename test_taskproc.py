@@ -41,6 +41,7 @@ import signal
 import socket
 import subprocess
 import sys
+import sysconfig
 import textwrap
 import threading
 import time
@@ -92,6 +93,10 @@ MIB = 1 << 20
 
 posix = pytest.mark.skipif(WINDOWS, reason="Windows lacks this")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+with_gil = pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")),
+    reason="without the GIL, Python has another allocator and another collector",
+)
 with_fallbacks = pytest.mark.usefixtures("system")
 cases = pytest.mark.parametrize
 seeded = settings(max_examples=120, derandomize=True, database=None, deadline=None)
@@ -2024,6 +2029,7 @@ def test_small_array_does_not_keep_the_large_one_that_came_with_it(pipe):
 
 
 @linux
+@with_gil
 def test_collector_may_free_a_received_array_at_any_point_of_the_next_receive(pipe):
     def receive(count):
         for _ in range(count):
@@ -3548,11 +3554,13 @@ def test_workers_run_the_code_that_we_have_before_and_after_a_reload(library):
 
 def test_installed_package_that_makes_the_pool_is_the_users_own(scripts):
     source = """
-        import taskproc
-        cfg = {"lr": 1}
-        def step(): return cfg["lr"]
+        import threading, taskproc
+        class Config:
+            def __init__(self): self.lr, self.lock = 1, threading.Lock()
+        cfg = Config()
+        def step(): return cfg.lr
         def main():
-            cfg["lr"] = 10
+            cfg.lr = 10
             print(taskproc.async_call(step))
     """
     scripts.write("site-packages/app.py", source)
@@ -5389,6 +5397,7 @@ def test_future_ends_though_nobody_waits_for_it(kind):
 @linux
 @cases("handle", ["Worker(int)", "Pool(1)"])
 @cases("make", ["bytes", "numpy.zeros"])
+@with_gil
 def test_reply_too_large_for_our_memory_costs_one_future(scripts, handle, make):
     source = f"""
         import numpy, pathlib, resource
@@ -5819,6 +5828,7 @@ def test_submit_does_not_wait_while_a_worker_starts(monkeypatch):
 
 
 @linux
+@with_gil
 def test_pool_of_a_billion_workers_costs_nothing(scripts):
     source = """
         import resource
@@ -6536,6 +6546,7 @@ def test_callback_that_raises_anything_costs_no_other_future(error, pipe, caplog
 
 
 @linux
+@with_gil
 def test_worker_at_its_limit_of_descriptors_or_memory_reports_that(scripts):
     source = """
         import resource
@@ -6960,6 +6971,7 @@ def test_imap_holds_no_more_memory_for_ten_times_the_items():
 
 @linux
 @cases("where", ["closure", "global"])
+@with_gil
 def test_idle_worker_lets_go_of_a_finished_maps_data(library, where):
     module = library("def task(n): return TABLE[n]", importable=False)
     module.TABLE = table = b"\1" * (100 * MIB)
