@@ -8756,7 +8756,6 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
     """Be a child: answer requests until the parent has no more. Return the exit status."""
     _Here.parent, _Here.ties = _private(wire), (lifeline, scratch)
     _Here.scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
-    _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
     _show_title(role["title"])
     _Here.title = f"{role['title']}-{os.getpid()}"
     _Here.number, _mirror.ask_parent, _Load.twins = role["number"], _ask_parent, _mirror.twins
@@ -8767,6 +8766,8 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
     status, me = 0, os.getpid()
     try:
         try:
+            # On Windows, a cancel can interrupt us from here on.
+            _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
             _serve_frames(wire)
         finally:
             signal.signal(signal.SIGINT, lambda *_: None)  # One is enough to make us leave.
