@@ -8541,12 +8541,12 @@ class _BatchRun:
         for done, item in enumerate(self._items, 1):
             try:
                 if func is None or is_afresh:
-                    func = self._function(start + done - 1)
+                    func, has_dice = self._function(start + done - 1), self._has_dice
                 if type(item) is list:
-                    item = self._load(*item)
+                    item, has_dice = self._load(*item), self._has_dice
                 if is_timed:
                     _note_progress(number, _RUNNING)
-                if self._has_dice:
+                if has_dice:
                     result = self._call_with_dice(func, item, start + done - 1)
                 else:
                     result = func(*item) if is_spread else func(item)
@@ -11931,7 +11931,8 @@ class _Map:
         self.notices: tuple[_Notice, ...] = ()
         self.drawn: deque[Any] = deque()  # An item that is pickled also has its size and inventory.
         self.has_sizes = False  # Some item is more than a scalar.
-        self.finished: dict[int, tuple[list[Any], int]] = {}  # Results and size, by first position.
+        # By their first position: results, their size, and whether they need no loading.
+        self.finished: dict[int, tuple[list[Any], int, bool]] = {}
         self.running: set[_Batch] = set()  # The batches that workers have.
         self.waiters = _Waiters()
         self.length = 1  # Of the next batch.
@@ -12019,10 +12020,11 @@ class _Map:
         """Hand the results from position `start` on to the reader."""
         if not results or self.is_closed:
             return
-        if self.unread is None and not _ATOMS.issuperset(map(type, results)):
+        is_loaded = {list, _Outcome}.isdisjoint(map(type, results))
+        if self.unread is None and not is_loaded:
             self._note_first_error(start, results)
         self.bytes_finished += size
-        self.finished[start] = results, size
+        self.finished[start] = results, size, is_loaded
         self.waiters.ring()
 
     def _note_first_error(self, start: int, results: list[Any]) -> None:
@@ -12378,8 +12380,7 @@ class _MapResults(Generic["T"]):
                 if not _wait(map_.waiters, self._has_news, self.deadline):
                     raise TimeoutError
             is_waiting = True
-        results, size = map_.finished[start]
-        is_loaded = {list, _Outcome}.isdisjoint(map(type, results))
+        results, size, is_loaded = map_.finished[start]
         ready, unloaded = deque(results if is_loaded else ()), deque(() if is_loaded else results)
         count = len(results)
         # No call from here to the end of the block, so no interrupt can split it.
