@@ -7107,7 +7107,7 @@ class _Mirror:
         self.own_generators: dict[int, object] = {}  # The initializer has seeded them. By id.
         self.reloads: dict[str, int] = {}  # The parent's last `_reload_count` of each module.
         self.roots: dict[int, _Twin] = {}  # For namespaces and classes, by id.
-        self.imported: dict[int, dict[str, Any]] = {}  # Each namespace as we first saw it, by id.
+        self.imported: dict[int, dict[str, Any]] = {}  # Each module's first small values, by id.
         # By their serial, and by their object's id. They live as long as a root leads to them.
         self.twins: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
         self.twins_by_id: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
@@ -7118,6 +7118,7 @@ class _Mirror:
 
     def catch_up(self, *stages: int) -> None:
         """Act on the notices of these stages. After an error, the parent must send all again."""
+        # After an error all must be gone, so the later ones are put back only at the end.
         frames = [frame for frame in self.pending if frame.number in stages]
         later = [frame for frame in self.pending if frame.number not in stages]
         self.pending = []
@@ -7137,6 +7138,7 @@ class _Mirror:
         old = self.surroundings
         if old is None:
             old, self.first_folder = _read_surroundings(), _working_folder()
+            # Our locale and our filters stay as they are if `env_update` has set them.
             if any(name.startswith(("LC_", "LANG")) for name in self.pinned):
                 old[1]["locale"] = new[1]["locale"]
             if "PYTHONWARNINGS" in self.pinned:
@@ -7196,6 +7198,7 @@ class _MemberLoad:
         self.untouched: set[int] = set()  # The ids of those that keep their state.
 
     def counterpart(self, index: int, made: Any, is_blank: bool) -> Any:
+        """Return the object that stands for a member: one that we have, or else `made`."""
         if index >= len(self._serials):
             return made
         twin = _mirror.twins.get(self._serials[index])
@@ -7203,9 +7206,9 @@ class _MemberLoad:
         self.twins.append(twin)
         if twin.value is made:
             return made
-        if self._is_first and (_mirror.keeps_state or twin.is_in_state):
+        if self._is_first and (_mirror.keeps_state or twin.is_in_state):  # Our changes stay.
             self.untouched.add(id(twin.value))
-        elif is_blank and type(twin.value) is type(made):
+        elif is_blank and type(twin.value) is type(made):  # `_fill_shared` fills it again.
             getattr(twin.value, "__dict__", {}).clear()
             twin.last = {}
         elif not _overwrite(twin.value, made):
@@ -7243,8 +7246,11 @@ def _adopt_variable(frame: _Frame, module: Any, place: Any, description: Any) ->
         holder[_STAND_IN].owned.add(place)
     elif place not in root.last:
         # Code that we could not see into may have assigned it, and that too is to stay.
-        imported = _mirror.imported.setdefault(id(holder), holder.copy()).get(place, _MISSING)
-        if _is_small_atom(imported) and description == pickle.dumps(imported, 5):
+        if id(holder) not in _mirror.imported:
+            atoms = {name: value for name, value in holder.copy().items() if _is_small_atom(value)}
+            _mirror.imported[id(holder)] = atoms
+        imported = _mirror.imported[id(holder)].get(place, _MISSING)
+        if imported is not _MISSING and description == pickle.dumps(imported, 5):
             root.last[place] = description
     update.apply(root, place, description, ".".join(home))
 
@@ -7261,15 +7267,15 @@ class _Update:
         """Apply the description of one key of `owner`, if it differs from the last."""
         current = self._entries(owner.value).get(key, _MISSING)
         is_first, last = key not in owner.last, owner.last.get(key)
-        value = current
-        if new is None:
+        value = current  # What the key is to hold.
+        if new is None:  # We keep our own, unless that would be other code than the parent runs.
             if _is_code(current) and not isinstance(current, type) and not self._is_trusted:
                 raise _cannot_follow(label)
-        elif type(new) is bytes:
+        elif type(new) is bytes:  # A number or a short string, or else the key is deleted.
             is_same = _is_small_atom(current) and pickle.dumps(current, 5) == new
             if new != last and not is_same and not (is_first and self._stays(key, current)):
                 value = pickle.loads(new) if new else _MISSING
-        else:
+        else:  # An object. Unless the parent has rebound the key, our own rebinding stays.
             is_same_object = type(last) is _Twin and last.serial == new.serial
             find = self._find_keyed if type(new) is _Keyed else self._find_whole
             twin, is_replaced = find(new, current, is_same_object, is_first and key, label)
@@ -7287,7 +7293,7 @@ class _Update:
         self._visited.add(new.serial)
         entries, old_keys = self._entries(twin.value), list(twin.last)
         is_dict = entries is twin.value
-        for key in old_keys or list(entries):
+        for key in old_keys or list(entries):  # At first, our import's keys count as the last.
             if key not in new.parts:
                 self.apply(twin, key, b"", label)
                 del twin.last[key]
@@ -7332,7 +7338,11 @@ class _Update:
     def _find_keyed(
         self, new: _Keyed, current: Any, is_same_object: bool, _first_key: object, label: str
     ) -> tuple[_Twin | None, bool]:
-        """Return the twin for a description, brought up to date, and whether its object is new."""
+        """Return the twin for a description, brought up to date, and whether its object is new.
+
+        A new twin takes over the key's `current` object if that is of the same kind, so that all
+        who hold it see the changes. Otherwise it starts from a blank one.
+        """
         twin = _mirror.twins.get(new.serial)
         if twin is None:
             blank = self._frame.load(new.blank, "task") if new.blank else {}
@@ -7352,7 +7362,10 @@ class _Update:
     def _find_whole(
         self, new: _Whole, current: Any, is_same_object: bool, first_key: object, label: str
     ) -> tuple[_Twin | None, bool]:
-        """Do the same for a value that is compared as a whole."""
+        """Do the same for a value that is compared as a whole.
+
+        `first_key` is the key if this is its first description, and else false.
+        """
         twin = _mirror.twins.get(new.serial)
         if twin is not None and twin.whole is not None and twin.whole.digest == new.digest:
             return twin, False
@@ -7385,10 +7398,8 @@ class _Update:
 
     def _own_members(self, new: _Whole, value: object) -> list[_Twin] | None:
         """If `value` is just like the parent's, return the twins of its members. Else None."""
-        if self._is_trusted and new.members in (
-            [],
-            [new.serial],
-        ):  # This spares a large one's hash.
+        has_no_others = new.members in ([], [new.serial])
+        if self._is_trusted and has_no_others:  # This spares a large array's hash.
             return []
         ours = self._digest(value)
         if ours.digest != new.digest and not self._is_trusted:
