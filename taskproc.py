@@ -764,9 +764,10 @@ class _SendTurn:
 
     @staticmethod
     def _lock(sock: _Socket) -> None:
-        while sys.platform == "linux":
+        while True:
             try:
-                fcntl.lockf(sock.fileno(), fcntl.LOCK_EX)
+                if sys.platform == "linux":
+                    fcntl.lockf(sock.fileno(), fcntl.LOCK_EX)
                 return
             except OSError as error:  # EDEADLK is a false alarm: the kernel overlooks threads.
                 if error.errno != errno.EDEADLK:
