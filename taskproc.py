@@ -6330,6 +6330,8 @@ class _Mentions:
             if is_followed:
                 if value is not _MISSING or not hasattr(sys.modules["builtins"], name):
                     self.add_place(holder, name)
+                if value is _MISSING and "__getattr__" in holder:
+                    self.add_place(holder, "__getattr__")
             elif holder is func.__globals__ and value is not _MISSING and not in_request:
                 self.functions[id(func)] = func
         self._add_module(own, value)

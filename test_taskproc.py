@@ -3221,12 +3221,16 @@ def test_changes_made_before_the_start_reach_a_new_child(library):
         "return getattr(library_0, 'mode'.upper())",
         "return vars(library_0)['MODE']",
         "alias = library_0; return alias.MODE",
+        "return library_0.made_on_demand",
         "import importlib; return importlib.import_module('library_0').MODE",
     ],
 )
 @cases("importable", [True, False])
 def test_setting_follows_however_the_code_names_it(library, reader, importable):
-    settings = library("MODE = 'test'")
+    settings = library(
+        "MODE = 'test'\ndef __getattr__(name):\n"
+        " if name == 'made_on_demand': return MODE\n raise AttributeError(name)"
+    )
     module = library(f"import library_0\ndef read(): {reader}", importable)
     with Pool(1) as pool:
         for settings.MODE in "live", "test", "other":
