@@ -2038,6 +2038,16 @@ def _native(kind: Any, name: str) -> Any:
 # ---- What the child can import
 
 
+def _drop_empty_spec(variables: dict[str, Any]) -> None:
+    """Since 3.15, a traceback warns of a module whose `__spec__` is None, unless it is missing.
+
+    The import system needs the attribute in a package.
+    """
+    is_exempt = variables["__name__"] == "__main__" or "__path__" in variables
+    if sys.version_info >= (3, 15) and not is_exempt:
+        variables.pop("__spec__", None)
+
+
 def _take_name(name: str, module: types.ModuleType | None = None) -> None:
     """Make this file's functions and classes known as module `name`."""
     for value in list(globals().values()):
@@ -2285,6 +2295,7 @@ def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> ty
         return _StandIn.shared[key]
     module = types.ModuleType(name)
     vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_STAND_IN: _StandIn(key)})
+    _drop_empty_spec(vars(module))
     if mode == "task":
         _StandIn.shared[key] = module
         if listed and (name == "__main__" or name not in sys.modules):
@@ -12727,6 +12738,7 @@ def _main() -> None:
     package, _, leaf = settings["name"].rpartition(".")
     vars(module).update(__file__=settings["file"], __package__=package, __loader__=None)
     _take_name(settings["name"], module)
+    _drop_empty_spec(globals())
     if package:
         setattr(_rebuild_import(package), leaf, module)
     getattr(sys.modules.get("linecache"), "cache", {}).clear()  # It holds the stub as "<string>".
