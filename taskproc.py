@@ -6260,13 +6260,11 @@ class _Mentions:
         self.places: dict[tuple[int, Any], Any] = {}  # Each holder, by its id and the name.
         self.flags: set[tuple[int, str]] = set()  # The places that one function reads and sets.
         self.words: set[str] = set()  # All names in the code.
-        self.loose: dict[
-            int, Any
-        ] = {}  # Modules that are passed around, so any word may be theirs.
+        # Modules that are passed around, so any word may be theirs.
+        self.loose: dict[int, Any] = {}
         self.generators: dict[int, Any] = {}  # Named ones that are in no place.
-        self.functions: dict[
-            int, Any
-        ] = {}  # Those that need globals of the script which don't stay.
+        # Those that need globals of the script which don't stay.
+        self.functions: dict[int, Any] = {}
         self.consulted: list[tuple[Any, str]] = []  # All this holds while these are not rebound.
 
     def update(self, other: _Mentions) -> None:
@@ -6392,9 +6390,8 @@ class _Whole:
         self.digest = digest
         self.data = data  # Its pickle. Without one, a child that needs the value asks for it.
         self.members: list[int] = []  # The serials of the objects in it, as `_Digest` lists them.
-        self.tickets: list[
-            tuple[int, Any]
-        ] = []  # For the random generators among those, by serial.
+        # For the random generators among those, by serial.
+        self.tickets: list[tuple[int, Any]] = []
 
 
 class _Token:
