@@ -34,18 +34,17 @@ Copy this file into your project. Scripts need no `__main__` guard:
     reaching the top process from a child          exec_in_main_proc, forward_logs
     threads                                        ReadWriteLock, PropagatingThread
 
-A task gives the answer that the plain loop would, or a clear error. It sees the globals that its
-code names and its sender's surroundings as they were when it was sent, and gets random numbers of
-its own. What it changes in its copies never comes back.
+A task sees the script's globals, your own modules' settings and its sender's surroundings as they
+were when it was sent. Caches and other state are each process's own, and so are random numbers.
+What a task changes in its copies never comes back.
 """
 
 #     parent                                               child
-#     Pool, Worker, ...: check, pickle, post, wait
-#       _Hub: the thread that owns all that follows
-#         _Group: a queue of requests
-#           _Child: a _Wire             --- request --->   _serve: receive, run, flush, reply
+#     Pool, Worker, ...: check, pickle, queue, wait
+#       _Group: a queue of requests
+#         _Child: a thread and a _Wire  --- request --->   _serve: receive, run, flush, reply
 #                                       <--- reply -----
-#             _Process                  --- lifeline -->   dies when the parent's end closes
+#           _Process                    --- lifeline -->   dies when the parent's end closes
 #                                       <-- scratch ----   its progress, results and stacks
 #
 # Each section opens with a banner of `====` and uses only the ones before it:
@@ -56,9 +55,9 @@ its own. What it changes in its copies never comes back.
 #     Shared memory             arrays, tensors and descriptors inside a message
 #     Connection                frames on a socket
 #     Locks, Shared store
-#     The plain loop's answer   how a changed setting reaches a worker
-#     Process                   the protocol and the child's loop. Start reading at "The parent's
-#                               core", which walks through one call, Ctrl-C and a death
+#     Settings                  what a task sees, and how a changed setting reaches a worker
+#     Process                   the protocol, the child's loop and the parent's threads. Start
+#                               reading here: it opens with a walk through one call
 #     Calls, Workers            the public classes; "Pool.map and Pool.imap" walks through a crash
 #     Child entry
 
@@ -139,6 +138,10 @@ if TYPE_CHECKING:
     _Array = NDArray[Any]
     _Reducer = Callable[[Any, Any], Any]
     _Mode = Literal["plain", "task", "home"]
+    _Dict = dict[Any, Any]
+    _List = list[Any]
+    _Set = set[Any]
+    _Func = Callable[..., Any]
 
     class Future(futures.Future[T]):
         def __await__(self) -> Generator[Any, None, T]: ...
@@ -264,7 +267,8 @@ def _is_interrupt(error: BaseException) -> bool:
         frame, entry = entry.tb_frame, entry.tb_next
         if frame.f_globals is not globals() and {int, types.FrameType} <= _argument_types(frame):
             return True
-    return isinstance(error, KeyboardInterrupt)
+    is_main = threading.current_thread() is threading.main_thread()
+    return is_main and isinstance(error, KeyboardInterrupt)
 
 
 def _argument_types(frame: types.FrameType) -> set[type]:
@@ -287,6 +291,26 @@ class _Ignoring:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         return isinstance(error, self._kinds) and not _is_interrupt(error)
+
+
+def _attempt(func: _Func, *args: Any) -> Any:
+    """Return the outcome of a call: its value and None, or None and its error."""
+    try:
+        return func(*args), None
+    except BaseException as error:
+        if _is_interrupt(error):
+            raise
+        return None, error
+
+
+def _unwrap(outcome: Any) -> Any:
+    """Return an outcome's value, or raise its error."""
+    if outcome[1] is None:
+        return outcome[0]
+    try:
+        raise outcome[1]
+    finally:
+        del outcome  # The traceback would hold it in a cycle, and with it the callers' handles.
 
 
 class _Failure:
@@ -363,15 +387,17 @@ def _check_env(update: Env | None) -> Env:
 
 _WINDOWS = sys.platform == "win32"
 _NEVER = float("inf")
+_now = functools.partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
 _SPIN = 0.0001  # About what it costs to sleep and be woken, on both sides together.
 _PASSES_FILES = not _WINDOWS
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
 _LARGEST_TRANSFER = 1 << 30  # macOS refuses a single call of 2 GiB.
+_SENT_WHOLE = 32 << 10 if sys.platform == "linux" else 4096  # An empty socket takes this at once.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
 
 # What Linux offers beyond POSIX. Each use has a fallback, which the tests force by emptying this.
-_linux = {"inflight", "memfd", "mremap", "ofd", "pidfd", "setsig", "socket lock"}
+_linux = {"eventfd", "inflight", "memfd", "mremap", "ofd", "pidfd", "setsig", "socket lock"}
 if sys.platform != "linux":
     _linux.clear()
 
@@ -384,16 +410,9 @@ def _call_into(results: list[Any], func: Callable[..., Any], *args: Any) -> None
     results.extend(itertools.starmap(func, [args]))
 
 
-def _transfer(
-    totals: list[int], socks: Sequence[_Socket], move: Any, data: Any, flags: int
-) -> None:
-    """Move some bytes, so that no interrupt can lose their count. In plain Python:
-
-    for sock in socks:  # One, or none if the socket has been taken away from us.
-        totals.append(totals[-1] + move(sock, data, flags))
-    """
-    counts = map(move, socks, (data,), (flags,))
-    totals.extend(map(totals[-1].__add__, counts) if totals[-1] else counts)
+def _transfer(totals: list[int], move: _Func, *args: Any) -> None:
+    """Do `totals.append(totals[-1] + move(*args))`, so that no interrupt can lose the count."""
+    totals.extend(map(totals[-1].__add__, itertools.starmap(move, [args])))
 
 
 def _call_if(condition: Callable[[], bool], func: Callable[..., Any], *args: Any) -> bool:
@@ -433,7 +452,7 @@ def _deadline(timeout: float | None) -> float:
         return _NEVER
     if not timeout <= _NEVER:
         raise ValueError(f"a timeout must be a number of seconds, not {timeout}")
-    return time.monotonic() + _seconds(timeout)
+    return _now() + _seconds(timeout)
 
 
 def _seconds(number: float) -> float:
@@ -446,15 +465,33 @@ def _seconds(number: float) -> float:
 
 def _left(deadline: float) -> float:
     """Return how long the next wait may last. It can end early, so callers loop."""
-    return max(0.0, min(deadline - time.monotonic(), _LONGEST_WAIT))
+    return max(0.0, min(deadline - _now(), _LONGEST_WAIT))
 
 
-def _start_thread(target: Callable[..., object], *args: Any) -> bool:
+def _start_thread(target: _Func, *args: Any, name: str = "taskproc") -> bool:
     """Start a daemon thread, or return False at the system's limit or during our exit."""
     with _Ignoring(RuntimeError):
-        threading.Thread(target=target, args=args, name="taskproc", daemon=True).start()
+        threading.Thread(target=target, args=args, name=name, daemon=True).start()
         return True
     return False
+
+
+def _start_thread_if(claim: _Func, target: _Func, name: str) -> None:
+    """Do `if claim(): _start_thread(target)`. Never blocks, and may raise RuntimeError."""
+    # `Thread.start` is Python code that an interrupt can break. So a bare thread, which gets no
+    # interrupts, calls it for us.
+    _call_if(
+        claim, _thread.start_new_thread, lambda: _start_thread(target, name=name) or target(), ()
+    )
+
+
+def _popping(items: deque[T]) -> Iterator[T]:
+    """Take items from the left until there are none, though other threads take some too."""
+    while items:
+        try:
+            yield items.popleft()
+        except IndexError:
+            return
 
 
 def _refuse_gevent() -> None:
@@ -507,66 +544,6 @@ class _Waiters(set["Callable[[], None]"]):
             ring()
 
 
-class _OnDemandThread:
-    """A thread that runs only while it has work. To give it some, store that and call `wake`."""
-
-    ident: int | None = None  # The thread's id while it runs.
-
-    def __init__(self) -> None:
-        self._running = _thread.allocate_lock()  # Held from its start to its end.
-        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()
-
-    def wake(self) -> None:
-        """Never blocks, so finalizers may call it. Raises RuntimeError if no thread can be had."""
-        if self._running.locked() or not self._start():
-            self._ring()
-
-    def _start(self) -> bool:
-        """Start the thread unless it is running, and tell whether we did."""
-        # Taking the lock and starting the thread are one C call. `Thread.start` is Python code
-        # that an interrupt can break, so a bare thread, which gets no interrupts, calls it for us.
-        take_lock = functools.partial(self._running.acquire, False)
-        try:
-            return _call_if(take_lock, _thread.start_new_thread, self._launch, ())
-        except RuntimeError as error:
-            if not _is_interrupt(error):
-                self._running.release()
-            raise
-
-    def _launch(self) -> None:
-        if not _start_thread(self._run):
-            self._run()
-
-    def _run(self) -> None:
-        while True:
-            self.ident = _thread.get_ident()
-            try:
-                self._serve()
-            finally:
-                self.ident = None
-                self._running.release()
-            # Whoever stored work just now saw the lock held, and has started no thread.
-            if not (self._has_work() and self._running.acquire(blocking=False)):
-                return
-
-    def _ring(self) -> None:
-        self._rings.put(None)
-
-    def _sleep(self, seconds: float) -> bool:
-        """Wait for a `wake`, and tell whether one came."""
-        with _Ignoring(queue.Empty):
-            self._rings.get(timeout=seconds)
-            return True
-        return False
-
-    def _has_work(self) -> bool:
-        raise NotImplementedError
-
-    def _serve(self) -> None:
-        """Work until there is nothing to do."""
-        raise NotImplementedError
-
-
 class _ForkHook:
     """Around every `os.fork`, tells the objects that follow it and closes the private ones."""
 
@@ -574,36 +551,39 @@ class _ForkHook:
         # Held from an object's creation to its registration. Otherwise A opens a lifeline,
         # B forks, A registers it, and B's copy keeps the child alive.
         self.lock = _Lock()
-        self._told: dict[str, weakref.WeakSet[Any]] = {}  # The objects, by the method to call.
+        self._told: Any = weakref.WeakValueDictionary()  # By the method to call, and their id.
 
-    def call(self, obj: T, method: Literal["_before_fork", "_after_fork", "close"]) -> T:
-        """While `obj` lives, call its method: the first in the parent, the others in the copy."""
-        with self.lock:
-            if sys.platform != "win32" and not self._told:
-                os.register_at_fork(
-                    before=self._prepare, after_in_parent=self._resume, after_in_child=self._renew
-                )
-            if method not in self._told:
-                self._told[method] = weakref.WeakSet()
-            self._told[method].add(obj)
+    def call(self, obj: T, method: str) -> T:
+        """While `obj` lives, call `_before_fork` in the parent, or any other method in the copy."""
+        _hook_forks()
+        self._told[method, id(obj)] = obj
         return obj
 
     def _tell(self, method: str) -> None:
-        for obj in list(self._told.get(method, ())):
-            getattr(obj, method)()
+        for ref in self._told.valuerefs():
+            if ref.key[0] == method and (obj := ref()) is not None:
+                getattr(obj, method)()
 
-    def _prepare(self) -> None:
+    def prepare(self) -> None:
         self.lock.acquire()
         self._tell("_before_fork")
 
-    def _resume(self) -> None:
+    def resume(self) -> None:
         with _Ignoring(RuntimeError):  # Not held if the hook came in during this fork.
             self.lock.release()
 
-    def _renew(self) -> None:
-        self._resume()
+    def renew(self) -> None:
+        self.resume()
         self._tell("_after_fork")
         self._tell("close")
+
+
+@functools.cache
+def _hook_forks() -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(
+            before=_forks.prepare, after_in_parent=_forks.resume, after_in_child=_forks.renew
+        )
 
 
 _forks = _ForkHook()
@@ -679,111 +659,93 @@ class _Socket(socket.socket):
         poller = _new_poller()
         poller.register(fd, _WRITABLE if write else _READABLE)
         if sys.platform != "win32" and spin:
-            until = time.monotonic() + _SPIN
-            while time.monotonic() < until:
+            until = _now() + _SPIN
+            while _now() < until:
                 if poller.poll(0):
                     return True
                 os.sched_yield()
         while not poller.poll(_left(deadline) * 1000):
-            if time.monotonic() >= deadline:
+            if _now() >= deadline:
                 return False
         return True
 
 
-class _SendTurn:
-    """Lets one sender at a time use a socket that many processes may hold.
+class _Bell:
+    """Ends one thread's poll. Dropping it closes it, so nobody rings a descriptor that is gone."""
 
-    A socket option that has no effect here is a flag that all of them see. It is up during each
-    message, and the socket's owner, which has no effect either, is then the sender. So the others
-    wait while that lives, and know of a half-sent message if it does not.
+    def __init__(self) -> None:
+        self.near: Any
+        if sys.platform == "linux" and "eventfd" in _linux and hasattr(os, "eventfd"):
+            self.near = _private(_File(os.eventfd, 0))
+            self._ring: _Func = functools.partial(os.eventfd_write, self.near, 1)
+            self.hear: _Func = functools.partial(os.eventfd_read, self.near)
+        else:
+            self.near, far = map(_private, _socket_pair())
+            self._ring = functools.partial(far.send, b"!", _SEND_FLAGS)
+            self.hear = functools.partial(self.near.recv, 4096)
 
-    On Linux, a record lock lets only one raise the flag, and spares the others polling. It is not
-    enough by itself: a process loses it when any of its threads closes a copy of the socket.
-    Windows has neither the lock nor the owner, so there an overlap is an error.
+    def ring(self) -> None:
+        with _Ignoring(OSError, ValueError):  # It is full of rings, or we are a forked copy.
+            self._ring()
+
+
+# Many processes may send on one socket. Two settings that have no effect on it are seen by them
+# all: its owner is the process whose turn it is, and this option is on while a message is half
+# sent. So the others wait while the owner lives, and know what it has left if it does not.
+_HALF_SENT = socket.SOL_SOCKET, socket.SO_KEEPALIVE
+
+
+def _await_turn(sock: _Socket, undo: _List) -> None:
+    """Wait until we own the socket. Put the C functions that give it up into `undo`.
+
+    On Linux, a record lock lets only one claim it, and spares the others polling. It is not enough
+    by itself: a process loses it when any of its threads closes a copy of the socket. Windows has
+    neither the lock nor the owner.
     """
-
-    _FLAG = socket.SOL_SOCKET, socket.SO_KEEPALIVE
-    # Record locks do not keep apart the threads of one process, even on two copies of a socket.
-    _thread_locks: weakref.WeakValueDictionary[object, _Lock] = weakref.WeakValueDictionary()
-
-    @classmethod
-    def thread_lock(cls, sock: _Socket) -> _Lock:
-        if sys.platform != "linux" or sock.fileno() < 0:  # Elsewhere, a socket's inode may be 0.
-            return _Lock()
-        return cls._thread_locks.setdefault((os.getpid(), os.fstat(sock.fileno()).st_ino), _Lock())
-
-    @classmethod
-    def take(cls, sock: _Socket, send: Callable[[], None]) -> None:
-        """Call `send` in our turn. Raises ProcConnectionDied if another has left half a message."""
-        unlock, is_ours = _do_nothing, [False]
-        if sys.platform == "linux" and "socket lock" in _linux:
-            unlock = functools.partial(fcntl.lockf, sock.fileno(), fcntl.LOCK_UN)
-        try:
-            cls._raise_flag(sock, unlock, is_ours)
-            send()
-        finally:
-            try:
-                if is_ours[0]:
-                    sock.setsockopt(*cls._FLAG, 0)
-            except OSError:  # It has been closed, and the lock went with it.
-                unlock = _do_nothing
-            finally:
-                unlock()
-
-    @classmethod
-    def _raise_flag(cls, sock: _Socket, unlock: Callable[[], object], is_ours: list[bool]) -> None:
-        """Return when the flag is up and ours. The second look is for a lock that we have lost."""
-        me = os.getpid()
-        while True:
-            if unlock is not _do_nothing:
-                cls._lock(sock)
-            if not sock.getsockopt(*cls._FLAG):
-                is_ours[0] = True
-                if sys.platform != "win32":
-                    fcntl.fcntl(sock.fileno(), fcntl.F_SETOWN, me)
-                sock.setsockopt(*cls._FLAG, 1)
-                continue
-            owner = cls._living_owner(sock)
-            if owner == me or (is_ours[0] and _WINDOWS):
-                is_ours[0] = True
+    while sys.platform != "win32":
+        if "socket lock" in _linux:
+            undo[:] = [functools.partial(fcntl.lockf, sock, fcntl.LOCK_UN)]
+            _keep_trying(functools.partial(fcntl.lockf, sock, fcntl.LOCK_EX), _NEVER)
+        owner, me = fcntl.fcntl(sock, fcntl.F_GETOWN), os.getpid()
+        if owner == me or not _is_alive(owner):
+            undo.insert(0, functools.partial(fcntl.fcntl, sock, fcntl.F_SETOWN, 0))
+            fcntl.fcntl(sock, fcntl.F_SETOWN, me)
+            if fcntl.fcntl(sock, fcntl.F_GETOWN) == me:
                 return
-            is_ours[0] = False
-            if not owner and sock.getsockopt(*cls._FLAG):  # Or else it was done before it ended.
-                sock.hang_up(socket.SHUT_WR)
-                raise ProcConnectionDied("another process's message on this end was left half-way")
-            unlock()
-            time.sleep(0.001)
+            del undo[0]
+        _uninterrupted([undo])()
+        time.sleep(0.001)
 
-    @staticmethod
-    def _living_owner(sock: _Socket) -> int:
+
+def _is_alive(pid: int) -> bool:
+    if sys.platform != "win32" and pid:
         with _Ignoring(ProcessLookupError):
-            if sys.platform != "win32" and (owner := fcntl.fcntl(sock.fileno(), fcntl.F_GETOWN)):
-                os.kill(owner, 0)
-                return owner
-        return 0
-
-    @staticmethod
-    def _lock(sock: _Socket) -> None:
-        while True:
-            try:
-                if sys.platform == "linux":
-                    fcntl.lockf(sock.fileno(), fcntl.LOCK_EX)
-                return
-            except OSError as error:  # EDEADLK is a false alarm: the kernel overlooks threads.
-                if error.errno != errno.EDEADLK:
-                    raise
-            time.sleep(0.001)
+            os.getpgid(pid)  # Off Linux, this fails for a zombie too.
+            return "(zombie)" not in _read_words(f"/proc/{pid}/status")
+    return False
 
 
-def _send_files(socks: Sequence[_Socket], files: Sequence[_File], sent: list[int]) -> None:
+def _keep_trying(take_lock: _Func, deadline: float) -> bool:
+    """Take a file lock, or return False at the deadline. The kernel has no timed wait for them."""
+    while True:
+        try:
+            take_lock()
+            return True
+        except OSError as error:  # EDEADLK is a false alarm: the kernel overlooks threads.
+            if error.errno not in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
+                raise
+        if not _left(deadline):
+            return False
+        time.sleep(0.001)
+
+
+def _send_files(sock: _Socket, files: Sequence[_File], sent: list[int]) -> None:
     """Send one byte that carries `files`, and append the new total to `sent`."""
     if sys.platform != "win32":
-        fds = struct.pack(f"{len(files)}i", *(file.fileno() for file in files))
+        fds = struct.pack(f"{len(files)}i", *map(_File.fileno, files))
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)]
         try:
-            # As `_transfer`, with one argument more.
-            counts = map(_Socket.sendmsg, socks, [[b"f"]], [rights], [_SEND_FLAGS])
-            sent.extend(map(sent[-1].__add__, counts))
+            _transfer(sent, sock.sendmsg, [b"f"], rights, _SEND_FLAGS)
         except OSError as error:
             # Too many are in flight (Linux), or the socket is nearly full (macOS).
             if error.errno not in (errno.ETOOMANYREFS, errno.EMSGSIZE):
@@ -868,7 +830,7 @@ _READABLE, _WRITABLE = getattr(select, "POLLIN", 1), getattr(select, "POLLOUT", 
 class _Selector(dict[int, int]):
     """Stands in for `select.poll` on Windows. Elsewhere, `select` fails above descriptor 1023."""
 
-    register, unregister = dict.__setitem__, dict.__delitem__
+    register = dict.__setitem__
 
     def poll(self, milliseconds: float) -> list[tuple[int, int]]:
         readers = [fd for fd in self if self[fd] & _READABLE]
@@ -878,7 +840,6 @@ class _Selector(dict[int, int]):
 
 
 _new_poller: Callable[[], Any] = getattr(select, "poll", _Selector)
-_MOST_CHILDREN = 510 if _WINDOWS else _NEVER  # There, `select` takes 512 sockets.
 
 
 # ---- Memory and files
@@ -924,7 +885,8 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
     file = None
     if sys.platform == "linux" and "memfd" in _linux:
         with _Ignoring(OSError):  # A sandbox may refuse the call.
-            file = _memory_file(label.encode())
+            create = getattr(os, "memfd_create", functools.partial(_libc, "memfd_create"))
+            file = _File(create, label.encode(), 1)  # The flag closes it on exec.
     if file is None:
         import tempfile
 
@@ -933,15 +895,6 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
         if sys.platform == "linux" and size:  # A full disk fails here, not later with SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
     os.ftruncate(file.fileno(), size)
-    return file
-
-
-def _memory_file(label: bytes) -> _File:
-    close_on_exec = 1
-    if create := getattr(os, "memfd_create", None):
-        return _File(create, label, close_on_exec)
-    file = _File()
-    file.fds[0] = _above_streams(_libc("memfd_create", label, close_on_exec, results=file.fds))
     return file
 
 
@@ -1017,6 +970,23 @@ def _read_words(path: str) -> list[str]:
     with _Ignoring(OSError), open(path, "rb") as file:
         return os.fsdecode(file.read()).split()
     return []
+
+
+_last_umask: list[int] = []
+
+
+def _read_umask() -> int:
+    """Setting it is the only quick way to read it. So we set the last known one: no change."""
+    if not _last_umask:
+        words = [*_read_words("/proc/self/status"), "Umask:", "077"]
+        _last_umask.append(int(words[words.index("Umask:") + 1], 8))
+    # `mask = os.umask(last); os.umask(mask)` in C, so that nothing can come in between.
+    masks, again = itertools.tee(map(os.umask, _last_umask))
+    _last_umask[0], _ = next(zip(masks, map(os.umask, again), strict=True))
+    return _last_umask[0]
+
+
+_reread_time_zone = getattr(time, "tzset", _do_nothing)
 
 
 class _Mapping:
@@ -1138,16 +1108,7 @@ class _ByteLocks:
         steps = [self.step(mode, start, length, wait=deadline == _NEVER)]
         if free:
             steps.append(self.step("free", start, free))
-        while True:
-            try:
-                list(map(operator.call, steps))
-                return True
-            except OSError as error:  # EDEADLK is a false alarm: the kernel overlooks threads.
-                if error.errno not in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
-                    raise
-            if not (seconds := _left(deadline)):
-                return False
-            time.sleep(min(seconds, 0.001))  # The kernel has no timed wait for these locks.
+        return _keep_trying(_uninterrupted(itertools.repeat(steps)), deadline)
 
 
 # ---- Processes
@@ -1156,11 +1117,12 @@ class _ByteLocks:
 #
 #   progress   the number of its request, the phase of that, and when the phase began
 #   count      how many results the journal has
+#   stop       the number of a batch that is to end early. The parent writes this
 #   journal    the results of a batch of items so far, each in `marshal`'s format
 #   boot       this file's bytecode, the child's settings, and the size of those
 #   stacks     what `faulthandler` adds
 _PROGRESS, _COUNT = struct.Struct("qqd"), struct.Struct("q")
-_JOURNAL_START = _PROGRESS.size + _COUNT.size
+_JOURNAL_START = _PROGRESS.size + 2 * _COUNT.size
 _BOOT_START = 1 << 18
 _JOURNAL_BYTES = _BOOT_START - _JOURNAL_START
 
@@ -1195,7 +1157,7 @@ def _working_folder() -> str:
 
 
 class _BaseProcess:
-    """A child as the system sees it. Once it is started, only one thread may use this object."""
+    """A child as the system sees it. Any thread may signal it, and its own thread does the rest."""
 
     # The working folder must not shadow the imports of this file. The scratch file is mapped and
     # not read, because on Windows our own reads move the position that we share with the child.
@@ -1208,11 +1170,16 @@ class _BaseProcess:
     )
 
     ended = killed = stopped = False  # Reaped; sent SIGKILL by us; stopped by a signal.
+    is_closed = False
+    ask_for_stack: _Func
     exitcode: int | None = None
     exit_watch: _File | None = None  # Readable once the child has ended. Without one, poll `reap`.
 
     def __init__(self) -> None:
         self._pids: list[int] = []  # Its pid, once it is started.
+        # Guards reaping, signalling and closing. Otherwise A sees "alive", B reaps, the pid is
+        # reused, and A signals a stranger.
+        self._lock = _Lock()
         self.scratch, self._stack_start = _anonymous_file(_BOOT_START), _BOOT_START
         self._lifeline, self._far_end = _private_pair()
 
@@ -1255,26 +1222,47 @@ class _BaseProcess:
         """Return what the child noted last. The number is 0 while it starts."""
         return self._read_steadily(_PROGRESS, 0)
 
-    def journal(self) -> list[Any]:
-        """Return the results that the child has noted for its latest batch."""
-        (count,) = self._read_steadily(_COUNT, _PROGRESS.size)
-        if not count:
+    def journal(self, number: int) -> _List:
+        """Return the results that the child has noted for the batch with this number."""
+        if self.progress()[0] != number:
             return []
+        (count,) = self._read_steadily(_COUNT, _PROGRESS.size)
         records = _pread(self.scratch.fileno(), _JOURNAL_BYTES, _JOURNAL_START)
         # A list's header makes one list of them, and `marshal` ignores whatever follows it.
         results: list[Any] = marshal.loads(b"[" + count.to_bytes(4, "little") + records)
         return results
 
+    def stop_batch(self, number: int) -> None:
+        _write_at(self.scratch, _COUNT.pack(number), _JOURNAL_START - _COUNT.size)
+
     def new_stacks(self) -> str:
         """Return what the child wrote since the last call."""
-        data = _pread(self.scratch.fileno(), 1 << 20, self._stack_start)
-        self._stack_start += len(data)
+        with self._lock:
+            data = (
+                b"" if self.is_closed else _pread(self.scratch.fileno(), 1 << 20, self._stack_start)
+            )
+            self._stack_start += len(data)
         return data.decode(errors="replace")
 
+    def stack(self, is_urgent: bool = False) -> str:
+        """Ask for the child's stacks, and return what comes within a second."""
+        self.new_stacks()  # A late answer to an earlier question.
+        self.ask_for_stack(is_urgent)
+        text = ""
+        for count in range(50):
+            time.sleep(0.02)
+            text += (new := self.new_stacks())
+            if (text or self.ended) and not new:  # The dump has no end mark.
+                break
+            if count == 15 and not text:  # Some call holds the GIL or the main thread.
+                self.ask_for_stack(True)
+        return text
+
     def close(self) -> None:
-        for file in self._lifeline, self._far_end, self.scratch, self.exit_watch:
-            if file is not None:
-                file.close()
+        with self._lock:
+            self.is_closed = True
+        for file in filter(None, [self._lifeline, self._far_end, self.scratch, self.exit_watch]):
+            file.close()
 
 
 @functools.cache
@@ -1470,17 +1458,18 @@ if sys.platform != "win32":
         def reap(self, *, block: bool = False) -> bool:
             """Tell whether the child has ended, and bring `stopped` up to date."""
             options = 0 if block else os.WNOHANG | os.WUNTRACED | os.WCONTINUED
-            while self.pid and not self.ended:
-                try:
-                    pid, status = os.waitpid(self.pid, options)
-                except ChildProcessError:  # SIGCHLD is ignored, or the program reaps for us.
-                    self.ended = True
-                    break
-                if not pid:
-                    return False
-                self.stopped = os.WIFSTOPPED(status)
-                if not (self.stopped or os.WIFCONTINUED(status)):
-                    self.ended, self.exitcode = True, os.waitstatus_to_exitcode(status)
+            with self._lock:
+                while self.pid and not self.ended:
+                    try:
+                        pid, status = os.waitpid(self.pid, options)
+                    except ChildProcessError:  # SIGCHLD is ignored, or the program reaps for us.
+                        self.ended = True
+                        break
+                    if not pid:
+                        return False
+                    self.stopped = os.WIFSTOPPED(status)
+                    if not (self.stopped or os.WIFCONTINUED(status)):
+                        self.ended, self.exitcode = True, os.waitstatus_to_exitcode(status)
             return True
 
         def sweep(self) -> None:
@@ -1490,12 +1479,14 @@ if sys.platform != "win32":
                     os.killpg(self.pid, signal.SIGKILL)
 
         def _send(self, number: int) -> None:
-            with _Ignoring(ProcessLookupError, PermissionError):
-                if self.pid and not self.ended:  # Once it is reaped, the pid may be a stranger's.
+            with self._lock, _Ignoring(ProcessLookupError, PermissionError):
+                if self.pid and not self.ended:
                     os.kill(self.pid, number)
+                    if number == signal.SIGKILL:
+                        self.sweep()
 
-        def ask_for_stack(self, *, urgently: bool) -> None:
-            self._send(signal.SIGURG if urgently else signal.SIGWINCH)
+        def ask_for_stack(self, is_urgent: bool) -> None:
+            self._send(signal.SIGURG if is_urgent else signal.SIGWINCH)
 
         def resume(self) -> None:
             self._send(signal.SIGCONT)
@@ -1508,9 +1499,7 @@ if sys.platform != "win32":
 
         def kill(self) -> None:
             self.killed = True
-            self._send(signal.SIGKILL)  # A fresh fork leads no group yet.
-            if not self.ended:
-                self.sweep()
+            self._send(signal.SIGKILL)
 
         def close(self) -> None:
             self.kill()
@@ -1684,7 +1673,7 @@ else:
             with _Ignoring(OSError):
                 self._lifeline.send(order)
 
-        def ask_for_stack(self, *, urgently: bool) -> None:
+        def ask_for_stack(self, is_urgent: bool) -> None:
             self._order(b"s")
 
         def resume(self) -> None:
@@ -1694,19 +1683,20 @@ else:
             self._order(b"i")
 
         def kill(self) -> None:
-            if self.pid and self._job:
-                _kernel32("TerminateJobObject", self._job, self._KILLED)
+            with self._lock:
+                self.killed = True
+                if self.pid and not self.is_closed:
+                    _kernel32("TerminateJobObject", self._job, self._KILLED)
 
         terminate = sweep = kill
 
         def close(self) -> None:
             self.kill()
+            super().close()
             if self._job:
-                _winapi.CloseHandle(self._job)
-            self._job = 0
+                _winapi.CloseHandle(vars(self).pop("_job"))
             for name in self._lent:
                 _end_loan(name)
-            super().close()
 
 
 # ==== Pickling ====================================================================================
@@ -1724,14 +1714,13 @@ else:
 # 2. If the receiver needs a function of ours, call it `_rebuild_x` or `_fill_x`, and put it in this
 #    section, above `_HELPERS`. From then on, stored pickles may name it.
 # 3. Enter the reducer into a table at the end of this section: `_EXACT_REDUCERS` by type, or
-#    `_REDUCERS` by module and name, which needs no import and also serves subclasses with no
+#    `_REDUCERS` by package and name, which needs no import and also serves subclasses with no
 #    `__reduce__` of their own.
 #
 # A type that needs a file descriptor or shared memory can travel only between live processes. Its
 # reducer belongs in the next section: copy `_reduce_socket` and `_rebuild_socket`, and enter it
-# into `_MESSAGE_REDUCERS`, which serves no subclasses. If two processes must not both use it, add
-# it to `_CHANNEL_REDUCERS` too. Windows passes no descriptors. Our own classes derive from
-# `_Attachable` instead.
+# into `_MESSAGE_REDUCERS`, which serves no subclasses. Windows passes no descriptors. Our own
+# classes derive from `_Attachable` instead.
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
@@ -1739,6 +1728,17 @@ _SCALARS = _ATOMS - {str, bytes}
 _IMMUTABLE_TYPE = 1 << 8  # A flag of classes that are written in C.
 _MISSING: Any = object()
 _STAND_IN = "__taskproc_stand_in__"
+_MACHINERY = (
+    "__builtins__",
+    "__loader__",
+    "__spec__",
+    "__path__",
+    _STAND_IN,
+)  # No module's settings.
+_MOCK_ADVICE = (
+    "a mock cannot travel. Patch with a plain function or object, or in the pool's initializer, or "
+    "use Worker(in_process=True)"
+)
 _PROCESS_TOKEN = os.urandom(8).hex()
 
 
@@ -1751,12 +1751,11 @@ class _Load:
     mode: _Mode = "plain"
     number = 0  # That of its request.
     head: Any = None  # The function that came ahead of it, whose objects it may refer to.
-    twins: Mapping[int, Any] = {}  # In a child, the objects that follow the parent's.
     dice: Any = None  # The random generators that it has brought.
     classes: Mapping[int, type] = {}  # Those that the sender keeps until it has our reply, by id.
     unfinished: tuple[type, ...] = ()  # The classes that are being filled.
-    # The globals that it has brought, as (module, name, value), if somebody asks for them.
-    arrivals: list[tuple[types.ModuleType, str, Any]] | None = None
+    # The globals that it has brought, by module and name, if somebody asks for them.
+    arrivals: Any = None
 
 
 class _Loading(threading.local):
@@ -1814,8 +1813,7 @@ class Pickler(pickle.Pickler):
     _last: object = None  # The latest object, which an error blames.
     _probing = False  # It only finds out whether something can travel.
     _for_child = False  # Only there do the stand-ins for our modules go into sys.modules.
-    _sends_globals = True  # Functions take along the globals that they use.
-    _protocol, _marshal_version = 5, marshal.version
+    _protocol = 5
     _output: _Output | None = None
     _reducers: Any = None  # These three are made on first use, which plain data never comes to.
     _shells: Any = None  # By id: an object, and the step that makes its shell.
@@ -1824,8 +1822,8 @@ class Pickler(pickle.Pickler):
     _home: str | None = None  # The token of a receiver that needs no copy of its own globals.
     _known_globals: Mapping[tuple[int, str], object] = {}  # By their dict's id, and name.
     _known_classes: Sequence[Mapping[int, type]] = ()  # By id.
-    _references: Mapping[int, tuple[Any, ...]] = {}  # By id: (the receiver's key for it, object).
-    _members: Mapping[int, int] = {}  # By id: the serial of an object in a global that it follows.
+    _references: _Dict = {}  # By id: (the receiver's key for it, object).
+    _members: _Dict = {}  # By id: the reducer for an object in a global that it follows.
 
     def __init__(
         self, file: SupportsWrite[bytes], protocol: int | None = None, *args: Any, **kwargs: Any
@@ -1859,7 +1857,7 @@ class Pickler(pickle.Pickler):
         if id(obj) in self._references:
             return _rebuild_reference, self._references[id(obj)][:1]
         if id(obj) in self._members:
-            return _rebuild_twin, (self._members[id(obj)],)
+            return self._members[id(obj)](obj)
         if kind is _Step:
             self._trail = self._trail if obj.trail is None else obj.trail
             return obj.call
@@ -1906,18 +1904,20 @@ class Pickler(pickle.Pickler):
         return False
 
     def _finds(self, obj: Any) -> bool:
-        """Tell whether a function or class travels by its name, and if so, note that."""
+        """Tell whether a function travels by its name, and if so, note that."""
         if is_found := _findable(obj):
-            self._sent.met.append((obj, False))
+            path = obj.__qualname__.split(".")
+            self._meet((obj.__module__, path[0]), path[-1])
         return is_found
+
+    def _meet(self, *things: object) -> None:
+        """Note where the search for settings starts. `_Reach._add` lists the kinds of things."""
+        for each in things:
+            self._sent.met[each if type(each) in (str, tuple) else id(each)] = each
 
     def _imported(self, name: str, value: Any) -> Any:
         """Return what to pickle for a variable's value, which the receiver may get by import."""
         return value
-
-    def _stamp(self, value: object) -> object:
-        """Return something small that differs after `value` has changed, or None if not needed."""
-        return None
 
     def _reduce_values(self, array: _Array) -> Any:
         _check_fits_memory(array.nbytes)
@@ -1948,10 +1948,7 @@ class _Inventory:
         self.globals: dict[tuple[int, str], dict[str, Any]] = {}  # By their dict's id, and name.
         self.absent: dict[tuple[int, str], dict[str, Any]] = {}  # Names that were not defined.
         self.origins: dict[int, _Origin] = {}  # By their dict's id.
-        self.assigned: dict[tuple[int, str], dict[str, Any]] = {}  # Names that its code assigns.
-        # The functions, classes and modules in it. True stands for a function that goes by value.
-        self.met: list[tuple[Any, bool]] = []
-        self.homes: list[tuple[dict[str, Any], str]] = []  # The modules' globals that it refers to.
+        self.met: _Dict = {}  # What leads to settings, by keys that are equal for equal code.
         self.generators: dict[int, tuple[Any, str]] = {}  # Random ones by id, with a description.
         self.others: list[object] = []  # What else must live until the receiver has loaded it.
 
@@ -1995,16 +1992,9 @@ def _rebuild_first(value: T, *_others: object) -> T:
     return value
 
 
-def _rebuild_twin(serial: int) -> Any:
-    """Return the child's counterpart of an object in one of the parent's globals."""
-    if (twin := _loading.message.twins.get(serial)) is None:
-        raise pickle.UnpicklingError("an argument is part of a global that this child lacks")
-    return twin.value
-
-
 def _rebuild_reference(key: int) -> Any:
     """Return an object that came with the function of a map, and that an item holds too."""
-    return _loading.message.head.objects()[key]
+    return _loading.message.head.objects[key]
 
 
 def _rebuild_error(error: BaseException, *_args: object) -> NoReturn:
@@ -2033,6 +2023,21 @@ def _native(kind: Any, name: str) -> Any:
     while not isinstance(vars(kind).get(name), built_in):
         kind = kind.__base__
     return vars(kind)[name]
+
+
+def _native_base(kind: type) -> Any:
+    """Return the class written in C that lays out the instances of `kind`."""
+    return getattr(_native(kind, "__new__"), "__self__", None)
+
+
+def _class_dict(cls: type) -> Any:
+    """Return the dict behind the read-only `vars(cls)`."""
+    return gc.get_referents(vars(cls))[0]
+
+
+def _is_kind(kind: type, module: str, name: str) -> bool:
+    """Tell whether `kind` derives from a library's class, without importing that."""
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
 # ---- What the child can import
@@ -2164,46 +2169,29 @@ def _rebuild_import(name: str) -> types.ModuleType:
 # ---- Modules and globals
 
 
-class _Life:
-    """A serial number for something of which children keep a copy for as long as we have it."""
-
-    alive: set[int] = set()
-    deaths = [0]  # How many have ended. In a list, so that a finalizer can count.
-    serials = itertools.count(1)
-    serial = 0
-
-    def __init__(self) -> None:
-        self.serial = next(self.serials)
-        self.alive.add(self.serial)
-
-    def __del__(self) -> None:
-        self.alive.discard(self.serial)
-        self.deaths[0] += 1
+_numbers = itertools.count(1)  # For namespaces, requests, notices and variables.
 
 
-class _Origin(_Life):
+class _Origin:
     """The life of a dict of globals, whose id alone could later be another's.
 
     A dict takes no weak reference. So this lasts as long as any "anchor": a module or function
-    that holds the dict.
+    that holds the dict. Children keep their stand-in for as long.
     """
 
-    _by_id: weakref.WeakValueDictionary[int, _Origin] = weakref.WeakValueDictionary()
-    by_anchor: weakref.WeakKeyDictionary[object, _Origin] = weakref.WeakKeyDictionary()
+    by_id: Any = weakref.WeakValueDictionary()
+    by_anchor: Any = weakref.WeakKeyDictionary()
+    deaths = [0]  # How many have ended. In a list, so that a finalizer can count.
 
-    @classmethod
-    def of(cls, variables: dict[str, Any], module: types.ModuleType | None) -> _Origin:
-        origin = cls._by_id.get(id(variables))
-        if origin is None:
-            origin = cls._by_id.setdefault(id(variables), cls())
-            for value in list(variables.values()):
-                members = list(vars(value).values()) if issubclass(type(value), type) else [value]
-                for member in members:
-                    if type(member) is types.FunctionType and member.__globals__ is variables:
-                        cls.by_anchor[member] = origin
-        if module is not None and module not in cls.by_anchor:
-            cls.by_anchor[module] = origin
-        return origin
+    def __init__(self, variables: _Dict) -> None:
+        self.serial = next(_numbers)
+        for value in list(variables.values()):
+            for member in list(vars(value).values()) if issubclass(type(value), type) else [value]:
+                if type(member) is types.FunctionType and member.__globals__ is variables:
+                    self.by_anchor.setdefault(member, self)
+
+    def __del__(self) -> None:
+        self.deaths[0] += 1
 
 
 class _StandIn:
@@ -2215,14 +2203,12 @@ class _StandIn:
 
     shared: dict[Any, types.ModuleType] = {}  # The stand-ins that tasks share.
     ever_sent: set[str] = set()  # The names of the globals that we have ever sent.
-    ever_assigned: set[str] = set()  # Those that any function which we have sent assigns.
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
         self.key, self.is_snapshot = key, _loading.message.mode != "task"
         self.arrived: dict[str, Any] = {}  # Each global's value as it last came.
         self.last_request: dict[str, int] = {}  # The last that brought each name's current value.
         self.owned: set[str] = set()  # The child's value of these stays.
-        self.stamps: dict[str, object] = {}  # The parent's last, for the names that tasks assign.
 
     def admit(self, variables: dict[str, Any], name: str, value: Any) -> None:
         if name in variables and variables[name] is not self.arrived.get(name, _MISSING):
@@ -2263,8 +2249,12 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
         key = variables[_STAND_IN].key
     else:
         listed = getattr(sys.modules.get(name), "__dict__", None) is variables
-        origin = _Origin.of(variables, sys.modules[name] if listed else None)
-        pickler._sent.origins[id(variables)] = origin
+        origin = _Origin.by_id.get(id(variables)) or _Origin(variables)
+        origin = pickler._sent.origins[id(variables)] = _Origin.by_id.setdefault(
+            id(variables), origin
+        )
+        if listed:
+            _Origin.by_anchor[sys.modules[name]] = origin
         key = _PROCESS_TOKEN, name, origin.serial, listed
     basics: dict[str, Any] = {"__name__": name, "__package__": variables.get("__package__")}
     if "__file__" in variables:
@@ -2279,10 +2269,7 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
 def _anchored_namespace(pickler: Pickler, variables: dict[str, Any], anchor: object) -> _Step:
     shell = pickler._shell(variables, _namespace_shell)
     if origin := pickler._sent.origins.get(id(variables)):
-        _, (key, *_) = shell.call
-        _process, _name, _serial, is_listed = key
-        if not is_listed:  # Or else its module is the anchor.
-            _Origin.by_anchor[anchor] = origin
+        _Origin.by_anchor[anchor] = origin
     return shell
 
 
@@ -2307,8 +2294,6 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
     """Return the steps that bring the named globals along, if the receiver needs them."""
     shell = pickler._shell(variables, _namespace_shell)
     func, (key, *_) = shell.call
-    if not pickler._sends_globals:
-        return []
     if func is _rebuild_import:
         return _importable_steps(shell, variables, names)
     process, _, _, listed = key
@@ -2347,7 +2332,7 @@ def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
             stand_in.admit(vars(module), name, value)
             stand_in.last_request[name] = message.number
             if message.arrivals is not None:
-                message.arrivals.append((module, name, value))
+                message.arrivals[module, name] = value
 
 
 def _fill_stale_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
@@ -2358,33 +2343,6 @@ def _fill_stale_globals(module: types.ModuleType, values: dict[str, Any]) -> Non
         for name, value in values.items():
             if stand_in.last_request.get(name, -1) not in current:
                 stand_in.admit(vars(module), name, value)
-
-
-def _stamp_steps(pickler: Pickler, func: types.FunctionType, facts: _CodeFacts) -> list[_Step]:
-    """Return the steps that tell a child of our changes to globals that it may have assigned."""
-    variables = func.__globals__
-    shell = pickler._shell(variables, _namespace_shell)
-    is_stale = _STAND_IN in variables and variables[_STAND_IN].is_snapshot
-    if shell.call[0] is _rebuild_import or is_stale:
-        return []
-    _StandIn.ever_assigned.update(facts.writes)
-    steps = []
-    for name in _StandIn.ever_assigned & (facts.writes | facts.reads.keys()):
-        if name in facts.writes:
-            pickler._sent.assigned[id(variables), name] = variables
-        is_known = (id(variables), name) in pickler._known_globals
-        if not is_known and (stamp := pickler._stamp(variables.get(name))):
-            steps.append(_Step(_fill_stamp, shell, name, stamp))
-    return steps
-
-
-def _fill_stamp(module: types.ModuleType, name: str, stamp: object) -> None:
-    """Give up our own value of a global if the parent has changed that name since."""
-    stand_in = vars(module)[_STAND_IN]
-    if stand_in.stamps.setdefault(name, stamp) != stamp:
-        stand_in.stamps[name] = stamp
-        stand_in.owned.discard(name)
-        vars(module).pop(name, None)
 
 
 def _importable_steps(shell: _Step, variables: dict[str, Any], names: Iterable[str]) -> list[_Step]:
@@ -2408,11 +2366,10 @@ def _is_definition(value: object) -> bool:
 def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
     """Reduce a module to an import, or else to a stand-in with all its globals."""
     if _importable(module.__name__) and sys.modules[module.__name__] is module:
-        pickler._sent.met.append((module, False))
+        pickler._meet(module)
         return _rebuild_import, (module.__name__,)
     variables = vars(module)
-    machinery = "__builtins__", "__loader__", "__spec__", "__path__", _STAND_IN
-    names = [name for name in list(variables) if name not in machinery]
+    names = [name for name in list(variables) if name not in _MACHINERY]
     shell = _rebuild_same, (_anchored_namespace(pickler, variables, module),)
     return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
 
@@ -2456,67 +2413,148 @@ def _annotation_names(annotations: Any, variables: Mapping[str, Any]) -> Iterato
 # ---- Functions
 
 
-class _CodeFacts:
-    """What a code object and the code inside it do with names."""
+# What code does to a place. See rule 3 in "Settings".
+_FILLS, _STORES, _COUNTS, _ASSIGNS, _SEEDS = "fills stores counts assigns seeds".split()
+_MUTATORS = (
+    "add append appendleft clear difference_update discard extend extendleft insert "
+    "intersection_update move_to_end pop popitem popleft remove reverse rotate setdefault sort "
+    "subtract symmetric_difference_update update"
+).split()
+_ARRANGERS = (
+    "heapify heappop heappush heappushpop heapreplace insort insort_left insort_right".split()
+)
+_SEEDERS = {"seed", "setstate", "set_state", "manual_seed"}
+_COMPUTED = "<computed>"  # Among the words of some code: it may read an attribute of any name.
+_GLOBAL_READS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"
+# The beginnings of the names of the instructions that put no result on the stack.
+_QUIET = tuple("POP JUMP STORE PRECALL KW NOP NOT_ EXTENDED LIST_ DICT_ SET_ MAP_ END".split())
 
-    def __init__(self, code: types.CodeType) -> None:
+
+class _Scan:
+    """What a code object and the code inside it do with names.
+
+    It runs the instructions in order, on a stack of "chains". The chain for `lib.cfg["lr"]` is
+    ("global", "lib", "cfg", "lr"), and None stands for any key. One may also begin with "local", or
+    with the level of an import. A constant is in a list, and all else is an empty tuple.
+    """
+
+    def __init__(self, code: types.CodeType, aliases: Any = ()) -> None:
         import dis
 
-        self.reads: dict[str, None] = {}  # The globals that it reads, in order.
-        self.writes: set[str] = set()  # Those that it assigns.
-        self.words = set(code.co_names)  # All its globals, attributes and imports.
-        self.texts = {text for text in code.co_consts if type(text) is str and len(text) < 80}
-        self.chains: dict[tuple[Any, ...], None] = {}  # (is it global, "a", "b", "c") for `a.b.c`.
-        self.imports: dict[str, tuple[int, str, list[str]]] = {}  # Level, module and attributes.
-        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-        for index, step in enumerate(steps):
-            self._note(steps, index, step.opname)
-        # Before 3.12 a method has an instruction of its own, and since then a bit of LOAD_ATTR's.
-        calls = [s for s in steps if s.opname == "LOAD_METHOD" or "self" in s.argrepr]
-        self.reseeds = any(step.argval in ("seed", "setstate", "set_state") for step in calls)
-        stored = {step.argval for step in steps if step.opname in ("STORE_ATTR", "DELETE_ATTR")}
-        # The attributes that it both reads and assigns.
-        self.updates = stored & {step.argval for step in steps if step.opname == "LOAD_ATTR"}
-        sets_cell = any(step.opname in ("STORE_DEREF", "DELETE_DEREF") for step in steps)
-        self.sets_state = bool(stored) or sets_cell or "setattr" in self.words
+        self.globals: _Dict = {}  # The names of those that it reads, in order.
+        self.words = set(code.co_names)  # Its globals, attributes, imports and short texts.
+        self.changes: _Dict = {}  # Pairs of a chain and what it does to that.
+        self._uses: _Dict = {}  # How often each chain is used, other than to make a longer one.
+        self._aliases = {name: aliases[name] for name in code.co_freevars if name in aliases}
+        self._stack: _List = []
+        at_targets = {}
+        for step in dis.get_instructions(code):
+            self._stack = at_targets.pop(step.offset, self._stack)
+            self._stack[:0] = [()] * (300 - len(self._stack))  # A handler begins deeper.
+            effect = dis.stack_effect(step.opcode, step.arg, jump=False)
+            size = len(self._stack) + effect
+            result = self._run(step, *self._stack[-3:])
+            self._stack[size:], self._stack[len(self._stack) :] = [], [()] * effect
+            self._stack[size - len(result) :] = result
+            if step.opname.startswith(("JUMP_F", "POP_JUMP")):
+                at_targets[step.argval] = self._stack.copy()
+        self.reads = {chain: None for chain, count in self._uses.items() if count > 0}
         for constant in code.co_consts:
-            if isinstance(constant, types.CodeType):
-                for name, facts in vars(_facts_of(constant)).items():
-                    vars(self)[name] |= facts
+            if type(constant) is types.CodeType:
+                inner = _Scan(constant, self._aliases)
+                for name in "globals", "words", "changes", "reads":
+                    vars(self)[name] |= vars(inner)[name]
+            for text in constant if type(constant) in (tuple, frozenset) else [constant]:
+                if type(text) is str and len(text) < 80:
+                    self.words.add(text)
+        if self.words & {"vars", "globals", "__dict__"}:
+            self.words.add(_COMPUTED)
+        del self._uses, self._aliases, self._stack
 
-    def _note(self, steps: list[Any], index: int, kind: str) -> None:
-        """Note what one instruction does with a name."""
-        name = steps[index].argval
+    def _use(self, chain: Any, count: int = 1) -> Any:
+        if chain and type(chain) is tuple:
+            self._uses[chain] = self._uses.get(chain, 0) + count
+        return chain
+
+    def _extend(self, chain: Any, key: Any) -> Any:
+        """Return the chain for an attribute or an item. `key` is as on the stack."""
+        if not (chain and type(chain) is tuple):
+            return ()
+        key = key[0] if type(key) is list and type(key[0]) in (str, int) else None
+        return self._use(chain, -1) + (() if key in ("__class__", "__dict__") else (key,))
+
+    def _change(self, chain: Any, how: str) -> None:
+        if type(chain) is tuple and (chain or how == _SEEDS):
+            self.changes[chain, how] = None
+
+    def _run(self, step: Any, third: Any, second: Any, top: Any) -> Any:
+        """Note what an instruction does, and return what it leaves on top of the stack."""
+        kind, name = step.opname, step.argval
         if kind in _GLOBAL_READS:
-            self.reads[name] = None
-        elif kind == "STORE_GLOBAL":
-            self.writes.add(name)
-        elif kind == "IMPORT_NAME":
-            self._note_import(steps, index)
-        is_global = kind in _GLOBAL_READS or kind == "STORE_GLOBAL"
-        if is_global or "LOAD_FAST" in kind or kind == "LOAD_DEREF":
-            chain = [is_global, name[-1] if type(name) is tuple else name]  # One step may load two.
-            while steps[index := index + 1].opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
-                chain.append(steps[index].argval)
-            self.chains[tuple(chain)] = None
+            self.globals[name] = None
+            return [self._use(("global", name))] * (kind[0] == "L") * (1 + ("NULL" in step.argrepr))
+        if kind in ("LOAD_CONST", "LOAD_SMALL_INT"):
+            return [[name]]
+        if kind in ("LOAD_ATTR", "LOAD_METHOD"):
+            is_method = kind == "LOAD_METHOD" or "|self" in step.argrepr
+            if name in _MUTATORS or (name in _SEEDERS and is_method):
+                self._change(top, _FILLS if name in _MUTATORS else _SEEDS)
+            return [self._use(self._extend(top, [name]))] * (1 + is_method)
+        if kind == "BINARY_SUBSCR" or (kind == "BINARY_OP" and step.argrepr == "[]"):
+            return [self._use(self._extend(second, top))]
+        if kind == "BINARY_OP" and "=" in step.argrepr:
+            return [_COUNTS]
+        if kind == "COPY":
+            return [self._use(self._stack[-name])]
+        if kind == "SWAP":
+            return [top, *self._stack[1 - name : -1], self._stack[-name]]
+        if kind == "IMPORT_NAME":
+            has_names = type(top) is list and top[0]
+            return [(second[0], name if has_names else name.partition(".")[0])]
+        if kind == "IMPORT_FROM":
+            return [top and (*top, name)]
+        if "FAST" in kind or kind in ("LOAD_DEREF", "STORE_DEREF"):
+            return self._run_on_locals(kind, name if type(name) is tuple else [name], top)
+        if kind.startswith(("STORE", "DELETE")):
+            self._note_store(kind, name, third, second, top)
+        elif kind in ("PRECALL", "CALL") and name:
+            self._note_call(*self._stack[-name - 2 :], ())
+        return [] if kind.startswith(_QUIET) else [()]
 
-    def _note_import(self, steps: list[Any], index: int) -> None:
-        """Note the variables to which the import at `index` assigns."""
-        level, names, module = (step.argval for step in steps[index - 2 : index + 1])
-        module = module if names else module.partition(".")[0]
-        attributes, count = list[str](), len(names or [module])
-        for step in steps[index + 1 :]:
-            if step.opname == "IMPORT_FROM":
-                attributes.append(step.argval)
-            elif step.opname.startswith("STORE_"):
-                name = step.argval[0] if type(step.argval) is tuple else step.argval
-                self.imports[name], attributes = (level, module, attributes), []
-                if not (count := count - 1):
-                    return
+    def _run_on_locals(self, kind: str, names: Any, top: Any) -> Any:
+        """One instruction may store a variable and load another, or load two."""
+        if kind.startswith("STORE"):
+            self._aliases[names[0]] = top if type(top) is tuple else ()
+            if kind == "STORE_DEREF":
+                self._change(("local", names[0]), _COUNTS if top == _COUNTS else _ASSIGNS)
+        loaded = names[len(names) - kind.count("LOAD") :]
+        return [self._use(self._aliases.get(name, ("local", name))) for name in loaded]
+
+    def _note_store(self, kind: str, name: str, third: Any, second: Any, top: Any) -> None:
+        if kind == "STORE_GLOBAL":
+            chain, value = ("global", name), top
+        elif kind.endswith("ATTR"):
+            chain, value = self._extend(top, [name]), second
+            self.words.add("__setattr__")
+        elif kind.endswith(("SUBSCR", "SLICE")):
+            container = second if kind.endswith("SUBSCR") else third
+            self._change(container, _STORES)
+            self.words.add("__setitem__")
+            chain, value = self._extend(container, top), third
+        else:
+            return
+        if value == _COUNTS or None not in chain[-1:]:
+            self._change(chain, _COUNTS if value == _COUNTS else _ASSIGNS)
+
+    def _note_call(self, below: Any, callee: Any, first: Any, second: Any, *_: object) -> None:
+        name = (callee or below or [0])[-1]
+        if name in _ARRANGERS:
+            self._change(first, _FILLS)
+        elif name in ("getattr", "attrgetter") and type(second) is not list:
+            self.words.add(_COMPUTED)
 
 
-_GLOBAL_READS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"
-_facts_of = functools.lru_cache(maxsize=4096)(_CodeFacts)
+_scan = functools.lru_cache(maxsize=16384)(_Scan)
 
 
 def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
@@ -2524,11 +2562,7 @@ def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
     # A notebook's cells are in no file; their lines exist only in this cache.
     entry = getattr(sys.modules.get("linecache"), "cache", {}).get(code.co_filename, ())
     source = entry if len(entry) == 4 and entry[1] is None else None
-    return _rebuild_code, (
-        sys.hexversion >> 16,
-        marshal.dumps(code, pickler._marshal_version),
-        source,
-    )
+    return _rebuild_code, (sys.hexversion >> 16, marshal.dumps(code), source)
 
 
 def _rebuild_code(version: int, data: bytes, source: Any) -> types.CodeType:
@@ -2591,13 +2625,15 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
     """Reduce a function to its name, or else to a shell and the steps that fill it."""
     if id(func) not in pickler._shells and pickler._finds(func):
         return NotImplemented
-    pickler._sent.met.append((func, True))
+    pickler._sent.met[id(func.__code__), func.__code__, id(func.__globals__)] = func
+    if not pickler._trail:  # It is the task's function or an argument, and so is live.
+        pickler._meet(func.__name__)
     shell, owner = pickler._shell(func, _function_shell), f"{func.__qualname__}()"
     attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
     lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail; it goes as code.
     if annotations := lazy or func.__annotations__:
         attrs["__annotate__" if lazy else "__annotations__"] = annotations
-    steps = _function_global_steps(pickler, func, annotations) if pickler._sends_globals else []
+    steps = _function_global_steps(pickler, func, annotations)
     if func.__closure__:
         steps += _closure_steps(pickler, func, owner)
     for name in "__defaults__", "__kwdefaults__", "__dict__", "__type_params__":
@@ -2611,19 +2647,17 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
 
 def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> list[Any]:
     """Return the steps that bring the globals and the submodules that a function uses."""
-    variables, facts = func.__globals__, _facts_of(func.__code__)
-    used, steps = tuple(facts.reads), []
+    variables, scan = func.__globals__, _scan(func.__code__)
+    used, steps = tuple(scan.globals), []
     if annotations:
         used += tuple(_annotation_names(annotations, variables))
     if pickler._for_child:
         used += _own_global(func, variables)
-        if facts.writes or _StandIn.ever_assigned:
-            steps = _stamp_steps(pickler, func, facts)
     if used:
         steps += _global_steps(pickler, variables, used, f"{func.__qualname__}()")
     reachable = [*map(variables.get, used), *(func.__defaults__ or ())]
     reachable += gc.get_referents(*func.__closure__ or ())
-    for module in _submodules(reachable, facts.words):
+    for module in _submodules(reachable, scan.words):
         steps.append(pickler._imported("", module))
     return steps
 
@@ -2640,7 +2674,7 @@ def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> li
     *_, cell_shells = pickler._shell(func, _function_shell).call[1]
     for index, cell in enumerate(func.__closure__ or ()):
         if (name := func.__code__.co_freevars[index]) == "__classdict__":
-            names = _facts_of(func.__code__).words  # The rest of the class body stays behind.
+            names = _scan(func.__code__).words  # The rest of the class body stays behind.
             body = {key: value for key, value in cell.cell_contents.items() if key in names}
             steps.append(_Step(_fill_cell, cell_shells[index], body))
         else:
@@ -2667,10 +2701,11 @@ def _reduce_method(pickler: Pickler, method: Any) -> Any:
     owner = obj if isinstance(obj, type) else type(obj)
     # A copy of `random.randint` would take the generator along, and repeat its numbers.
     if _variables_of(owner).get(name) is method and _importable(owner.__module__):
-        pickler._sent.met.append((method, False))
+        pickler._meet(method)
         return _rebuild_constant, (owner.__module__, name)
     if type(method) is types.BuiltinFunctionType:
         return NotImplemented
+    pickler._meet(name)
     if _findable(owner):
         found = getattr(owner, name, None)
         if getattr(found, "__func__", found) is method.__func__:
@@ -2764,11 +2799,11 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
         if cls.__module__ == "builtins":  # Quicker than pickle's import, and finds `function` too.
             return _reduce_constant(cls, "types" if id(cls) in _constants("types") else "builtins")
         return NotImplemented
+    pickler._meet(cls)
     for known in pickler._known_classes:
         if id(cls) in known:
-            pickler._sent.met.append((cls, False))
             return _rebuild_known, (_Identity.token_of(cls),)
-    if Pickler._finds(pickler, cls):
+    if _findable(cls):
         return NotImplemented
     if _importable(cls.__module__) and (names := _names_of(cls, _variables_of(cls))):
         return _rebuild_constant, (cls.__module__, names[0])  # A factory made it, under that name.
@@ -2826,7 +2861,7 @@ def _subclass_hook_steps(pickler: Pickler, cls: type) -> list[_Step]:
         return [_Step(_fill_registries, cls, entries)]
     for base, hook in hooks.items():
         takes_keywords = hook.__code__.co_argcount + hook.__code__.co_kwonlyargcount > 1
-        if pickler._sends_globals and not (takes_keywords or _is_library(hook.__globals__)):
+        if not (takes_keywords or _is_library(hook.__globals__)):
             return [_Step(_fill_by_hook, cls, base)]
     return []
 
@@ -2834,7 +2869,7 @@ def _subclass_hook_steps(pickler: Pickler, cls: type) -> list[_Step]:
 def _entries_of(cls: type, base: type, hook: types.FunctionType) -> Iterator[tuple[Any, ...]]:
     """Yield (owner, container's name, key) for the places where `hook` may have put `cls`."""
     module = sys.modules.get(base.__module__)
-    for owner, name in itertools.product([base, module], _facts_of(hook.__code__).words):
+    for owner, name in itertools.product([base, module], _scan(hook.__code__).words):
         container = getattr(owner, "__dict__", {}).get(name)
         if isinstance(container, dict | weakref.WeakValueDictionary):
             keys = [key for key, value in list(container.items()) if value is cls]
@@ -3210,28 +3245,6 @@ def _reduce_weak_proxy(pickler: Pickler, proxy: Any) -> Any:
     return _rebuild_same, (proxy.__repr__.__self__,)
 
 
-_GLOBAL_GENERATORS = ("random", "_inst"), ("numpy.random.mtrand", "_rand")
-_GENERATOR_TYPES = {
-    ("random", "Random"),
-    ("numpy.random", "Generator"),
-    ("numpy.random", "RandomState"),
-    ("numpy.random._generator", "Generator"),
-    ("numpy.random.mtrand", "RandomState"),
-}
-
-
-def _reduce_generator(pickler: Pickler, generator: object) -> Any:
-    """A copy of a library's global generator would give every task the same numbers."""
-    for module, name in _GLOBAL_GENERATORS:
-        if getattr(sys.modules.get(module), name, None) is generator:
-            pickler._sent.met.append((generator, False))
-            return _rebuild_constant, (module, name)
-    where = pickler._trail[-1] if pickler._trail else "the arguments"
-    label = f"the {_full_name(type(generator))} in {where}"
-    pickler._sent.generators[id(generator)] = generator, label
-    return NotImplemented
-
-
 def _refusal(reason: str) -> _Reducer:
     def refuse(pickler: Pickler, obj: object) -> NoReturn:
         raise TypeError(reason)
@@ -3382,41 +3395,46 @@ _EXACT_REDUCERS: dict[type, _Reducer] = {
 
 
 # These also serve subclasses with no pickling of their own. Names spare us importing the types.
-_REDUCERS: dict[tuple[str, str], _Reducer] = {
-    ("builtins", "BaseException"): _reduce_exception,
-    ("builtins", "module"): _reduce_module,
-    ("builtins", "lazy_import"): lambda _, lazy: (_rebuild_same, (lazy.resolve(),)),
-    ("builtins", "sentinel"): _reduce_marker,
-    ("builtins", "property"): _reduce_property_like,
-    ("builtins", "classmethod"): _reduce_property_like,
-    ("builtins", "staticmethod"): _reduce_property_like,
-    ("builtins", "dict_keys"): lambda _, view: (dict.keys, (dict.fromkeys(view),)),
-    ("builtins", "dict_values"): lambda _, view: (dict.values, (dict(enumerate(view)),)),
-    ("builtins", "dict_items"): lambda _, view: (dict.items, (dict(view),)),
-    ("functools", "cached_property"): _reduce_property_like,
-    ("functools", "partialmethod"): _reduce_property_like,
-    ("functools", "_lru_cache_wrapper"): _reduce_lru_cache,
-    ("weakref", "WeakKeyDictionary"): _reduce_weak_dict,
-    ("weakref", "WeakValueDictionary"): _reduce_weak_dict,
-    ("typing", "NewType"): _reduce_typing_name,
-    ("typing", "ParamSpec"): _reduce_typing_name,
-    ("typing", "TypeVar"): _reduce_typing_name,
-    ("typing", "TypeVarTuple"): _reduce_typing_name,
-    ("typing", "TypeAliasType"): _reduce_alias,
-    ("typing", "ForwardRef"): _reduce_forward_ref,
-    ("annotationlib", "ForwardRef"): _reduce_forward_ref,
-    ("numpy", "ndarray"): _reduce_array,
-    ("numpy.ma", "MaskedArray"): _reduce_array,
-    ("numpy.ma.core", "MaskedArray"): _reduce_array,
-    **dict.fromkeys(_GENERATOR_TYPES, _reduce_generator),
-    ("multiprocessing.connection", "_ConnectionBase"): _refusal("it holds a descriptor"),
-    ("multiprocessing.queues", "Queue"): _refusal("use a Pipe, or a Manager's Queue"),
-    ("multiprocessing.queues", "SimpleQueue"): _refusal("use a Pipe, or a Manager's Queue"),
-    ("multiprocessing.synchronize", "SemLock"): _refusal("use SharedReadWriteLock or a Manager"),
-    ("multiprocessing.synchronize", "Condition"): _refusal("use a Pipe, or a Manager's objects"),
-    ("multiprocessing.sharedctypes", "SynchronizedBase"): _refusal("use shared_zeros"),
-    ("multiprocessing.heap", "BufferWrapper"): _refusal("use shared_zeros"),
+_REDUCERS: dict[str, _Reducer] = {
+    "builtins.BaseException": _reduce_exception,
+    "builtins.module": _reduce_module,
+    "builtins.lazy_import": lambda _, lazy: (_rebuild_same, (lazy.resolve(),)),
+    "builtins.sentinel": _reduce_marker,
+    "builtins.property": _reduce_property_like,
+    "builtins.classmethod": _reduce_property_like,
+    "builtins.staticmethod": _reduce_property_like,
+    "builtins.dict_keys": lambda _, view: (dict.keys, (dict.fromkeys(view),)),
+    "builtins.dict_values": lambda _, view: (dict.values, (dict(enumerate(view)),)),
+    "builtins.dict_items": lambda _, view: (dict.items, (dict(view),)),
+    "functools.cached_property": _reduce_property_like,
+    "functools.partialmethod": _reduce_property_like,
+    "functools._lru_cache_wrapper": _reduce_lru_cache,
+    "weakref.WeakKeyDictionary": _reduce_weak_dict,
+    "weakref.WeakValueDictionary": _reduce_weak_dict,
+    "typing.NewType": _reduce_typing_name,
+    "typing.ParamSpec": _reduce_typing_name,
+    "typing.TypeVar": _reduce_typing_name,
+    "typing.TypeVarTuple": _reduce_typing_name,
+    "typing.TypeAliasType": _reduce_alias,
+    "typing.ForwardRef": _reduce_forward_ref,
+    "annotationlib.ForwardRef": _reduce_forward_ref,
+    "numpy.ndarray": _reduce_array,
+    "numpy.MaskedArray": _reduce_array,
+    "multiprocessing.Connection": _refusal("it holds a descriptor"),
+    "multiprocessing.PipeConnection": _refusal("it holds a descriptor"),
+    "multiprocessing.Queue": _refusal("use a Pipe, or a Manager's Queue"),
+    "multiprocessing.SimpleQueue": _refusal("use a Pipe, or a Manager's Queue"),
+    "multiprocessing.SemLock": _refusal("use SharedReadWriteLock or a Manager"),
+    "multiprocessing.Condition": _refusal("use a Pipe, or a Manager's objects"),
+    "multiprocessing.SynchronizedBase": _refusal("use shared_zeros"),
+    "multiprocessing.BufferWrapper": _refusal("use shared_zeros"),
+    "unittest.NonCallableMock": _refusal(_MOCK_ADVICE),
 }
+
+
+def _short_name(kind: type) -> str:
+    """Return a class's top package and its name. Libraries move their classes between modules."""
+    return f"{str(kind.__module__).partition('.')[0]}.{kind.__name__}"
 
 
 @functools.lru_cache(maxsize=256)
@@ -3424,13 +3442,12 @@ def _reducer_for(kind: type) -> _Reducer | None:
     """Find the reducer for a type that `_EXACT_REDUCERS` lacks. None leaves it to `pickle`."""
     if issubclass(kind, type):
         return _reduce_class
-    if "enum" in sys.modules and issubclass(kind, sys.modules["enum"].Enum):
+    if _is_kind(kind, "enum", "Enum"):
         return None if _findable(kind) else _reduce_member
     for base in kind.__mro__[:-1]:
-        module = str(base.__module__)
-        if reducer := _REDUCERS.get((module, base.__name__)):
+        if reducer := _REDUCERS.get(_short_name(base)):
             return reducer
-        if module != "builtins" and ("__reduce__" in vars(base) or "__reduce_ex__" in vars(base)):
+        if base.__module__ != "builtins" and vars(base).keys() & {"__reduce__", "__reduce_ex__"}:
             return None
     if kind.__module__ in ("dataclasses", "functools", "os"):
         return _reduce_sentinel
@@ -3451,7 +3468,7 @@ _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild
 #
 # A `_Packer` pickles for one message, and sets these and other descriptors aside. They arrive as
 # `_Attachments`, where the `_rebuild_*` functions of this section find them. No stored pickle names
-# those. Last comes `_Watch`, which tells whether an object would still give the same pickle.
+# those.
 
 _ALIGNMENT = 64
 # The socket is faster while a message fits its buffer, and for tiny arrays in any message.
@@ -3658,10 +3675,7 @@ class _SendBuffer(_Flagged):
 
     def __init__(self, file: _File, capacity: int) -> None:
         self.file, self.capacity = file, capacity
-        self.age, self.last_use = (
-            0,
-            time.monotonic(),
-        )  # Its age counts messages that did not use it.
+        self.age, self.last_use = 0, _now()  # Its age counts messages that did not use it.
         self._mapping: _Mapping | None = None
         self._page = _Mapping(file, _DATA_START)
         self.flags, self._fresh = self._page.head(), True
@@ -3699,20 +3713,20 @@ class _BufferPool:
     def __init__(self, limit: int = 4) -> None:
         self._limit = limit  # How many it keeps.
         self.buffers: dict[_SendBuffer, bool] = {}  # The most recently used comes last.
-        self.snapshots: dict[int, tuple[_Snapshot, float]] = {}  # By array, with their last use.
+        self.kept: _Dict = {}  # Other things that may be wanted again, each with its last use.
 
-    def keep(self, array: _Array, snapshot: _Snapshot) -> None:
-        """Hold a snapshot for a while, so that the next map need not store its array again."""
-        self.snapshots[id(array)] = snapshot, time.monotonic()
-        for key in list(self.snapshots)[: -self._limit]:
-            self.snapshots.pop(key, None)
+    def keep(self, key: object, obj: object) -> None:
+        """Hold a snapshot or the like for a while, so that it need not be made again."""
+        self.kept[key] = obj, _now()
+        for oldest in list(self.kept)[: -self._limit]:
+            self.kept.pop(oldest, None)
         _trimmer.watch(self)
 
     def close(self) -> None:
-        if self.buffers or self.snapshots:
+        if self.buffers or self.kept:
             self.buffers.clear()
-            self.snapshots.clear()
-            _trimmer.ring()
+            self.kept.clear()
+            _trimmer.waiters.ring()
 
     def _grow_older(self) -> None:
         """Let go of the buffers that recent messages had no use for."""
@@ -3725,9 +3739,9 @@ class _BufferPool:
         for buffer in list(self.buffers):
             if buffer.last_use < since and self.buffers.pop(buffer, False):
                 buffer.drop()
-        for key, (_, last_use) in self.snapshots.copy().items():
+        for key, (_, last_use) in self.kept.copy().items():
             if last_use < since:
-                self.snapshots.pop(key, None)
+                self.kept.pop(key, None)
 
     def load(self, arrays: list[tuple[int, _Array]], size: int) -> _File | None:
         """Copy the arrays into a buffer, or return None if descriptors or mappings run low."""
@@ -3735,7 +3749,7 @@ class _BufferPool:
             if buffer := self._reuse(size) or self._create(size):
                 buffer.flags[buffer.IN_USE] = True
                 buffer.fill(arrays)
-                buffer.age, buffer.last_use = 0, time.monotonic()
+                buffer.age, buffer.last_use = 0, _now()
                 self.buffers[buffer] = True
                 self._grow_older()
                 _trimmer.watch(self)
@@ -3760,35 +3774,44 @@ def _is_plentiful(file: _File) -> bool:
     return _can_spare(file) and len(_Mapping.addresses) <= _MOST_MAPPINGS
 
 
-class _Trimmer(_OnDemandThread):
-    """Lets go of buffers that have not been used for a while."""
+class _Trimmer:
+    """Lets go of buffers that have not been used for a while. Its thread runs while there are any."""
 
     def __init__(self) -> None:
-        super().__init__()
-        self._pools: set[weakref.ref[_BufferPool]] = set()
+        self._pools: _Set = set()  # Weak references.
+        self._running, self.waiters = _thread.allocate_lock(), _Waiters()
 
     _after_fork = __init__
-    ring = _OnDemandThread._ring
 
     def watch(self, pool: _BufferPool) -> None:
         self._pools.add(weakref.ref(pool))
-        if self.ident is None:
-            with _Ignoring(RuntimeError):  # With no thread to be had, buffers stay until `close`.
-                _forks.call(self, "_after_fork").wake()
+        self._start()
 
-    def _has_work(self) -> bool:
-        since = time.monotonic() - _SPARE_SECONDS
+    def _start(self) -> None:
+        if self._pools and not self._running.locked():
+            _forks.call(self, "_after_fork")
+            with _Ignoring(RuntimeError):  # With no thread to be had, buffers stay until `close`.
+                _start_thread_if(
+                    functools.partial(self._running.acquire, False),
+                    self._run,
+                    "trimmer for taskproc",
+                )
+
+    def _trim(self) -> bool:
+        """Tell whether nothing is left."""
         for ref in list(self._pools):
             self._pools.discard(ref)  # First, so that a `watch` in between is not undone.
             if pool := ref():
-                pool.drop_unused(since)
-                if pool.buffers or pool.snapshots:
+                pool.drop_unused(_now() - _SPARE_SECONDS)
+                if pool.buffers or pool.kept:
                     self._pools.add(ref)
-        return bool(self._pools)
+        return not self._pools
 
-    def _serve(self) -> None:
-        while self._has_work():
-            self._sleep(_SPARE_SECONDS / 4)
+    def _run(self) -> None:
+        while not self.waiters.wait(self._trim, _deadline(_SPARE_SECONDS / 4)):
+            pass
+        self._running.release()
+        self._start()  # Whoever has added a pool just now saw the lock held.
 
 
 _trimmer = _Trimmer()
@@ -4145,7 +4168,7 @@ def _reduce_shared_storage(pickler: _MessagePickler, storage: Any, sharing: str)
         _, key, _ = address = storage._share_filename_cpu_()
         # The name goes with its last user, so a message counts as one. But a request may be loaded
         # any number of times, so there the sender holds the storage in its place.
-        is_held = pickler.packer.home_of is not None or not pickler._sends_globals
+        is_held = pickler.packer.follower is not None or pickler.packer.for_many
         pickler._sent.others.append(storage) if is_held else storage._shared_incref()
         reduction = _rebuild_named_storage, (kind, address, is_held)  # type: ignore[assignment]
     torch_mp.shared_cache[key] = torch_mp.StorageWeakRef(storage)
@@ -4228,15 +4251,12 @@ def _rebuild_shared_memory(kind: Any, name: str, is_tracked: bool) -> Any:
     return block
 
 
-# A channel in one of the user's modules is not sent, and the child keeps its own, since two
-# processes would mix up their messages on it.
-_CHANNEL_REDUCERS = _reduce_pipe_end, _reduce_socket
-_MESSAGE_REDUCERS: dict[tuple[str, str], _Reducer] = {
-    ("multiprocessing.connection", "Connection"): _reduce_pipe_end,
-    ("multiprocessing.shared_memory", "SharedMemory"): _reduce_shared_memory,
-    ("socket", "socket"): _reduce_socket,
-    ("torch.storage", "TypedStorage"): _reduce_typed_storage,
-    ("torch.storage", "UntypedStorage"): _reduce_storage,
+_MESSAGE_REDUCERS: dict[str, _Reducer] = {
+    "multiprocessing.Connection": _reduce_pipe_end,
+    "multiprocessing.SharedMemory": _reduce_shared_memory,
+    "socket.socket": _reduce_socket,
+    "torch.TypedStorage": _reduce_typed_storage,
+    "torch.UntypedStorage": _reduce_storage,
 }
 
 
@@ -4404,36 +4424,17 @@ class _MessagePickler(Pickler):
         for data in self.lent_reducers.pop(_full_name(kind), ()):
             with _Ignoring(Exception):
                 copyreg.dispatch_table.setdefault(*loads(data))
-        managers = sys.modules.get("multiprocessing.managers")
-        if managers is not None and issubclass(kind, getattr(managers, "BaseProxy", ())):
+        if _is_kind(kind, "multiprocessing.managers", "BaseProxy"):
             return _reduce_manager_proxy
-        is_tensor = issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
-        if is_tensor and kind not in copyreg.dispatch_table:
+        if _is_kind(kind, "torch", "Tensor") and kind not in copyreg.dispatch_table:
             return _reduce_tensor
-        return _MESSAGE_REDUCERS.get((kind.__module__, kind.__name__)) or super()._choose(kind)
+        return _MESSAGE_REDUCERS.get(_short_name(kind)) or super()._choose(kind)
 
     def _sends_reference(self, array: _Array) -> bool:
         return is_shared(array)
 
     def _imported(self, name: str, value: Any) -> Any:
-        if self.packer.home_of is None:
-            return value
-        if type(value) is types.ModuleType and _is_fixed(value):
-            return _Step(_rebuild_import, value.__name__)  # Only what the code names in it counts.
-        if home := self.packer.home_of(name, value):
-            self._sent.homes.append(home)
-            return _Step(_rebuild_constant, home[0]["__name__"], home[1])
-        return value
-
-    def _stamp(self, value: Any) -> object:
-        if self.packer.home_of is None:  # It is no request.
-            return None
-        if type(value) in _SCALARS:
-            return repr(value)
-        # An id alone could be that of an earlier value. But a large one is not worth a look.
-        is_large = getattr(value, "nbytes", 0) > 1 << 16 or sys.getsizeof(value) > 1 << 16
-        contents = _pack_plain(value) if not is_large else None
-        return id(value), type(value).__name__, hash(contents), repr(_size_of(value))
+        return self.packer.follower.imported(self, name, value) if self.packer.follower else value
 
     def _reduce_values(self, array: _Array) -> Any:
         """Choose an array's way: as a reference, in a buffer, as a snapshot, or in the pickle."""
@@ -4455,7 +4456,7 @@ class _MessagePickler(Pickler):
         wants_snapshot = for_many and array.nbytes >= _SOCKET_BYTES and _PASSES_FILES
         if wants_snapshot and (snapshot := _Snapshot.of(array)):
             if buffers is not None:
-                buffers.keep(array, snapshot)
+                buffers.keep(id(array), snapshot)
             return _rebuild_snapshot, (self.attach(snapshot), *_layout(array))
         return super()._reduce_values(array)
 
@@ -4495,18 +4496,21 @@ class _Packer:
     home: str | None = None
     known_globals: Mapping[tuple[int, str], object] = {}
     known_classes: Sequence[Mapping[int, type]] = ()
-    references: Mapping[int, tuple[Any, ...]] = {}
-    members: Mapping[int, int] = {}
-    shells: Mapping[int, Any] = {}
-    # Only for a request, and explained in "The plain loop's answer":
-    home_of: Callable[[str, Any], Any] | None = None  # Finds the module that a value came from.
-    mentions: Any = None  # What the pickle names so far.
-    reach: Any = None  # All that this leads to, once the pickle is done.
+    references: _Dict = {}
+    members: _Dict = {}
+    shells: _Dict = {}
+    # These are explained in "Settings":
+    follower: Any = None  # Only a request has one.
+    settings: Any = None  # Those that its code reads, once the pickle is done.
+    known_settings: _Dict = {}  # Those that a map has taken already, by what they start from.
+    words: Any = ()  # The names in the method that it calls by name.
+    by_value: Any = ()  # The ids of the objects that a parcel is to bring.
+    imports_all = False  # All that the script has imported by name is the child's own.
     is_first = False  # It builds each child's object, so its globals stay there.
     has_dice = False  # It brings random generators or their seeds.
 
     def __init__(self, buffers: _BufferPool | None = None) -> None:
-        self.buffers = buffers if _PASSES_FILES else None
+        self.buffers: Any = buffers if _PASSES_FILES else None
         self.files: list[_File] = []
 
     def inventory(self) -> _Inventory:
@@ -4519,27 +4523,27 @@ class _Packer:
 
     def pack(self, obj: object) -> list[bytes]:
         """Return a pickle of `obj`, in parts. Nothing that happens to `obj` later changes it."""
-        count, for_many = len(self.files), self.for_many
-        parts, pickler = self.pickle(obj)
-        if self.buffers is not None and pickler.buffered:
-            if (file := self.buffers.load(pickler.buffered, pickler.buffer_end)) is None:
-                self.buffers, self.files[count:], self.for_many = None, [], for_many
-                return self.pack(obj)
-            self.files[pickler.index] = file
-            self.buffered_bytes += pickler.buffer_end
-        return parts
-
-    def pickle(self, obj: object) -> tuple[list[bytes], _MessagePickler]:
-        """Return the parts of a pickle, and its pickler, whose large arrays are not yet copied."""
         parts, count, for_many = _Parts(), len(self.files), self.for_many
-        pickler = self.pickler_class(parts, 5)
-        pickler.packer = self
-        pickler.dump(obj)
+        pickler = self.pickler = self.pickler_class(parts, 5)
+        try:
+            pickler.packer = self
+            pickler.dump(obj)
+        finally:
+            del pickler.packer  # A cycle would keep the user's objects.
         if self.spans and self.spans.have_grown and not self.spans.are_final:
-            self.spans.are_final, self.files[count:], self.for_many = True, [], for_many
-            return self.pickle(obj)
-        # The parts between frames may be views of the object's own memory.
-        return parts if len(parts) == 1 else [_frozen(part) for part in parts], pickler
+            self.spans.are_final = True
+        elif pickler.buffered and not (
+            file := self.buffers.load(pickler.buffered, pickler.buffer_end)
+        ):
+            self.buffers = None
+        else:
+            if pickler.buffered:
+                self.files[pickler.index] = file
+                self.buffered_bytes += pickler.buffer_end
+            # The parts between frames may be views of the object's own memory.
+            return parts if len(parts) == 1 else list(map(_frozen, parts))
+        self.files[count:], self.for_many = [], for_many
+        return self.pack(obj)
 
 
 class _Later(_Attachable):
@@ -4556,240 +4560,13 @@ def _frozen(part: Any) -> bytes:
     return part if type(part) is bytes else bytes(pickle.PickleBuffer(part).raw())
 
 
-# ---- Noticing changes
-
-_LRU_CACHE: Any = type(functools.cache(int))
-# Types whose whole state is the objects that the garbage collector sees them hold.
-_TRANSPARENT = _CONTAINERS | {
-    object,
-    deque,
-    property,
-    classmethod,
-    staticmethod,
-    functools.partial,
-    types.BuiltinFunctionType,
-    types.CellType,
-    types.MappingProxyType,
-    types.MethodType,
-    types.SimpleNamespace,
-    _LRU_CACHE,
-}
-_PICKLING_HOOKS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
-_ALWAYS_MISSING = itertools.repeat(_MISSING)
-
-
-class _Watch:
-    """Tells cheaply whether some objects, and all that they hold, are still as they were.
-
-    It notes which objects each container holds, and later compares those by identity, in C. That
-    takes a microsecond where pickling takes fifty. Add things, call `start`, and ask `is_same`.
-    It keeps alive all that it watches.
-    """
-
-    def __init__(self, budget: float) -> None:
-        self._budget = budget  # How many more objects it may look at.
-        self.is_blind = False  # Something could change unseen, or there was too much of it.
-        self.has_data = False  # Something is mutable, other than a function or class itself.
-        self.has_hooks = False  # Something pickles itself, and might use what it does not hold.
-        self.functions: list[types.FunctionType] = []  # Those that travel by value.
-        self._seen: set[int] = set()  # The ids of the objects so far.
-        self._holders: list[object] = []  # Compared by what the collector sees in them.
-        self._dicts: list[Any] = []  # Compared by their keys and values.
-        self._sized: list[Any] = []  # Compared by their length too.
-        self._measured: list[Any] = []  # Compared by their size alone.
-        self._arrays: list[Any] = []  # Small ones, compared by their bytes.
-        self._namespaces: list[Any] = []  # With `_names`: single entries of dicts.
-        self._names: list[object] = []
-
-    def add_name(self, variables: dict[Any, Any], name: object) -> None:
-        """Notice when this entry is rebound, made or deleted."""
-        self._namespaces.append(variables)
-        self._names.append(name)
-
-    def add_dict(self, variables: dict[Any, Any]) -> None:
-        """Notice when any entry is."""
-        self._dicts.append(variables)
-        self._sized.append(variables)
-
-    def add_class(self, cls: type) -> None:
-        self.add_holder(_class_dict(cls))
-        self.add(*_class_body(cls).values())
-
-    def add_holder(self, obj: object) -> None:
-        """Notice when `obj` holds other objects. For a dict, that may leave out its keys."""
-        self._holders.append(obj)
-
-    def add_function(self, func: types.FunctionType) -> None:
-        """Notice any change in a function, even if it could travel by its name."""
-        if id(func) not in self._seen:
-            self._seen.add(id(func))
-            self.add(*self._take_in_function(func))
-
-    def add_size(self, value: object) -> None:
-        self._measured.append(value)
-
-    @classmethod
-    def of_all(cls, watches: Sequence[_Watch], dicts: Iterable[Any] = ()) -> _Watch:
-        """Return one watch that goes on for many started ones, and notices new keys in `dicts`."""
-        merged = cls(0)
-        for watch in watches:
-            merged._holders += watch._holders
-            merged._dicts += watch._dicts
-            merged._sized += watch._sized
-            merged._measured += watch._measured
-            merged._arrays += watch._arrays
-            merged._namespaces += watch._namespaces
-            merged._names += watch._names
-        merged._sized += dicts
-        merged.start()
-        merged.is_blind = not all(map(cls.is_same, watches))  # Another thread may have been busy.
-        return merged
-
-    @property
-    def is_overrun(self) -> bool:
-        return self._budget < 0
-
-    def add(self, *values: object) -> None:
-        """Notice any change in these values. That stops at classes, modules and globals."""
-        todo = list(values)
-        while todo and not self.is_blind:
-            value = todo.pop()
-            if type(value) not in _ATOMS and id(value) not in self._seen:
-                self._seen.add(id(value))
-                contents = self._take_in(value)
-                self._budget -= len(contents or ())
-                self.is_blind = contents is None or self._budget < 0
-                todo += contents or ()
-
-    def _take_in(self, value: Any) -> list[Any] | None:
-        """Watch one object and return what it holds, or None if we cannot see into it."""
-        kind = type(value)
-        if _is_fixed(value):
-            return []
-        if kind is types.FunctionType:
-            return self._take_in_function(value)
-        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-            return self._take_in_array(value)
-        base: Any = kind if kind in _TRANSPARENT else _native_base(kind)
-        if base not in _TRANSPARENT:
-            return None
-        if base in _CONTAINERS or base is deque:
-            if base.__len__(value) > self._budget:
-                self._budget = -1
-                return None
-            self._sized.append(value)
-        if kind not in _TRANSPARENT:
-            hooks = (getattr(kind, name, None) for name in _PICKLING_HOOKS)
-            self.has_hooks |= types.FunctionType in map(type, hooks)
-        self.has_data |= kind not in (tuple, frozenset, types.CellType, types.BuiltinFunctionType)
-        # Asking for `__dict__` may make one, so that comes before the look at the contents.
-        contents = [value.__dict__] if kind.__dictoffset__ else []
-        if base is dict:
-            self._dicts.append(value)
-            contents += itertools.chain(*dict.copy(value).items())
-        if kind is not dict:
-            self._holders.append(value)
-            contents += gc.get_referents(value)
-        return contents
-
-    def _take_in_function(self, func: types.FunctionType) -> list[Any]:
-        """Watch a function, and return what it holds apart from its globals."""
-        contents = [func.__defaults__, *(func.__closure__ or ())]
-        lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail.
-        for entries in vars(func), func.__kwdefaults__, None if lazy else func.__annotations__:
-            if entries is not None:
-                self._holders.append(entries)
-                contents += entries.values()
-        self._holders.append(func)
-        self.functions.append(func)
-        return contents
-
-    def _take_in_array(self, array: Any) -> list[Any] | None:
-        self.has_data = True
-        if _segment_of(array):  # It is a reference, so its values are not ours to compare.
-            return []
-        if array.nbytes > 1 << 16 or array.dtype.hasobject:
-            return None
-        self._arrays.append(array)
-        return []
-
-    def _objects_now(self) -> list[object]:
-        """Return what must stay the same objects."""
-        objects = gc.get_referents(*self._holders)
-        objects += map(dict.get, self._namespaces, self._names, _ALWAYS_MISSING)
-        for entries in self._dicts:
-            objects += entries
-            objects += entries.values()
-        return objects
-
-    def _facts_now(self) -> list[object]:
-        """Return what must stay equal."""
-        facts: list[object] = list(map(len, self._sized))
-        for value in self._measured:
-            facts.append(_size_of(value))
-        for array in self._arrays:
-            facts += array.shape, array.dtype, array.tobytes()
-        return facts
-
-    def start(self) -> None:
-        with _Ignoring(RuntimeError):  # Another thread is changing a dict.
-            self._objects, self._facts = self._objects_now(), self._facts_now()
-            return
-        self.is_blind = True
-
-    def is_same(self) -> bool:
-        if self.is_blind or (self._facts and self._facts_now() != self._facts):
-            return False
-        objects = self._objects_now()
-        return len(objects) == len(self._objects) and all(map(operator.is_, objects, self._objects))
-
-
-def _size_of(value: Any) -> object:
-    with _Ignoring(Exception):
-        return tuple(value.shape) if hasattr(value, "shape") else len(value)
-    return None
-
-
-def _is_fixed(value: Any) -> bool:
-    """Tell whether `value` cannot change, or else travels by its name."""
-    kind: Any = type(value)
-    if issubclass(kind, type) or kind is types.CodeType or kind.__module__ == __name__:
-        return True
-    if issubclass(kind, getattr(sys.modules.get("logging"), "Logger", ())):
-        return True
-    if kind is types.ModuleType:
-        return _importable(value.__name__) and sys.modules[value.__name__] is value
-    if callable(value) and isinstance(getattr(value, "__name__", None), str):
-        return _findable(value)
-    if isinstance(value, getattr(sys.modules.get("enum"), "Enum", ())):
-        return True
-    # What these libraries hash by its value is immutable: a date, a path, a pattern, a scalar.
-    package = str(kind.__module__).partition(".")[0]
-    is_trusted = package in sys.stdlib_module_names or package == "numpy"
-    has_own_hash = kind.__hash__ is not None and kind.__hash__ is not object.__hash__
-    return is_trusted and has_own_hash and kind not in _TRANSPARENT and kind is not memoryview
-
-
-def _native_base(kind: type) -> Any:
-    """Return the class written in C that lays out the instances of `kind`."""
-    return getattr(_native(kind, "__new__"), "__self__", None)
-
-
-def _class_dict(cls: type) -> dict[str, Any]:
-    """Return the dict behind the read-only `vars(cls)`."""
-    variables: dict[str, Any] = gc.get_referents(vars(cls))[0]
-    return variables
-
-
 # ==== Connection ==================================================================================
 #
 # A frame is a header, a payload, and then one byte for each batch of descriptors. A `_Message` is
 # one on its way out, and a `_Frame` one on its way in. A `_Wire` moves them over a socket, and
 # `Connection` is its public face.
 #
-# `_transfer` appends each socket call's running total to a list, so an interrupt loses nothing, and
-# any thread can take up a half-moved frame. The socket is passed in a list as well: emptying that
-# list turns the calls of whoever holds it into no-ops, even if they are about to be made.
+# `_transfer` appends each socket call's running total to a list, so an interrupt loses nothing.
 
 _HEADER = struct.Struct("<BBIqQ")  # Kind, flags, number of descriptors, request number, end.
 _DATA, _NOTICE = 0, 1  # The kinds of a user's message and of a `_Notice`. Others are in "Process".
@@ -4814,26 +4591,20 @@ class _Message:
         if end > 1 << 16:
             self._ends = list(itertools.accumulate(map(len, self.parts)))
 
-    def write(self, socks: Sequence[_Socket], sent: list[int]) -> bool:
+    def write(self, sock: _Socket, sent: list[int]) -> bool:
         """Send what the socket takes, going on from `sent[-1]`. Return whether all is out."""
-        size = self.size
         try:
-            if size <= 1 << 16 and not sent[-1]:  # Most frames are out after this.
-                data = b"".join(self.parts).ljust(size)
-                _transfer(sent, socks, _Socket.send, data, _SEND_FLAGS)
-                if sent[-1] == size and not self.files:
-                    return True
-            while socks and (done := sent[-1]) < size:
-                _transfer(sent, socks, _Socket.send, self._rest(done), _SEND_FLAGS)
-            while socks and (done := (sent[-1] - size) * _FILES_PER_BATCH) < len(self.files):
-                _send_files(socks, self.files[done : done + _FILES_PER_BATCH], sent)
+            while (done := sent[-1]) < self.size:
+                _transfer(sent, sock.send, self.rest(done), _SEND_FLAGS)
+            while (done := (sent[-1] - self.size) * _FILES_PER_BATCH) < len(self.files):
+                _send_files(sock, self.files[done : done + _FILES_PER_BATCH], sent)
         except BlockingIOError as error:
             if _is_interrupt(error):
                 raise
             return False
-        return bool(socks)
+        return True
 
-    def _rest(self, done: int) -> ReadableBuffer:
+    def rest(self, done: int) -> ReadableBuffer:
         if self.size <= 1 << 16:
             return b"".join(self.parts).ljust(self.size)[done:]
         index = bisect.bisect_right(self._ends, done)
@@ -4877,7 +4648,7 @@ def _encode_plain(
 
 def _encode(obj: object, packer: _Packer, kind: int = _DATA, number: int = 0) -> _Message:
     """Copy `obj` into a message."""
-    parts = packer.pack(obj)
+    parts = packer.follower.pack(packer, obj) if packer.follower else packer.pack(obj)
     if packer.buffered_bytes:
         # Padding fills the socket, so that a fast sender cannot put all memory in flight.
         parts.append(bytes(min(packer.buffered_bytes >> 12, 48 << 10)))
@@ -4888,26 +4659,26 @@ class _Frame(_Load):
     """A frame as far as it has arrived. Its header is readable without unpickling."""
 
     kind = flags = file_count = end = 0  # From the header, once that is in.
-    is_refused = False  # It is a request whose notices have failed.
     attachments: _Attachments | None = None
     _whole: bytearray | None = None  # For a frame that is longer than the smallest.
 
-    def __init__(self, smallest: int) -> None:
-        self._start, self.received = bytearray(smallest), [0]
+    def __init__(self, start: Any) -> None:
+        """`start` is a buffer of the smallest frame's size, or else holds a whole frame."""
+        self._start, self.received = start, [0]
 
-    def fill(self, socks: Sequence[_Socket]) -> bool:
+    def read_header(self) -> Self:
+        self.kind, self.flags, self.file_count, self.number, self.end = _HEADER.unpack_from(
+            self._start
+        )
+        return self
+
+    def fill(self, sock: _Socket) -> bool:
         """Read what has come of the header and the payload, and tell whether they are whole."""
         try:
-            if not self.end:
-                if not self.received[-1]:  # Most frames are in after this.
-                    _transfer(self.received, socks, _Socket.recv_into, self._start, 0)
-                if self.received[-1] < len(self._start):
-                    self._fill(socks, self._start, len(self._start))
-                header = _HEADER.unpack_from(self._start)
-                self.kind, self.flags, self.file_count, self.number, self.end = header
-            if self.received[-1] < self.end:
-                whole = self._whole or vars(self).setdefault("_whole", self._make_room())
-                self._fill(socks, whole, self.end)
+            self._fill(sock, self._start, len(self._start))
+            if self.received[-1] < self.read_header().end:
+                self._whole = self._whole or self._make_room()
+                self._fill(sock, self._whole, self.end)
         except BlockingIOError as error:
             if _is_interrupt(error):
                 raise
@@ -4922,13 +4693,13 @@ class _Frame(_Load):
         whole[: len(self._start)] = self._start
         return whole
 
-    def _fill(self, socks: Sequence[_Socket], buffer: bytearray, end: int) -> None:
+    def _fill(self, sock: _Socket, buffer: bytearray, end: int) -> None:
         while (done := self.received[-1]) < end:
             room: Any = buffer
             if done:
                 room = memoryview(buffer)[done if len(buffer) == end else 0 :]
                 room = room[: min(end - done, _LARGEST_TRANSFER)]
-            _transfer(self.received, socks, _Socket.recv_into, room, 0)
+            _transfer(self.received, sock.recv_into, room)
             if self.received[-1] == done:
                 raise ConnectionResetError
 
@@ -4980,16 +4751,21 @@ class _Wire(_Attachable):
     """Frames over one socket. Any thread may send, and one at a time may read."""
 
     find_cause: Callable[[], BaseException | None] | None = None  # Tells why the peer is gone.
+    # By the socket's inode, since its turn does not keep apart two threads with copies of it.
+    _send_locks: Any = weakref.WeakValueDictionary()
 
     def __init__(self, sock: _Socket, smallest: int = _SMALLEST_OTHER) -> None:
         self.sock, self._smallest, self._is_closing = sock, smallest, False
-        self.incoming = _Frame(smallest)
+        self.incoming = _Frame(bytearray(smallest))
         self.buffers, self._mapped, self.reserve = _BufferPool(), _MappedBuffers(), _Reserve.get()
         self._after_fork()
         _forks.call(self, "_after_fork")
 
     def _after_fork(self) -> None:
-        self._send_lock = _SendTurn.thread_lock(self.sock)
+        self._send_lock = _Lock()
+        if "socket lock" in _linux and not self.closed:  # Elsewhere, a socket's inode may be 0.
+            key = os.getpid(), os.fstat(self.sock.fileno()).st_ino
+            self._send_lock = self._send_locks.setdefault(key, self._send_lock)
         self.waiting: set[int] = set()  # The threads that are blocked on the socket.
         self._mapped.clear()
 
@@ -5004,7 +4780,7 @@ class _Wire(_Attachable):
     def read(self) -> _Frame | None:
         """Read what has come of one frame. Once it is whole, return it; it stays until `take`."""
         frame = self.incoming
-        if not frame.fill((self.sock,)):
+        if not frame.fill(self.sock):
             return None
         if not frame.file_count:
             return frame
@@ -5015,7 +4791,7 @@ class _Wire(_Attachable):
         return None
 
     def take(self) -> _Frame:
-        frame, self.incoming = self.incoming, _Frame(self._smallest)
+        frame, self.incoming = self.incoming, _Frame(bytearray(self._smallest))
         return frame
 
     def await_frame(self, deadline: float = _NEVER) -> _Frame:
@@ -5037,34 +4813,61 @@ class _Wire(_Attachable):
 
         `in_turn` is for a wire on which other processes may send too.
         """
-        sent = [0]
         if self._send_lock._is_owned():
             raise RuntimeError("a signal handler or finalizer cannot send in the middle of a send")
+        sent = [0]
         with self._send_lock:
             try:
-                if in_turn:
-                    self.check_open()
-                    _SendTurn.take(self.sock, functools.partial(self._send_all, message, sent))
-                else:
-                    self._send_all(message, sent)
+                (self._send_in_turn if in_turn else self._send_all)(message, sent)
             except BaseException as error:
                 self._explain(error)
                 raise
 
-    def _send_all(self, message: _Message, sent: list[int]) -> None:
+    def _send_in_turn(self, message: _Message, sent: list[int]) -> None:
+        self.check_open()
+        undo: _List = []
+        give_up_turn = _uninterrupted([undo])
+        try:
+            _await_turn(self.sock, undo)
+            if self.sock.getsockopt(*_HALF_SENT):
+                self.sock.hang_up(socket.SHUT_WR)
+                raise ProcConnectionDied("another process's message on this end was left half-way")
+            # Linux takes a small message whole or not at all.
+            is_whole = "socket lock" in _linux and message.size <= 2048 and not message.files
+            self._send_all(message, sent, is_flagged=not is_whole)
+        finally:
+            try:
+                give_up_turn()
+            except ValueError as error:  # The socket has been closed.
+                if _is_interrupt(error):
+                    raise
+
+    def _send_all(self, message: _Message, sent: list[int], is_flagged: bool = False) -> None:
         """Send a message, or close the wire if an error leaves it half-sent."""
         try:
-            if not message.write((self.sock,), sent):
-                self._send_rest(message, sent)
+            self._send_rest(message, sent, is_flagged)
         except BaseException as error:
             is_peer_gone = isinstance(error, ConnectionError) and not _is_interrupt(error)
             if message.is_half_sent(sent) and not is_peer_gone:
                 self.sock.hang_up()  # The peer must not wait for the rest.
                 self.close()
             raise
+        finally:
+            try:
+                if is_flagged:
+                    self.sock.setsockopt(*_HALF_SENT, 0)
+            except OSError as error:  # One end or the other has been closed.
+                if _is_interrupt(error):
+                    raise
 
-    def _send_rest(self, message: _Message, sent: list[int]) -> None:
-        while not message.write((self.sock,), sent):
+    def _send_rest(self, message: _Message, sent: list[int], is_flagged: bool) -> None:
+        while True:
+            if is_flagged:
+                self.sock.setsockopt(*_HALF_SENT, 1)
+            if message.write(self.sock, sent):
+                return
+            if is_flagged and not sent[-1]:  # If we are killed while we wait, that harms nobody.
+                self.sock.setsockopt(*_HALF_SENT, 0)
             self._wait(_NEVER, write=True)
 
     def _wait(self, deadline: float, *, write: bool = False) -> bool:
@@ -5084,7 +4887,8 @@ class _Wire(_Attachable):
         """Raise a clearer error if one end or the other is closed."""
         if isinstance(error, OSError) and not _is_interrupt(error):
             self.check_open()
-            if isinstance(error, ConnectionError):
+            # The latter is what macOS says to `setsockopt`.
+            if isinstance(error, ConnectionError) or error.errno == errno.EINVAL:
                 cause = self.find_cause() if self.find_cause else None
                 raise ProcConnectionDied("the other end of the connection is gone") from cause
 
@@ -5094,7 +4898,7 @@ class _Wire(_Attachable):
             self.sock.hang_up()
         self.sock.close()
         self.buffers.close()
-        self.incoming = _Frame(self._smallest)
+        self.incoming = _Frame(bytearray(self._smallest))
         self._mapped, self.reserve = _MappedBuffers(), _Reserve()
 
     def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
@@ -5117,7 +4921,7 @@ class Connection(_Attachable):
     ProcConnectionDied is raised. A message that fails to pickle or unpickle leaves the connection
     usable, but an interrupt while `recv` unpickles loses that message.
 
-    Off Linux, two processes that begin to send in the same microseconds can mix their messages. On
+    A sender that is killed in the middle of a message ends the connection for all. Off Linux, two processes that begin to send in the same microseconds can mix their messages. On
     Windows, any overlap raises ProcConnectionDied. There it is a loopback socket that also carries
     the arrays; one inside a message can be received only while its sender lives, and holds a thread
     there until then.
@@ -5727,90 +5531,123 @@ class SharedArrays:
         return f"<SharedArrays of {len(self._slots)} arrays, key={self._key!r}>"
 
 
-# ==== The plain loop's answer =====================================================================
+# ==== Settings ====================================================================================
 #
-# A child imports the user's modules afresh, and lives on while the parent changes things. This
-# section makes up for both, by four rules:
+# A child imports the user's modules afresh, as under `spawn`, and lives on while the parent changes
+# things. First, do no harm: only what is plainly a setting is carried over.
 #
-# 1. Globals. A task sees the globals that its code names, in the script or the user's own modules,
-#    as they were when it was sent. Own modules are those outside the standard library and
-#    site-packages, and the package that made the handle. What a worker has changed stays, until the
-#    parent changes that same name or key. A value over `_LARGE_VALUE` is compared in full only at
-#    its first use and when a map starts; in between, only rebinding or resizing it is noticed.
-# 2. Code. Workers run the code that the parent runs. A function is one more value under rule 1.
-# 3. Random numbers. A generator that a task's code names gives each task a stream of its own. Any
-#    other is an exact copy, and two tasks that draw from the same copy is an error.
-# 4. Surroundings. A task runs with its sender's folder, environment, and the like.
+# 1. A script's globals travel with each task. Those that an initializer or a factory used, or that
+#    a task assigns, stay in the worker, and then follow as settings do.
+# 2. A setting is a global or a public class attribute, in the user's own modules, that the task's
+#    code reads. Only what differs from the child's import, or from what it was last told, is
+#    written. Looking runs none of the user's code.
+# 3. State belongs to each process: what the task's code fills, the flags and slots that it assigns,
+#    and what an import derives from its process.
+# 4. A random generator that a task's code names gives each task a stream of its own. Any other is
+#    an exact copy, and two tasks that draw from the same copy is an error.
+# 5. A task runs with its sender's surroundings: the folder, the environment and the like.
 #
-# An example. `lib.step` reads `cfg["lr"]`, and the parent runs:
+# An example. `lib.step` reads `cfg["lr"]` and appends to `LOG`, and the parent runs:
 #
 #     lib.cfg["lr"] = 10
 #     pool.submit(lib.step, 1)
 #
-# a. The pickler sends `lib.step` by name, and notes that it has met it. `_Mentions` turns that into
-#    the "place" (lib, "step"): a namespace and a name in it.
-# b. The pool's `_Follower` has a `_Variable` for each place: a description of its value, and the
-#    places that the value names in turn, here (lib, "cfg"). All of them together are the `_Reach`.
-# c. Each description is a `_Notice`, a pickled call of `_adopt_variable`. In "Process",
-#    `_Briefing.news` picks those that the worker lacks, and they go ahead of the request.
-# d. Before the task runs, `_Mirror.catch_up` makes those calls in the worker. `_Update.apply`
-#    compares each description with the last one, at first with the worker's own import, and applies
-#    the difference: it sets `cfg["lr"]`, and nothing else.
-# e. The next `submit` asks the reach's `_Watch`, finds no change, and sends the request alone.
-#
-# The script's own globals need none of this, since they travel inside each request. The exception
-# is those that an initializer or a factory has used: they stay in the child, and so are followed.
+# a. Scan. The pickler sends `lib.step` by name. From there, `_Reach` finds the "places" that the
+#    code reads: (lib, "step"), (lib, "cfg") and (lib, "LOG"). It puts a "mark" on LOG as filled.
+# b. Describe. The pool's `_Follower` has a `_Variable` for each place, with its value described as
+#    a tree of `_Node`s. Those that the worker lacks go ahead of the request, with the marks.
+# c. Apply. In the worker, an `_Update` describes its own import, and compares the two trees. It
+#    sets `cfg["lr"]`, leaves LOG alone, and keeps the tree for the next comparison. If an array or
+#    a library's object had differed, it would have asked the parent for a `_Parcel` with a copy.
+# d. The next `submit` takes a `_Glance` at the places, sees no change, and sends the request alone.
 
-_numbers = itertools.count(1)  # For requests, notices and tokens.
+_BEFORE_LOAD, _AFTER_LOAD = 0, 1  # A notice's number: is it applied before or after a _KEEP loads?
+
+
+class _Briefing:
+    """What one child has been told. Its thread changes this, and callers only read `knows`."""
+
+    def __init__(self) -> None:
+        self.subjects: _Dict = {}  # The serial of its last notice on each subject.
+        self.start_over()
+
+    def start_over(self) -> None:
+        """After a notice has failed, only the heads count as sent."""
+        self.subjects.pop("context", None)
+        self.reaches: _Set = set()  # The serials of the `_Settings` that it is in step with.
+        self.versions: _Dict = {}  # Of each variable, and of each object in those.
+        self.knows = frozenset(self.reaches)  # The serials of all notices that it needs no more.
+
+    def news(self, notices: Iterable[_Notice]) -> list[_Message]:
+        """Return the messages for the notices that the child lacks, which then count as sent."""
+        messages = [message for notice in notices for message in notice.brief(self)]
+        self.knows = frozenset([*self.subjects.values(), *self.reaches])
+        return messages
 
 
 class _Notice:
-    """A frame that each child gets once, before a request that needs it.
-
-    It replaces the last notice for the same `subject`, which a later request may need again.
-    """
-
-    keeps: object = None  # What the child may ask for when it reads the notice.
+    """A frame that goes ahead of a request, unless it is the child's last on its subject."""
 
     def __init__(self, subject: object, message: _Message) -> None:
-        self.subject, self.message, self.serial = subject, message, next(_numbers)
+        self.subject, self.message = subject, message
+        self.serial: object = next(_numbers)
+
+    def brief(self, briefing: _Briefing) -> list[_Message]:
+        if briefing.subjects.get(self.subject) == self.serial:
+            return []
+        briefing.subjects[self.subject] = self.serial
+        return [self.message]
+
+
+class _Followed:
+    """In a child: what it keeps in order to follow its parent."""
+
+    ask_parent: _Func  # Calls a function there.
+    ask_again: _Func  # Has the parent send all notices again with the next request.
+    has_begun = False  # The first request has been loaded.
+    pinned: Any = ()  # The names in `env_update`.
+    first_folder = ""  # The one in which we started.
+    surroundings: Any = None  # The parent's, as last told.
+
+    def __init__(self) -> None:
+        self.pending: list[_Frame] = []  # The notices that wait for the next request.
+        self.reloads: _Dict = {}  # The parent's last `_reload_count` of each module.
+        self.places: _Dict = {}  # A node for each, by its holder's id and then by its name.
+        self.unsound: _Set = set()  # The functions that assign more than lazy settings.
+        self.dice = _Dice()  # The copies of generators that stay here.
+        self.own_generators: _Dict = {}  # We have seeded them. By id.
+        # A "twin" is a node that pairs one of our objects with one of the parent's. They are here
+        # by the parent's id and by ours, for as long as a place leads to them.
+        self.twins: Any = weakref.WeakValueDictionary()
+        self.paired: Any = weakref.WeakValueDictionary()
+
+    def catch_up(self, *stages: int) -> None:
+        """Act on the notices of these stages. After an error, the parent must send all again."""
+        # After an error all must be gone, so the later ones are put back only at the end.
+        frames, self.pending = self.pending, []
+        try:
+            for frame in frames:
+                if frame.number in stages:
+                    frame.decode("task")  # That calls `_adopt_settings` or `_adopt_context`.
+        except BaseException:
+            self.ask_again()
+            raise
+        self.pending = [frame for frame in frames if frame.number not in stages]
 
 
 # ---- Surroundings
 #
-# Each row of `_SURROUNDINGS` reads some settings of one module as a dict, and writes one of them.
+# Each row of `_SURROUNDINGS` reads some settings of one module, and writes one of them. Every call
+# of a child reads all rows, so a row may return a live dict or list, which is copied on a change.
 
 
-def _read_process(_os: object) -> dict[str, Any]:
-    locale = _locale.setlocale(_locale.LC_ALL)
-    return {"folder": _working_folder(), "umask": _read_umask(), "locale": locale}
-
-
-def _read_umask(known: list[int] = [0o077]) -> int:  # noqa: B006
-    """The only way to read it is to set it. Setting the last known one is mostly no change."""
-    mask = os.umask(known[0])
-    if mask != known[0]:
-        os.umask(mask)
-        known[0] = mask
-    return mask
-
-
-def _write_process(_os: object, key: str, _old: object, value: Any) -> None:
-    if key == "umask":
-        os.umask(value)
-    elif key == "locale":
-        _locale.setlocale(_locale.LC_ALL, value)
-    elif value and (_mirror.has_begun or os.path.isdir(value)):
-        os.chdir(value)  # A pool's workers can still start once its first folder is gone.
-
-
-def _read_environment(_os: object) -> dict[Any, Any]:
-    return dict(getattr(os.environ, "_data", os.environ))  # Decoding it would take 40 µs.
+def _read_environment(_os: object) -> Any:
+    return getattr(os.environ, "_data", os.environ)  # Decoding it would take 40 µs.
 
 
 def _write_environment(_os: object, key: Any, _old: object, value: Any) -> None:
     name = os.fsdecode(key)
-    if name in _mirror.pinned:
+    if name in _followed.pinned:
         return
     if value is None:
         os.environ.pop(name, None)
@@ -5818,55 +5655,73 @@ def _write_environment(_os: object, key: Any, _old: object, value: Any) -> None:
         os.environ[name] = os.fsdecode(value)
 
 
-def _warning_filters() -> list[Any]:
-    module = sys.modules.get("warnings") or sys.modules["_warnings"]
+def _read_process(_os: object) -> Any:
+    return {
+        "folder": _working_folder(),
+        "umask": _read_umask(),
+        "locale": _locale.setlocale(_locale.LC_ALL),
+        "zone": (time.tzname, id(time.tzname)),  # Each `tzset` makes a new tuple.
+    }
+
+
+def _write_process(_os: object, key: str, _old: object, value: Any) -> None:
+    if key == "umask":
+        os.umask(value)
+    elif key == "locale":
+        _locale.setlocale(_locale.LC_ALL, value)
+    elif key == "zone":
+        _reread_time_zone()
+    elif value and (_followed.has_begun or os.path.isdir(value)):
+        os.chdir(value)  # A pool's workers can still start once its first folder is gone.
+
+
+def _warning_filters(warnings: Any) -> Any:
     # Since 3.14, `catch_warnings` may keep them in a context variable, with no public way there.
-    return module._get_filters() if hasattr(module, "_get_filters") else module.filters  # type: ignore[no-any-return]
+    return warnings._get_filters() if hasattr(warnings, "_get_filters") else warnings.filters
 
 
-def _read_filters(_warnings: object) -> dict[str, Any]:
-    return {"filters": _filter_texts(*_warning_filters())}
-
-
-@functools.lru_cache(maxsize=1)
-def _filter_texts(*filters: Any) -> tuple[Any, ...]:
-    """Describe warning filters so that a child need import nothing in order to have them."""
+def _filter_text(action: str, message: Any, category: Any, module: Any, line: int) -> Any:
+    """Describe a warning filter so that a child need import nothing in order to have it."""
 
     def text(pattern: Any) -> Any:
         return (pattern.pattern, pattern.flags) if hasattr(pattern, "pattern") else pattern
 
-    return tuple(
-        (action, text(message), (category.__module__, category.__qualname__), text(module), line)
-        for action, message, category, module, line in filters
-    )
+    return action, text(message), _category_names(category), text(module), line
 
 
-def _write_filters(_warnings: object, _key: str, old: Any, new: Any) -> None:
+def _category_names(category: Any) -> Any:
+    """A filter's category may be all that `issubclass` takes: a class, a tuple or a union."""
+    if type(category) is _CategoryByName:
+        return category.names
+    if isinstance(category, type):
+        return (_full_name(category),)
+    return sum(map(_category_names, getattr(category, "__args__", category)), ())
+
+
+def _write_filters(warnings: Any, _key: str, old: Any, new: Any) -> None:
     """Take the parent's filters. Our own go behind its new ones, and ahead of its older ones."""
-    import warnings
-
-    filters = _warning_filters()
-    present = dict(zip(_filter_texts(*filters), filters, strict=True))
-    own = [text for text in present if text not in old and text not in new]
-    older = len(list(itertools.takewhile(bool, map(operator.eq, old[::-1], new[::-1]))))
-    texts = [*new[: len(new) - older], *own, *new[len(new) - older :]]
+    filters = _warning_filters(warnings)
+    present = {_filter_text(*each): each for each in filters}
+    own = [text for text in present if text not in old + new]
+    newer = len(new) - len(os.path.commonprefix([old[::-1], new[::-1]]))
     warnings.resetwarnings()  # This also forgets which warnings have been shown.
-    filters += [present.get(text) or _lazy_filter(*text) for text in texts]
+    for text in *new[:newer], *own, *new[newer:]:
+        filters.append(present.get(text) or _lazy_filter(*text))
 
 
-def _lazy_filter(action: str, message: Any, category: Any, module: Any, line: int) -> Any:
-    home, name = category
-    kind = getattr(sys.modules.get(home), name, None) if home == "builtins" else None
-    kind = kind or _CategoryByName(name, (Warning,), {"__module__": home, "__qualname__": name})
+def _lazy_filter(action: str, message: Any, names: Any, module: Any, line: int) -> Any:
+    kind = _CategoryByName("Category", (Warning,), {"names": names})
     patterns = [_LazyPattern(*text) if type(text) is tuple else text for text in (message, module)]
     return action, patterns[0], kind, patterns[1], line
 
 
 class _CategoryByName(type):
-    """The type of a warning's category that stands for the class of the same full name."""
+    """The type of a warning's category that stands for the classes with some full names."""
+
+    names: Any
 
     def __subclasscheck__(cls, other: type) -> bool:
-        return _full_name(cls) in map(_full_name, other.__mro__)
+        return any(_full_name(base) in cls.names for base in other.__mro__)
 
 
 class _LazyPattern:
@@ -5888,9 +5743,10 @@ _DECIMAL_DEFAULTS = dict(
     clamp=0,
     traps={"InvalidOperation", "DivisionByZero", "Overflow"},
 )
+_NUMPY_DEFAULTS = dict(divide="warn", over="warn", under="ignore", invalid="warn")
 
 
-def _read_decimal(decimal: Any) -> dict[str, Any]:
+def _read_decimal(decimal: Any) -> Any:
     context = decimal.getcontext()
     settings = {key: getattr(context, key) for key in _DECIMAL_DEFAULTS}
     settings["traps"] = {kind.__name__ for kind, is_on in context.traps.copy().items() if is_on}
@@ -5904,11 +5760,21 @@ def _write_decimal(decimal: Any, key: str, _old: object, value: Any) -> None:
     setattr(context, key, value)
 
 
-def _write_numpy(numpy: Any, key: str, _old: object, value: str) -> None:
-    numpy.seterr(**{key: value})
+def _read_numpy(numpy: Any) -> Any:
+    modes = numpy.geterr()
+    if "call" in modes.values() or "log" in modes.values():
+        modes["call"] = numpy.geterrcall()
+    return modes
 
 
-def _read_torch(torch: Any) -> dict[str, Any]:
+def _write_numpy(numpy: Any, key: str, _old: object, value: Any) -> None:
+    if key == "call":
+        numpy.seterrcall(value)
+    else:
+        numpy.seterr(**{key: value})
+
+
+def _read_torch(torch: Any) -> Any:
     return {"dtype": str(torch.get_default_dtype()), "grad": torch.is_grad_enabled()}
 
 
@@ -5919,66 +5785,54 @@ def _write_torch(torch: Any, key: str, _old: object, value: Any) -> None:
         torch.set_grad_enabled(value)
 
 
-_NUMPY_DEFAULTS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 # The module, its settings while it is not imported, `read(module)`, `write(module, key, old, new)`.
-_SURROUNDINGS: list[tuple[str, dict[str, Any], Any, Any]] = [
+_SURROUNDINGS: _List = [
     ("os", {}, _read_environment, _write_environment),
     ("os", {}, _read_process, _write_process),
-    ("_warnings", {}, _read_filters, _write_filters),
+    ("warnings", _rebuild_import("_warnings").filters, _warning_filters, _write_filters),
     ("decimal", _DECIMAL_DEFAULTS, _read_decimal, _write_decimal),
-    ("numpy", _NUMPY_DEFAULTS, operator.methodcaller("geterr"), _write_numpy),
+    ("numpy", _NUMPY_DEFAULTS, _read_numpy, _write_numpy),
     ("torch", {"dtype": "torch.float32", "grad": True}, _read_torch, _write_torch),
 ]
 
 
-def _read_surroundings() -> list[dict[Any, Any]]:
-    rows = []
+def _read_surroundings() -> _List:
+    readings = []
     for name, defaults, read, _ in _SURROUNDINGS:
         try:
-            rows.append(read(sys.modules[name]) if name in sys.modules else defaults)
+            readings.append(read(sys.modules[name]) if name in sys.modules else defaults)
         except AttributeError:  # Its import is under way.
-            rows.append(defaults)
-    return rows
+            readings.append(defaults)
+    return readings
 
 
-def _quick_probes() -> list[Callable[[], object]]:
-    """Return functions whose results change with the surroundings, until the next import.
-
-    Each call of a child asks them all. They take a third of the time that the rows do.
-    """
-    warnings, decimal, numpy, torch = map(
-        sys.modules.get, ("warnings", "decimal", "numpy", "torch")
-    )
-    probes: list[Any] = [_working_folder, _read_umask]
-    probes.append(functools.partial(_locale.setlocale, _locale.LC_ALL))
-    probes.append(functools.partial(getattr, os.environ, "_data", os.environ))
-    is_simple = hasattr(warnings, "filters") and not hasattr(warnings, "_get_filters")
-    probes.append(
-        functools.partial(getattr, warnings, "filters") if is_simple else _warning_filters
-    )
-    if get_context := getattr(decimal, "getcontext", None):
-        fields = operator.attrgetter(*_DECIMAL_DEFAULTS)
-        probes.append(lambda: fields(get_context()))
-    # numpy 2 keeps its error mode in a context variable, which is far quicker to read.
-    mode = getattr(sys.modules.get("numpy._core.umath"), "_extobj_contextvar", None)
-    probes.append(mode.get if mode else getattr(numpy, "geterr", None))
-    probes += [getattr(torch, name, None) for name in ("get_default_dtype", "is_grad_enabled")]
-    return list(filter(None, probes))
+def _as_dicts(readings: _List) -> _List:
+    """Return copies of readings, which any child can load without an import."""
+    filters = {"filters": tuple(itertools.starmap(_filter_text, readings[2]))}
+    return [*map(dict, readings[:2]), filters, *readings[3:]]
 
 
-def _frozen_reading(reading: Any) -> object:
-    """Return a probe's result in a form that stays as it is. Probes return live lists and dicts."""
-    if type(reading) is tuple:
-        return tuple(map(_frozen_reading, reading))
-    return reading.copy() if hasattr(reading, "copy") else reading
-
-
-def _change_surroundings(old: list[dict[Any, Any]], new: list[dict[Any, Any]]) -> None:
-    """Write the settings that differ between two readings, and leave all others alone."""
+def _change_surroundings(old: _List, new: _List) -> None:
+    """Write the settings that differ between two lists of dicts, and leave all others alone."""
     for (name, _, _, write), before, after in zip(_SURROUNDINGS, old, new, strict=True):
-        for key in before | after if before != after else ():
+        for key in before | after:
             if before.get(key) != after.get(key):
                 write(_rebuild_import(name), key, before.get(key), after.get(key))
+
+
+def _follow_surroundings(new: _List) -> Any:
+    """Apply what the parent has changed, and return its earlier surroundings."""
+    old = _followed.surroundings
+    if old is None:
+        old, _followed.first_folder = _as_dicts(_read_surroundings()), _working_folder()
+        # Our locale and our filters stay as they are if `env_update` has set them.
+        if any(name.startswith(("LC_", "LANG")) for name in _followed.pinned):
+            old[1]["locale"] = new[1]["locale"]
+        if "PYTHONWARNINGS" in _followed.pinned:
+            old[2] = new[2]
+    _change_surroundings(old, new)
+    _followed.surroundings = new
+    return old
 
 
 # ---- Random numbers
@@ -5989,92 +5843,136 @@ def _change_surroundings(old: list[dict[Any, Any]], new: list[dict[Any, Any]]) -
 # second claim fails.
 
 
+def _seed_legacy(generator: Any, key: int) -> None:
+    try:
+        generator.seed(list(_integers(key.to_bytes(24), "I")))
+    except TypeError:  # That works only for a Mersenne Twister.
+        name = generator.get_state(legacy=False)["bit_generator"]
+        generator.set_state(_rebuild_constant("numpy.random", name)(key).state)
+
+
+# For each kind, by its package and name: draw two numbers, seed with an integer, get the state.
+_GENERATOR_KINDS: _Dict = {
+    "random.SystemRandom": None,
+    "random.Random": (
+        lambda rng: [rng.random(), rng.random()],  # A subclass may have only this method.
+        lambda rng, key: rng.seed(key),
+        lambda rng: (rng.getstate(), [each for each in vars(rng).values() if _is_plain(each)]),
+    ),
+    "numpy.RandomState": (
+        lambda rng: rng.random(2),
+        _seed_legacy,
+        lambda rng: rng.get_state(legacy=False),
+    ),
+    "numpy.Generator": (
+        lambda rng: rng.random(2),
+        lambda rng, key: rng.bit_generator.__init__(key),  # This renews `spawn` too.
+        lambda rng: _state_of(rng.bit_generator),
+    ),
+    "numpy.BitGenerator": (
+        lambda bits: bits.random_raw(2),
+        lambda bits, key: bits.__init__(key),
+        lambda bits: (bits.state, getattr(bits.seed_seq, "n_children_spawned", 0)),
+    ),
+    "numpy.SeedSequence": (
+        lambda sequence: sequence.spawn(1)[0].generate_state(2, "u8"),
+        lambda sequence, key: sequence.__init__(sequence.entropy, spawn_key=[key]),
+        lambda sequence: sequence.state,
+    ),
+    "torch.Generator": (
+        lambda rng: sys.modules["torch"].randint(1 << 62, [2], generator=rng, device=rng.device),
+        lambda rng, key: rng.manual_seed(key % (1 << 63)),
+        lambda rng: bytes(rng.get_state().numpy()),
+    ),
+}
+
+
+def _generator_kind(kind: type) -> Any:
+    for name in map(_short_name, kind.__mro__[:-1]):
+        if name in _GENERATOR_KINDS:
+            return _GENERATOR_KINDS[name]
+    return None
+
+
+def _global_generators() -> _Dict:
+    """Return, by id, those that have been imported, each with the name of its module."""
+    found = {}
+    for name in "random", "numpy.random":
+        if method := getattr(
+            sys.modules.get(name), "getrandbits" if name == "random" else "rand", None
+        ):
+            found[id(method.__self__)] = method.__self__, name
+    return found
+
+
 def _generator_in(value: Any) -> Any:
     """Return the random generator that `value` is, or is a method of. Else return None."""
-    legacy = sys.modules.get("numpy.random.mtrand")
-    if value is getattr(legacy, "seed", _MISSING):
-        return getattr(legacy, "_rand", None)
+    legacy = getattr(sys.modules.get("numpy.random"), "__dict__", {})
+    for name in "seed", "sample", "ranf":  # These are no methods, but use the global generator.
+        if legacy.get(name, legacy) is value:
+            value = legacy["rand"]
     if type(value) in (types.MethodType, types.BuiltinFunctionType):
         value = value.__self__
-    names = [(base.__module__, base.__name__) for base in type(value).__mro__]
-    has_state = ("random", "SystemRandom") not in names
-    return value if has_state and not _GENERATOR_TYPES.isdisjoint(names) else None
-
-
-def _global_generators() -> list[Any]:
-    found = [getattr(sys.modules.get(module), name, None) for module, name in _GLOBAL_GENERATORS]
-    return [generator for generator in found if generator is not None]
-
-
-_RESEEDS = "x.seed()"  # Among the words of some code, this says that it makes such a call.
-
-
-def _draw_seed(generator: Any) -> bytes:
-    seed: bytes = generator.bytes(16) if hasattr(generator, "bytes") else generator.randbytes(16)
-    return seed
-
-
-def _reseed(generator: Any, seed: bytes, position: int) -> None:
-    """Give `generator` the stream that belongs to one position under this seed."""
-    key = seed + position.to_bytes(8)
-    if hasattr(generator, "bit_generator"):
-        generator.bit_generator.__init__(int.from_bytes(key))  # This renews `spawn` too.
-    elif hasattr(generator, "bytes"):
-        generator.seed(list(_integers(key, "I")))
-    else:
-        generator.seed(int.from_bytes(key))
+    return value if _generator_kind(type(value)) else None
 
 
 def _state_of(generator: Any) -> bytes:
-    if hasattr(generator, "bit_generator"):
-        bits = generator.bit_generator
-        return pickle.dumps((bits.state, getattr(bits.seed_seq, "n_children_spawned", 0)))
-    is_numpys = hasattr(generator, "bytes")
-    return pickle.dumps(generator.get_state(legacy=False) if is_numpys else generator.getstate())
+    return pickle.dumps(_generator_kind(type(generator))[2](generator))
 
 
-class _Original:
-    """In the parent: a generator of which children have exact copies."""
+def _draw_seed(generator: Any) -> int:
+    return int.from_bytes(struct.pack("dd", *_generator_kind(type(generator))[0](generator)))
 
-    _recent: dict[
-        int, _Original
-    ] = {}  # By the generator's id. A generator takes no weak reference.
-    _LIMIT = 4096
 
-    def __init__(self, generator: object) -> None:
-        self._generator, self._serial = generator, next(_numbers)
-        self._spent: dict[int, object] = {}  # Its keys are the states that a task has drawn from.
+def _reduce_generator(pickler: Pickler, generator: Any) -> Any:
+    """Note a generator for `_Follower`, and leave it to `pickle` unless it is a global one."""
+    if home := _global_generators().get(id(generator)):  # Copies would repeat its numbers.
+        pickler._meet(generator)
+        return getattr, (_Step(_rebuild_constant, home[1], "random"), "__self__")
+    where = pickler._trail[-1] if pickler._trail else "the arguments"
+    noted = pickler._sent.generators
+    if pickler._trail:  # Whether the code names it is worked out for this very object.
+        pickler._sent.met[id(generator)] = None
+    noted.setdefault(id(generator), (generator, f"the {_full_name(type(generator))} in {where}"))
+    for part in gc.get_referents(generator):  # Its bit generator is no copy in its own right.
+        if _generator_kind(type(part)):
+            noted[id(part)] = part, ""
+    return NotImplemented
 
-    @classmethod
-    def ticket(cls, generator: object, label: str) -> tuple[int, int, str]:
-        """Return the arguments with which a child calls `claim`."""
-        original = cls._recent.setdefault(id(generator), cls(generator))
-        if len(cls._recent) > 2 * cls._LIMIT:
-            for key in list(cls._recent)[: cls._LIMIT]:
-                cls._recent.pop(key, None)
-        return id(generator), original._serial, label
 
-    @classmethod
-    def claim(cls, key: int, serial: int, label: str, state: bytes) -> None:
-        """Note that a task has drawn from a copy in this state, or raise if another has too."""
-        original, mine = cls._recent.get(key), object()
-        if original is None or original._serial != serial:
-            return
-        if original._spent.setdefault(hash(state), mine) is not mine:
-            raise RuntimeError(
-                f"two tasks drew the same numbers from their copies of {label}. Give each task a "
-                "generator of its own, as from `rng.spawn(n)`; or if they are to draw the same "
-                "numbers, draw from `copy.deepcopy(rng)` in the task"
-            )
+_REDUCERS.update(dict.fromkeys(filter(_GENERATOR_KINDS.get, _GENERATOR_KINDS), _reduce_generator))
+# Recent generators of which children have exact copies, by id, since they take no weak reference.
+# Each has a serial, and the states from which a task has drawn.
+_copied: _Dict = {}
+
+
+def _ticket(generator: object, label: str) -> Any:
+    """Return the arguments with which a child calls `_claim`."""
+    _, serial, _ = _copied.setdefault(id(generator), (generator, next(_numbers), {}))
+    if len(_copied) > 8192:
+        for key in list(_copied)[:4096]:
+            _copied.pop(key, None)
+    return id(generator), serial, label
+
+
+def _claim(key: int, serial: int, label: str, state: bytes) -> None:
+    """Note that a task has drawn from a copy in this state, or raise if another has too."""
+    _, known, spent = _copied.get(key, (None, None, {}))
+    if known == serial and spent.setdefault(hash(state), mine := object()) is not mine:
+        raise RuntimeError(
+            f"two tasks drew the same numbers from their copies of {label}. Give each task a "
+            "generator of its own, as from `rng.spawn(n)`; or if they are to draw the same "
+            "numbers, draw from `copy.deepcopy(rng)` in the task"
+        )
 
 
 class _Dice:
     """In a child: the generators that came with one pickle."""
 
     def __init__(self, streams: Any = (), copies: Any = (), may_seed: bool = False) -> None:
-        self.streams: list[tuple[Any, bytes]] = list(streams)  # Named generators, with seeds.
-        self.may_seed = may_seed  # The code has a word such as "seed" in it.
-        self.copies: dict[int, list[Any]] = {}  # Generator, ticket, its first state, its last.
+        self.streams = streams  # The named ones, each with a seed, and whether the code seeds it.
+        self.may_seed = may_seed  # The code calls a seeding method of who knows what.
+        self.copies: _Dict = {}  # By id: a generator, its ticket, its first state and its last.
         for generator, ticket in copies:
             self.add_copy(generator, ticket)
 
@@ -6084,145 +5982,576 @@ class _Dice:
 
     def deal(self, position: int) -> None:
         """Before a task: give it its streams."""
-        for generator, seed in self.streams:
-            if id(generator) not in _mirror.own_generators:
-                _reseed(generator, seed, position)
+        for value, seed, is_seeded in self.streams:
+            generator = _generator_in(value)
+            if generator is not None and id(generator) not in _followed.own_generators:
+                _generator_kind(type(generator))[1](generator, seed + position)
+                _followed.dice.copies.pop(id(generator), None)
+                if is_seeded:
+                    _followed.own_generators[id(generator)] = generator
 
     def check(self, may_seed: bool) -> None:
-        """After a task: raise if it has drawn from a copy that another task has drawn from.
-
-        If it may have seeded the copy first, only ending in the same state too is proof of that.
-        """
-        for key, entry in list(self.copies.items()):
+        """After a task: raise if it has drawn from a copy that another task has drawn from."""
+        for key, entry in self.copies.copy().items():
             generator, ticket, first, last = entry
             entry[3] = _state_of(generator)
             if entry[3] != last:
-                _mirror.ask_parent(
-                    _Original.claim, *ticket, first + entry[3] if may_seed else first
-                )
-                del self.copies[key]  # From here on, its numbers are ours alone.
+                if not may_seed:  # Or else the same numbers may be just what it wants.
+                    _followed.ask_parent(_claim, *ticket, first)
+                self.copies.pop(key, None)  # From here on, its numbers are ours alone.
+
+    @contextlib.contextmanager
+    def noting_seeds(self) -> Iterator[None]:
+        """Around an initializer or a factory: note the global generators that a library seeds."""
+        before = {key: _state_of(each) for key, (each, _) in _global_generators().items()}
+        modules, named = len(sys.modules), [id(stream[0]) for stream in self.streams]
+        yield
+        if self.may_seed or len(sys.modules) == modules:  # What an import seeds does not count.
+            for key, (generator, _) in _global_generators().items():
+                if key not in named and _state_of(generator) != before.get(key):
+                    _followed.own_generators[key] = generator
 
 
-def _fill_dice(streams: list[tuple[Any, bytes]], copies: Any, may_seed: bool) -> None:
+_followed = _Followed()
+
+
+def _fill_dice(*args: Any) -> None:
     """Tell the message that is being loaded which generators it has brought."""
-    named = [(_generator_in(value), seed) for value, seed in streams]
-    _loading.message.dice = _Dice([pair for pair in named if pair[0]], copies, may_seed)
+    _loading.message.dice = _Dice(*args)
 
 
-def _seeds_for_fork(target: object, args: list[Any]) -> _Dice:
-    """Return streams for the generators that a call names. Nothing is pickled for that."""
-    functions: dict[int, Any] = {}
-    generators: dict[int, Any] = {}
-    todo = [target, *args]
-    while todo:
-        value = todo.pop()
-        if generator := _generator_in(value):
-            generators[id(generator)] = generator
-        elif type(value) is types.MethodType:
-            todo.append(value.__func__)
-        elif type(value) is types.FunctionType and id(value) not in functions:
-            functions[id(value)] = value
-            if not _is_library(value.__globals__):
-                todo += [path[-1][2] for path in _paths_in(value)]
-    given = set(map(id, args))  # An argument is an exact copy.
-    return _Dice((each, _draw_seed(each)) for key, each in generators.items() if key not in given)
+# ---- Describing a value
+#
+# A number, a string or a tuple of those describes itself, and `...` stands for a name or key that
+# is missing. All else is a `_Node`. Both sides describe in the same way, and neither calls a method
+# of the user's.
+
+_LARGE = 1 << 20  # Above this many bytes, data is compared in full only now and then.
+_MOST_NODES, _DEEPEST = 50_000, 80  # Beyond these, only the types of objects are compared.
+_LRU_CACHE: Any = type(functools.cache(int))
+_REFERENCES = Connection, SharedArrays, SharedReadWriteLock, _SharedSide
+_STANDARD_CONTAINERS = {*_CONTAINERS, deque}
+_CODE_TYPES = (
+    types.FunctionType,
+    types.MethodType,
+    _LRU_CACHE,
+    property,
+    classmethod,
+    staticmethod,
+    functools.partial,
+    functools.partialmethod,
+    functools.cached_property,
+)
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
+_PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
+_GAP, _ALWAYS_MISSING = (_MISSING,), itertools.repeat(_MISSING)
+
+
+def _hash(data: Any) -> Any:
+    return _rebuild_import("hashlib").sha256(data).digest()
+
+
+def _measure(value: Any, step: int = 1) -> object:
+    """Return what tells of a change in an array or the like. It reads every `step`th item.
+
+    For a reference, such as a shared array, that is a text which says where it points.
+    """
+    kind = type(value)
+    with _Ignoring(Exception):  # It may be a sparse tensor, say.
+        if _generator_kind(kind):
+            return _state_of(value)
+        if issubclass(kind, _REFERENCES):
+            return f"{_PROCESS_TOKEN} {id(value)}"
+        if hasattr(kind, "shape"):
+            return _measure_array(value, step, f"{value.shape} {value.dtype}")
+        return len(value), _hash(
+            value[::step].encode("utf-8", "replace") if kind is str else value[::step]
+        )
+    return None
+
+
+def _measure_array(array: Any, step: int, layout: str) -> object:
+    import numpy
+
+    if not isinstance(array, numpy.ndarray):
+        if array.is_cpu and array.is_shared():
+            return f"{_PROCESS_TOKEN} {array.data_ptr()} {layout}"
+        values = array.detach().flatten()[::step].cpu().contiguous()
+        # As bytes, since numpy lacks some of torch's types.
+        return layout, array.requires_grad, _hash(values.view(sys.modules["torch"].uint8).numpy())
+    if type(array) is numpy.memmap and array.filename and array.mode != "c":
+        return f"{array.filename} {array.offset} {array.mode} {layout} {array.flat[:8]}"
+    if _segment_of(array := numpy.asarray(array)):
+        return f"{_PROCESS_TOKEN} {_address(array)} {array.strides} {layout}"
+    values = array.flat[::step] if step > 1 else array
+    _check_fits_memory(values.nbytes)
+    if array.dtype.hasobject:
+        return layout, [each for each in values.flat if type(each) in _ATOMS]
+    return layout, values.tobytes() if values.nbytes < 1 << 16 else _hash(_raw_bytes(values))
+
+
+@functools.lru_cache(maxsize=4096)
+def _code_digest(code: types.CodeType) -> Any:
+    """A change of the file's name or of the lines' numbers makes no other code."""
+    constants = [_code_digest(c) if type(c) is types.CodeType else c for c in code.co_consts]
+    return _hash(marshal.dumps((code.co_code, code.co_names, code.co_varnames, constants), 2))
+
+
+class _Glance:
+    """Tells in microseconds whether some small values are still as they were.
+
+    Whoever is about to read an object notes it here first, so that no other thread's change is
+    missed. Later, all that those objects hold is compared by identity, in C.
+    """
+
+    def __init__(self) -> None:
+        self._names: _List = [({}, "", _MISSING)]  # Each a dict, a name in it, and its value.
+        self._holders: _Dict = {}  # By id: an object, its referents, its live keys and their copy.
+        self.measures: _List = []  # Each a function, its argument, and what it has returned.
+
+    def note_name(self, variables: Any, name: str) -> Any:
+        value = variables.get(name, _MISSING)
+        self._names.append((variables, name, value))
+        return value
+
+    def note_contents(self, obj: Any) -> _List:
+        keys = dict.keys(obj) if issubclass(type(obj), dict) else ()
+        # The gap shows a move from the end of one container to the start of the next.
+        referents = gc.get_referents(obj, _GAP)
+        self._holders.setdefault(id(obj), (obj, referents, keys, list(keys)))
+        return referents
+
+    def add(self, other: _Glance) -> None:
+        self._names += other._names
+        self._holders |= other._holders
+        self.measures += other.measures
+
+    def finish(self) -> Self:
+        self._dicts, self._keys, self._expected = map(list, zip(*self._names, strict=True))
+        self._objects: _List = []
+        self._views, keys = [], []
+        for obj, referents, view, listed in self._holders.values():
+            self._objects += obj, _GAP
+            self._expected += referents
+            if type(view) is not tuple:
+                self._views.append(view)
+                keys += listed
+        self._expected += keys
+        return self
+
+    def is_same(self) -> bool:
+        now = gc.get_referents(*self._objects)
+        now[:0] = map(dict.get, self._dicts, self._keys, _ALWAYS_MISSING)
+        for view in self._views:
+            now += view
+        for measure, obj, earlier in self.measures:
+            if measure(obj) != earlier:
+                return False
+        return len(now) == len(self._expected) and all(map(operator.is_, now, self._expected))
+
+
+class _Traits:
+    """What we need to know of a class in order to look at its instances."""
+
+    def __init__(self, own: _OwnModules, kind: type) -> None:
+        bases = kind.__mro__
+        members = {name: each for base in bases[-2::-1] for name, each in vars(base).items()}
+        if "assert_called_with" in members:
+            raise pickle.PicklingError(f"it is or holds a mock: {_MOCK_ADVICE}")
+        users = list(filter(own.has_class, bases))
+        # The first base that is a library's and has state. For most classes, it is `object`.
+        library = next(b for b in bases if b not in users and vars(b).keys() & _CONSTRUCTORS)
+        self.members, self.library, self.base = members, library, _native_base(kind)
+        self.owners = list(map(_full_name, users))  # The marks of their methods apply.
+        self.slots = [each for each in members.values() if type(each) is types.MemberDescriptorType]
+        is_standard = library in _STANDARD_CONTAINERS or library.__module__ == "collections"
+        self.is_container = is_standard or self.base in _STANDARD_CONTAINERS
+        is_standard |= _full_name(library) in ("types.SimpleNamespace", "argparse.Namespace")
+        is_written = kind in users and not members.keys().isdisjoint(["__dict__", "__slots__"])
+        self.is_plain = (
+            is_standard if kind is library else is_written and (is_standard or library is object)
+        )
+        self.is_array = _is_kind(kind, "numpy", "ndarray") or _is_kind(kind, "torch", "Tensor")
+        is_buffer = kind in (str, bytes, bytearray) or _is_kind(kind, "array", "array")
+        self.is_measured = (
+            self.is_array or is_buffer or issubclass(kind, _REFERENCES) or _generator_kind(kind)
+        )
+        self.settable = set()  # The attributes behind properties' setters.
+        for each in members.values() if users else ():
+            if type(each) is property and type(each.fset) is types.FunctionType:
+                self.settable |= {chain[2:3] for chain, _ in _scan(each.fset.__code__).changes}
+
+    def is_private(self, name: Any) -> bool:
+        """What a descriptor has stored under its own name, such as a cache, is private too."""
+        kind = type(self.members.get(name))
+        is_stored = (
+            hasattr(kind, "__get__")
+            and not hasattr(kind, "__set__")
+            and kind is not types.FunctionType
+        )
+        return (name[:1] == "_" != name[-2:-1] or is_stored) and (name,) not in self.settable
+
+    def text_of(self, obj: Any) -> str:
+        """Return what stands for a simple value, such as a path or a C function, or else ""."""
+        kind, library = type(obj), self.library
+        if _is_kind(kind, "enum", "Enum") or _is_kind(kind, "logging", "Logger"):
+            return ascii([*map(vars(obj).get, ("_name_", "name")), kind.__name__])
+        is_native = library.__flags__ & _IMMUTABLE_TYPE
+        if (
+            self.is_plain
+            or self.is_measured
+            or issubclass(kind, _CODE_TYPES)
+            or "__next__" in self.members
+        ):
+            return ""
+        if is_native and "__call__" in self.members and "__name__" in self.members:
+            return f"{kind.__name__} {obj.__name__}"
+        is_known = is_native or library.__module__.partition(".")[0] in sys.stdlib_module_names
+        is_value = library.__hash__ not in (None, object.__hash__) or not gc.get_referents(obj)
+        text = library.__repr__(obj) if is_known and is_value else ""
+        return "" if " at 0x" in text else text
+
+
+class _Node:
+    """Describes one object. A "leaf" has no parts, and is compared by its digest."""
+
+    value: Any = _MISSING  # The object. The parent drops it.
+    serial: Any = None  # Its id in the parent.
+    parts: Any = None  # The descriptions of what it holds, by key, attribute or index.
+    inner: Any = None  # The same for a leaf, until its digest has been made.
+    base: Any = object  # How it holds them: as a dict, in attributes, or else in a row.
+    private: Any = ()  # The keys that only go along with a change of the others.
+    digest = b""  # Is the same for equal values in all processes.
+    cls: Any = None  # The description of its class, unless only a pickle can make another.
+    home: Any = None  # A module and a name in it that lead to it.
+    owners: Any = ()  # The names of its classes.
+    arrays: Any = frozenset()  # The ids of the arrays in a leaf.
+    facts: Any = None  # For a library's object: what went into its digest. It is not sent.
+    ticket: Any = None  # For a random generator that is an exact copy.
+    is_frozen = False  # It is never written into.
+    is_new = False  # The parent has put it there since its first look.
+    is_foreign = False  # It is a library's object.
+    is_deep = False  # Its class defines `__setattr__`, so all that it holds counts.
+    is_container = is_connection = is_reference = False
+    written: Any = ()  # For a twin: the keys that we have written.
+    skipped: Any = {}  # And those that we have left as ours, with what the parent had there.
+
+    def __init__(self, value: object, label: str) -> None:
+        self.value = value
+        self.text = ""  # What a leaf begins with.
+        self.label = label  # Only objects with the same label are paired.
+
+    def seal(self) -> None:
+        """Make a leaf's digest, of its arrays, and of what public attributes and plain data hold."""
+        facts: _Dict = {}  # By the keys that lead to each.
+        seen, self.arrays = set(), set()
+        todo: _List = [(self, (), 1)]  # With 0 a part does not count, and with 2 all in it does.
+        for part, path, counts in todo:
+            if type(part) is not _Node:
+                facts[path] = part if counts else None
+            elif (part, counts) not in seen:
+                seen.add((part, counts))
+                inner = part.inner or part.parts or {}
+                if part.arrays and not inner:
+                    self.arrays |= part.arrays
+                    facts[part.digest] = True
+                elif counts:
+                    facts[path] = part.label, b"" if inner else part.digest
+                if counts and part.is_deep:
+                    counts = 2
+                elif counts == 1 and part.is_foreign and part is not self:
+                    counts = 0
+                for key, each in inner.items():
+                    todo.append(
+                        (
+                            each,
+                            (*path, key),
+                            counts if counts == 2 or key not in part.private else 0,
+                        )
+                    )
+        known = {fact for fact in facts.items() if fact[1] is not None or not self.is_foreign}
+        self.digest, self.text = _hash(marshal.dumps(known, 2)), ascii([*facts.values()][:30])
+        if self.is_foreign:
+            self.facts = set(map(hash, known))
+
+
+class _Look:
+    """One look at a value. It notes all that it reads in a glance, and keeps that alive."""
+
+    is_heavy = False  # It has met what must not be kept alive: large data, or a connection.
+    is_exact = True  # The glance would notice any change.
+    earlier: Any = {}  # The `large` of the last look at the same place.
+
+    def __init__(self, own: _OwnModules, is_brief: bool = False) -> None:
+        self._own, self.glance = own, _Glance()
+        self.is_brief = is_brief  # It is only for the glance and the leads, and needs no digests.
+        self._traits = functools.cache(functools.partial(_Traits, own))
+        self.met: dict[int, _Node] = {}  # These are all by id.
+        self.leads: _Dict = {}  # The functions, classes and modules.
+        self.generators: _Dict = {}  # The random ones that have a name or are global.
+        self.large: _Dict = {}  # A sample and a full digest.
+        self._size = self._bytes = 0  # About what `marshal` would give so far, and arrays' bytes.
+
+    @property
+    def has_data(self) -> bool:
+        """Whether it has met anything mutable, other than a function or a class."""
+        return not all(node.is_frozen for node in self.met.values())
+
+    def describe(self, value: object) -> tuple[Any, list[_Node]]:
+        """Return the description of a variable's value, and the nodes in that."""
+        todo, nodes = [root := self.add(value, 0, is_named=True)], {}
+        for node in todo:
+            if type(node) is _Node and node not in nodes:
+                nodes[node] = node.inner and node.seal()
+                todo += node.cls, *(node.parts or {}).values()
+        for node in nodes:
+            if id(node.value) in self.large:
+                self.large[id(node.value)][1] = node.digest
+            node.inner, node.home = None, self._own.name_of(node.value)
+        return root, list(nodes)
+
+    def add(self, value: Any, depth: int = 0, is_named: bool = False) -> Any:
+        """Return the description of a value, in which the leaves have yet to be sealed."""
+        kind = type(value)
+        if kind in _SCALARS or value is _MISSING:
+            self._size += 5
+            return ... if value is _MISSING else value
+        if kind in (str, bytes, tuple) and len(value) <= _LARGE and _is_plain(value):
+            self._size += len(value)
+            return value
+        if id(value) in self.met:
+            return self.met[id(value)]
+        node = self.met[id(value)] = _Node(value, _full_name(kind))
+        generator = _generator_in(value)
+        if generator is not None and (is_named or id(generator) in _global_generators()):
+            self.generators[id(value)] = value  # Each task seeds it, so its state is no news.
+            node.label += "" if value is generator else value.__name__
+        elif name := self._name_of(value):
+            node.label, node.is_frozen = name, True
+        elif depth > _DEEPEST or kind.__module__ == __name__ and not issubclass(kind, _REFERENCES):
+            self.is_exact &= depth <= _DEEPEST
+        else:
+            self._fill(node, value, self._traits(kind), depth + 1)
+        return node
+
+    def _name_of(self, obj: Any) -> Any:
+        """Return what stands for a module, a class, a library's function or a simple value."""
+        kind = type(obj)
+        is_definition = issubclass(kind, (type, types.ModuleType, types.FunctionType))
+        lead = self.leads[id(obj if is_definition else kind)] = obj if is_definition else kind
+        if issubclass(kind, types.ModuleType):
+            return f"module {_holder_in(obj, '').get('__name__')}"
+        if issubclass(kind, type):  # A script may have many classes of one name.
+            return _full_name(obj) + (
+                "" if _importable(obj.__module__) else _Identity.token_of(obj)
+            )
+        if kind in (types.FunctionType, _LRU_CACHE):
+            is_named = (self.is_brief or not self._own.has_class(obj)) and _findable(obj)
+            return is_named and _full_name(obj)
+        return self._traits(lead).text_of(obj)
+
+    def _fill(self, node: _Node, value: Any, traits: _Traits, depth: int) -> None:
+        """Give a node its parts or its digest. A large value is read again only if it must be."""
+        size, count, sample = self._size, 0, None
+        node.is_container, node.owners = traits.is_container, traits.owners
+        node.is_connection = (
+            "close" in traits.members and not traits.is_plain and "gi_code" not in traits.members
+        )
+        if traits.is_array:
+            node.arrays, count = {id(value)}, int(_rebuild_import("math").prod(value.shape))
+            self._bytes += count * value.itemsize
+        elif traits.base in (*_STANDARD_CONTAINERS, str, bytes, bytearray):
+            count = traits.base.__len__(value)
+            self._bytes += count if traits.is_measured else 0
+        if traits.is_measured and count and self._bytes > _LARGE:
+            sample = _measure(value, count // 256 | 1)
+        elif count and not traits.is_measured:  # Its first items tell it from its successor.
+            sample = (
+                count,
+                *map(
+                    id,
+                    itertools.islice(
+                        dict.values(value) if traits.base is dict else traits.base.__iter__(value),
+                        32,
+                    ),
+                ),
+            )
+        known, node.digest = self.earlier.get(id(value), (_MISSING, b""))
+        if type(sample) is not str and (
+            known == sample or (self.is_brief and traits.is_measured and sample)
+        ):
+            self.is_exact = False
+        elif traits.is_measured:
+            self.glance.measures.append((_measure, value, measure := _measure(value)))
+            node.digest, node.is_reference = _hash(marshal.dumps(measure, 2)), type(measure) is str
+        elif count > 4096 and not self.is_brief and (digest := _digest_of_large(value)):
+            node.digest = digest
+        else:
+            node.digest = b""
+            self._fill_parts(node, value, traits, depth)
+            if not (sample and self._size - size > _LARGE):
+                sample = None
+            elif node.parts:
+                node.inner, node.parts, self._size = node.parts, None, size
+        if sample:
+            self.large[id(value)] = [sample, node.digest]
+        self.is_heavy |= bool(sample) or node.is_connection
+
+    def _fill_parts(self, node: _Node, value: Any, traits: _Traits, depth: int) -> None:
+        kind, base = type(value), traits.base
+        is_code = issubclass(kind, _CODE_TYPES)
+        parts, items = self.attributes_of(value), self._items_of(value, base)
+        node.private, node.is_foreign = (
+            set(filter(traits.is_private, parts)),
+            not (is_code or traits.is_plain),
+        )
+        node.is_deep = (
+            node.is_foreign and type(traits.members.get("__setattr__")) is types.FunctionType
+        )
+        is_whole = node.is_foreign or (
+            items is not None and bool(parts.keys() - {"default_factory"})
+        )
+        if items is not None:
+            if type(items) is list:
+                is_whole |= base is dict or (
+                    base in (set, frozenset) and not all(map(_is_plain, items))
+                )
+                items = dict(enumerate(items))
+            node.base, parts = base, parts | items if is_whole else items
+        elif node.is_foreign and base is not object:  # It is written in C, and may hold arrays.
+            held = (
+                []
+                if "gi_code" in traits.members or kind is types.FrameType
+                else self.glance.note_contents(value)
+            )
+            parts["_held"], self.is_exact = held, False
+            node.private.add("_held")
+        if kind is types.FunctionType:
+            node.label = (
+                f"{_full_name(value)} {'' if self.is_brief else _code_digest(value.__code__).hex()}"
+            )
+        node.is_frozen = is_code or (traits.is_plain and traits.members.get("__hash__") is not None)
+        if not node.is_frozen and (
+            kind in _CONTAINERS
+            or (items is None and _PICKLING_HOOKS.isdisjoint(traits.members))
+            or kind is types.SimpleNamespace
+        ):
+            node.cls = self.add(kind)
+        self._size += 32
+        self.is_exact &= types.FunctionType not in map(
+            type, map(traits.members.get, _PICKLING_HOOKS)
+        )
+        if node.is_foreign and len(self.met) > _MOST_NODES:
+            parts, self.is_exact = {}, False
+        parts = {
+            key: self.add(each, depth, kind is types.FunctionType) for key, each in parts.items()
+        }
+        if base in (set, frozenset):  # Their order differs between processes.
+            parts = dict(
+                enumerate(
+                    sorted((getattr(each, "label", each) for each in parts.values()), key=ascii)
+                )
+            )
+        node.inner, node.parts = (parts, None) if is_whole else (None, parts)
+
+    def attributes_of(self, obj: Any) -> _Dict:
+        """Note and return an object's attributes, past all hooks. A function's have its closure."""
+        traits, note = self._traits(type(obj)), self.glance.note_contents
+        getter, parts = traits.members.get("__dict__"), {}
+        if type(getter) in (types.GetSetDescriptorType, types.MemberDescriptorType):
+            variables = getter.__get__(obj)  # This may make it, so it comes first.
+            if type(variables) is dict:
+                note(variables)
+                parts = variables.copy()
+        if type(obj) is not _LRU_CACHE or self.is_brief:  # Its cache is each process's own.
+            self.is_exact &= type(obj) is not _LRU_CACHE
+            note(obj)
+        for slot in traits.slots:
+            with _Ignoring(AttributeError):
+                parts[slot.__name__] = slot.__get__(obj)
+        parts.pop("fset", None)  # Only code that assigns would call it.
+        parts = {
+            key: parts[key]
+            for key in parts
+            if key[:2] != "__" or key in ("__func__", "__self__", "__wrapped__")
+        }
+        if type(obj) is types.FunctionType:
+            for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
+                parts[f"<{name}>"] = note(cell)[0]
+            parts |= {"<defaults>": obj.__defaults__, "<keywords>": obj.__kwdefaults__}
+            if not (self.is_brief or self._own.is_users(obj.__globals__)):  # The rest is its state.
+                return {key: each for key, each in parts.items() if callable(each)}
+        return parts
+
+    def parts_of(self, obj: Any) -> Any:
+        items = self._items_of(obj, _native_base(type(obj)))
+        return (
+            self.attributes_of(obj)
+            if items is None
+            else dict(enumerate(items))
+            if type(items) is list
+            else items
+        )
+
+    def _items_of(self, obj: Any, base: Any) -> Any:
+        """Return a dict's items if its keys are simple, or else all in a container as a list."""
+        if base is not dict:
+            return list(base.__iter__(obj)) if base in _STANDARD_CONTAINERS else None
+        items = list(dict.items(obj))
+        is_simple = all(type(key) is not frozenset and _is_plain(key) for key, _ in items)
+        return dict(items) if is_simple else list(itertools.chain(*items))
+
+
+def _digest_of_large(container: Any) -> Any:
+    """Return the digest of a large container of built-in data. This is only a short cut."""
+    with _Ignoring(ValueError):
+        kinds = (
+            set(map(type, dict.values(container) if type(container) is dict else container))
+            if type(container) in _CONTAINERS
+            else {object}
+        )
+        if kinds <= _ATOMS | _CONTAINERS and len(data := marshal.dumps(container, 2)) > _LARGE:
+            return _hash(data)
+    return None
 
 
 # ---- What code names
-#
-# `_OwnModules` says which modules are the user's. `_Mentions` lists the places in those, and in the
-# script, that one pickle names directly.
-
-
-def _paths_in(func: types.FunctionType) -> Iterator[list[tuple[Any, str, Any]]]:
-    """For each `a.b.c` in a function, yield its steps (namespace, name, value) through modules.
-
-    The namespace is None for a closure variable and for a module that the function imports.
-    """
-    facts, variables = _facts_of(func.__code__), func.__globals__
-    cells = dict(zip(func.__code__.co_freevars, func.__closure__ or (), strict=True))
-    for is_global, name, *attributes in facts.chains:
-        path: list[tuple[Any, str, Any]]
-        if name in facts.imports:
-            level, module, first_attributes = facts.imports[name]
-            package = str(variables.get("__package__")).rsplit(".", level - 1)[0] if level else ""
-            path = [(None, name, sys.modules.get(f"{package}.{module}".strip(".")))]
-            attributes[:0] = first_attributes
-        elif is_global:
-            path = [(variables, name, variables.get(name, _MISSING))]
-        elif name in cells:
-            path = [(None, name, next(iter(gc.get_referents(cells[name])), None))]
-        else:
-            continue
-        for attribute in attributes:
-            if not issubclass(type(value := path[-1][2]), types.ModuleType):
-                break
-            namespace = object.__getattribute__(value, "__dict__")  # A lazy module stays so.
-            path.append((namespace, attribute, namespace.get(attribute, _MISSING)))
-        yield path
-
-
-def _flags_in(func: types.FunctionType) -> Iterator[str]:
-    """Yield the flags and counts that a function both reads and sets, as in `if not ready: ...`.
-
-    It may set a flag through a function that it calls.
-    """
-    facts, variables = _facts_of(func.__code__), func.__globals__
-    for name in facts.reads:
-        value = variables.get(name)
-        if type(value) in (bool, int) and name in facts.writes:
-            yield name
-        elif type(value) is types.FunctionType and value.__globals__ is variables:
-            callee = value.__code__
-            names = () if callee.co_argcount else _facts_of(callee).writes & facts.reads.keys()
-            yield from (each for each in names if type(variables.get(each)) is bool)
 
 
 class _OwnModules:
-    """The user's modules that are loaded now, and a way from an object to its name in one."""
+    """Tells which modules are the user's, and finds an object's name in one. It lasts one import."""
 
     def __init__(self, package: str, *_state_of_imports: object) -> None:
         self._package = package  # It is the user's even if it is installed.
-        self.namespaces: list[dict[str, Any]] = []
-        self._by_value: dict[int, tuple[dict[str, Any], str]] = {}
-        self._by_name: dict[str, list[dict[str, Any]]] = {}
+        self.namespaces: _Dict = {}  # The globals of those that a child imports, by id.
+        self._places: _Dict = {}  # The first place of each value, by its id.
         # A module moves to the end of this when its import is over, so an object's maker is first.
-        for module in sys.modules.copy().values():
-            if type(module) is types.ModuleType and self._is_users(vars(module)):
-                self._add(vars(module))
+        for name, module in sys.modules.copy().items():
+            variables = vars(module) if type(module) is types.ModuleType else {}
+            is_source = str(variables.get("__file__")).endswith((".py", ".pyc"))
+            is_loading = getattr(variables.get("__spec__"), "_initializing", False)
+            is_whole = is_source and not is_loading and variables.get("__name__") == name
+            if is_whole and self.is_users(variables) and _importable(name):
+                self.namespaces[id(variables)] = variables
+                for key, value in variables.copy().items():
+                    self._places.setdefault(id(value), (variables, key))
 
-    def _add(self, variables: dict[str, Any]) -> None:
-        self.namespaces.append(variables)
-        for name, value in variables.copy().items():
-            if not name.startswith("__"):
-                self._by_value.setdefault(id(value), (variables, name))
-                self._by_name.setdefault(name, []).append(variables)
+    def is_users(self, variables: Any) -> bool:
+        """Tell whether these are the globals of the user's code: a module's or a script's."""
+        is_ours = str(variables.get("__name__")).partition(".")[0] == self._package
+        return "_BYTECODE" not in variables and (is_ours or not _is_library(variables))
 
-    def _is_users(self, variables: Any) -> bool:
-        name, file = variables.get("__name__"), variables.get("__file__")
-        if name == "__main__" or type(file) is not str or "_BYTECODE" in variables:
-            return False
-        is_ours = str(name).partition(".")[0] == self._package or not _is_library(variables)
-        is_listed = getattr(sys.modules.get(name), "__dict__", None) is variables
-        return is_ours and is_listed and file.endswith((".py", ".pyc"))
+    def has_class(self, cls: Any) -> bool:
+        return self.is_users(_variables_of(cls))
 
-    def has(self, variables: Any) -> bool:
-        """Tell whether these are the globals of a module of the user's that a child imports."""
-        if not self._is_users(variables):
-            return False
-        is_loading = getattr(variables.get("__spec__"), "_initializing", False)
-        return not is_loading and _importable(variables["__name__"])
-
-    def home_of(self, name: str, value: Any) -> tuple[dict[str, Any], str] | None:
-        """Return the place from which the script has imported `value`, if it has."""
-        if not self.namespaces or _is_small_atom(value) or _is_definition(value):
-            return None
-        places = [(variables, name) for variables in self._by_name.get(name, ())]
-        if id(value) in self._by_value:
-            places.insert(0, self._by_value[id(value)])
-        for variables, name in places:
-            if variables.get(name, _MISSING) is value and self.has(variables):
-                return variables, name
+    def name_of(self, value: object, name: str = "") -> Any:
+        """Return a module and a name in it that hold `value`. `name` may have been bound lately."""
+        places = [self._places.get(id(value), ({}, ""))]
+        if name:
+            places += zip(self.namespaces.values(), itertools.repeat(name))
+        for variables, key in places:
+            if key in variables and variables.get(key) is value and key not in _MACHINERY:
+                return variables["__name__"], key
         return None
 
 
@@ -6236,10 +6565,6 @@ def _own_modules(package: str) -> _OwnModules:
     return _cached_own_modules(package, len(sys.modules), id(newest))
 
 
-def _is_small_atom(value: Any) -> bool:
-    return type(value) in _SCALARS or (type(value) in _ATOMS and len(value) <= 1024)
-
-
 def _callers_package() -> str:
     """Return the top package of the code that has called into this file."""
     frame: Any = sys._getframe()
@@ -6250,570 +6575,517 @@ def _callers_package() -> str:
     return "" if package in sys.stdlib_module_names else package
 
 
-class _Mentions:
-    """What some code names directly.
-
-    A "place" is a namespace and a name in it, or a class and None for all its attributes.
-    """
-
-    def __init__(self) -> None:
-        self.places: dict[tuple[int, Any], Any] = {}  # Each holder, by its id and the name.
-        self.flags: set[tuple[int, str]] = set()  # The places that one function reads and sets.
-        self.words: set[str] = set()  # All names in the code.
-        # Modules that are passed around, so any word may be theirs.
-        self.loose: dict[int, Any] = {}
-        self.generators: dict[int, Any] = {}  # Named ones that are in no place.
-        # Those that need globals of the script which don't stay.
-        self.functions: dict[int, Any] = {}
-        self.consulted: list[tuple[Any, str]] = []  # All this holds while these are not rebound.
-
-    def update(self, other: _Mentions) -> None:
-        self.places |= other.places
-        self.flags |= other.flags
-        self.words |= other.words
-        self.loose |= other.loose
-        self.generators |= other.generators
-        self.functions |= other.functions
-
-    def add_place(self, holder: Any, name: str | None) -> None:
-        self.places[id(holder), name] = holder
-
-    def add_all(self, follower: _Follower, sent: _Inventory, *, in_request: bool) -> None:
-        """Add what a pickler has met since the last call."""
-        own = follower.own_modules()
-        for holder, name in sent.homes:
-            self.add_place(holder, name)
-        while sent.met:
-            obj, is_by_value = sent.met.pop()
-            if is_by_value:
-                self._add_function(follower, obj, in_request)
-            elif issubclass(type(obj), types.ModuleType):
-                self._add_module(own, obj)
-            elif generator := _generator_in(obj):
-                self.generators[id(generator)] = generator
-                self.words.add(getattr(obj, "__name__", ""))
-            else:
-                self._add_definition(follower, obj)
-
-    def _add_module(self, own: _OwnModules, module: object) -> None:
-        if type(module) is types.ModuleType and own.has(vars(module)):
-            self.loose[id(vars(module))] = vars(module)
-            self.add_place(vars(module), "__name__")  # So that the child notes what it imported.
-
-    def _add_definition(self, follower: _Follower, obj: Any) -> None:
-        """Add a function or class that travels by its name."""
-        is_own = follower.own_modules().has(variables := _variables_of(obj))
-        if isinstance(obj, type) and (is_own or id(obj) in follower.kept.classes):
-            self.add_place(obj, None)
-        if is_own and (name := obj.__qualname__.partition(".")[0]) in variables:
-            self.add_place(variables, name)
-        if not isinstance(obj, type):
-            self.words.add(obj.__name__)
-
-    def _add_function(self, follower: _Follower, func: Any, in_request: bool) -> None:
-        """Add what the code of a function names. A library's code names nothing of the user's."""
-        own, variables = follower.own_modules(), func.__globals__
-        if not own.has(variables) and _is_library(variables):
-            return
-        facts = _facts_of(func.__code__)
-        self.words |= facts.words | facts.texts
-        if facts.reseeds:
-            self.words.add(_RESEEDS)
-        self.flags.update((id(variables), name) for name in _flags_in(func))
-        for text in facts.texts:  # As in `importlib.import_module("settings")`.
-            self._add_module(own, sys.modules.get(text) if "import_module" in facts.words else None)
-        if "globals" in facts.reads and own.has(variables):
-            self.loose[id(variables)] = variables
-        for path in _paths_in(func):
-            self._add_path(follower, func, path, in_request)
-
-    def _add_path(self, follower: _Follower, func: Any, path: list[Any], in_request: bool) -> None:
-        """Add the places along one `a.b.c`, and what stands at its end."""
-        own, is_followed = follower.own_modules(), False
-        for holder, name, value in path:
-            if holder is None:
-                continue
-            if value is None or value is _MISSING or type(value) is types.ModuleType:
-                self.consulted.append((holder, name))
-            is_followed = own.has(holder) or (id(holder), name) in follower.kept.globals
-            if is_followed:
-                if value is not _MISSING or not hasattr(sys.modules["builtins"], name):
-                    self.add_place(holder, name)
-                if value is _MISSING and "__getattr__" in holder:
-                    self.add_place(holder, "__getattr__")
-            elif holder is func.__globals__ and value is not _MISSING and not in_request:
-                self.functions[id(func)] = func
-        self._add_module(own, value)
-        if type(value) not in _ATOMS and (generator := _generator_in(value)):
-            is_in_request = in_request and not (is_followed or own.home_of(name, value))
-            if is_in_request or generator in _global_generators():
-                self.generators[id(generator)] = generator
-
-    def add_loose_words(self) -> None:
-        """Add the places that the code may reach in the modules that it passes around."""
-        reads_any = not self.words.isdisjoint(("getattr", "vars", "globals", "__dict__"))
-        for variables in self.loose.values():
-            for name, value in variables.copy().items():
-                is_plain = type(value) in _ATOMS or type(value) in _CONTAINERS
-                if (name in self.words or (reads_any and is_plain)) and not name.startswith("__"):
-                    self.add_place(variables, name)
+def _holder_in(value: Any, name: object) -> Any:
+    """Return what holds `value.name`: a module's globals, or a class. For all else, return None."""
+    if issubclass(type(value), types.ModuleType):
+        return object.__getattribute__(value, "__dict__")  # A lazy module stays so.
+    if issubclass(type(value), type):
+        return next((base for base in value.__mro__ if name in vars(base)), value)
+    return None
 
 
-# ---- Describing a value
-#
-# A description is one of these:
-#
-#   bytes     the pickle of a number or a short string, or b"" for a name that is not defined
-#   _Keyed    a dict, a class or a plain object, with a description for each key
-#   _Whole    any other object
-#   None      what cannot travel, of which each process keeps its own
-
-_LARGE_VALUE = 1 << 20
-_MOST_KEYS, _DEEPEST_KEY = 20_000, 12  # Beyond these, a dict or an object is one whole.
-_MOST_MEMBERS = 100_000  # Beyond this, the objects in a whole do not keep their identity.
+def _entries_in(holder: Any) -> Any:
+    return holder if type(holder) is dict else _class_dict(holder)
 
 
-class _Keyed:
-    """Describes a dict, a class or a plain object, key by key."""
-
-    def __init__(self, serial: int, blank: bytes) -> None:
-        self.serial = serial  # Its `_Token`'s.
-        self.blank = blank  # The pickle of an empty object of its kind.
-        self.parts: dict[Any, Any] = {}
-
-
-class _Whole:
-    """Describes an object that is compared as a whole."""
-
-    def __init__(self, serial: int, digest: bytes, data: bytes | None) -> None:
-        self.serial = serial  # Its `_Token`'s.
-        self.digest = digest
-        self.data = data  # Its pickle. Without one, a child that needs the value asks for it.
-        self.members: list[int] = []  # The serials of the objects in it, as `_Digest` lists them.
-        # For the random generators among those, by serial.
-        self.tickets: list[tuple[int, Any]] = []
-
-
-class _Token:
-    """Gives one of the parent's objects a serial number, for as long as a description names it."""
-
-    _by_id: weakref.WeakValueDictionary[int, _Token] = weakref.WeakValueDictionary()
-    _by_serial: weakref.WeakValueDictionary[int, _Token] = weakref.WeakValueDictionary()
-    look: _Look | None = None  # The last, if it is described as a whole.
-
-    def __init__(self, value: object) -> None:
-        self.value, self.serial = value, next(_numbers)
-        self._by_serial[self.serial] = self
-
-    @classmethod
-    def of(cls, value: object) -> _Token:
-        return cls._by_id.get(id(value)) or cls._by_id.setdefault(id(value), cls(value))
-
-    @classmethod
-    def fetch(cls, serial: int, digest: bytes, label: str) -> object:
-        """Return what to send to a child whose own import differs from a large value."""
-        token = cls._by_serial[serial]
-        if token.look is None or _Digest(token.value, *token.look.options).digest != digest:
-            raise RuntimeError(
-                f"{label} was changed in place while a task that uses it was waiting. Wait for "
-                "the task first, or assign a new value to the name, or use as_shared()"
-            )
-        return _Later(functools.partial(_ValuePickler.nested, token.value, token.look.options))
+def _resolve(func: Any, chain: Any) -> tuple[_List, Any, _List]:
+    """Follow a chain through modules and classes. Return its places, its value, and the rest."""
+    origin, name, *steps = chain
+    holder, code, places = None, func.__code__, []
+    if origin == "global":
+        holder, steps = func.__globals__, [name, *steps]
+    elif origin != "local":  # It is an import, and this is its level.
+        package = str(func.__globals__.get("__package__")).rsplit(".", origin - 1)[0]
+        value = sys.modules.get(f"{package}.{name}".strip(".") if origin else name)
+    elif name in code.co_freevars:
+        value = gc.get_referents(func.__closure__[code.co_freevars.index(name)], _GAP)[0]
+    else:
+        names = code.co_varnames[: code.co_argcount]
+        defaults = zip(reversed(names), reversed(func.__defaults__ or ()), strict=False)
+        value = dict(defaults, **func.__kwdefaults__ or {}).get(name)
+    while steps and (holder is not None or (holder := _holder_in(value, steps[0])) is not None):
+        places.append((holder, steps[0]))
+        holder, value = None, _entries_in(holder).get(steps.pop(0), _MISSING)
+    return places, value, steps
 
 
-class _Look:
-    """What we found when we last pickled a value as a whole."""
-
-    is_large = False  # Until the next map, only its size is watched.
-
-    def __init__(self, whole: _Whole, options: tuple[Any, Any], members: list[_Token]) -> None:
-        self.whole = whole
-        self.options = options  # The arguments of `_Digest` that go with it.
-        self.members = members  # Those of the objects in it.
-        self.size: object = None
-        self.mentions = _Mentions()
-
-
-class _HashingFile:
-    """Keeps what is written to it, or only a hash once that has grown large."""
-
-    hash: Any = None
-
-    def __init__(self) -> None:
-        self.data = bytearray()
-
-    def write(self, part: Any) -> None:
-        with pickle.PickleBuffer(part).raw() as view:
-            if self.hash is None and len(self.data) + len(view) > _LARGE_VALUE:
-                self.hash = _rebuild_import("hashlib").sha256(self.data)
-            self.hash.update(view) if self.hash else self.data.extend(view)
-
-
-class _ValuePickler(_MessagePickler):
-    """Pickles a followed value, without the globals of its functions.
-
-    Other values may hold the same objects, as an optimizer holds a model's parameters. So it lists
-    these "members", and has the child look for its own counterpart of each before it makes one.
-    """
-
-    _sends_globals, _marshal_version = False, 2  # Later versions depend on reference counts.
-
-    def begin(self, packer: _Packer, home: object, classes: Mapping[int, type]) -> None:
-        """The definitions at `home`, a module's name and a global's, go by value."""
-        self.packer, self._own_place = packer, home
-        packer.known_classes = (classes,)
-        self.members: list[object] = []
-
-    @staticmethod
-    def nested(value: object, options: Any, outer: _MessagePickler) -> _Step:
-        """Return the step that loads `value` as a part of another message."""
-
-        def make_pickler(file: Any, protocol: int) -> _ValuePickler:
-            pickler: _ValuePickler = _ValuePickler(file, protocol)
-            pickler.begin(packer, *options)
-            return pickler
-
-        packer = _Packer(outer.packer.buffers)
-        packer.files, vars(packer)["pickler_class"] = outer.packer.files, make_pickler
-        return _Step(pickle.loads, b"".join(packer.pack(value)))
-
-    def _finds(self, obj: Any) -> bool:
-        place = obj.__module__, obj.__qualname__.partition(".")[0]
-        return place != self._own_place and super()._finds(obj)
-
-    def reducer_override(self, obj: Any) -> Any:
-        kind: Any = type(obj)
-        if _MESSAGE_REDUCERS.get((kind.__module__, kind.__name__)) in _CHANNEL_REDUCERS:
-            raise TypeError("two processes would mix up their messages on it")
-        reduction = super().reducer_override(obj)
-        if kind is _Step or _is_definition(obj) or _is_fixed(obj):
-            return reduction
-        if reduction is NotImplemented:  # Here and not in C, so that `_Digest` sees a failure.
-            reducer = copyreg.dispatch_table.get(kind)
-            reduction = reducer(obj) if reducer else obj.__reduce_ex__(5)
-        return self._as_member(obj, reduction) if type(reduction) is tuple else reduction
-
-    def _as_member(self, obj: Any, reduction: Any) -> Any:
-        func, args, state, items, pairs, setter = reduction + (None,) * (6 - len(reduction))
-        is_blank = func is copyreg.__newobj__ and len(args) == 1  # type: ignore[attr-defined]
-        is_plain = is_blank and _native_base(type(obj)) is object
-        is_member = is_plain or _is_array(obj) or _generator_in(obj) is obj
-        if not is_member or items or pairs or func is _rebuild_constant:
-            return reduction
-        self.members.append(obj)
-        made = _Step(_rebuild_blank, *args, None) if is_plain else _Step(func, *args)
-        shell = len(self.members) - 1, made, is_plain
-        return _rebuild_shared, shell, (state, setter), None, None, _fill_shared
-
-
-def _is_array(value: object) -> bool:
-    is_tensor = issubclass(type(value), getattr(sys.modules.get("torch"), "Tensor", ()))
-    return is_tensor or type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
-
-
-class _Digest(_ValuePickler):
-    """Pickles one value in order to compare it.
-
-    It keeps no copy of a large value, and stands for shared memory by its identity.
-    """
-
-    is_whole = True  # All of it can travel.
-    has_references = False  # Only a message could carry it.
-
-    def __init__(self, value: object, home: object, classes: Mapping[int, type]) -> None:
-        file = _HashingFile()
-        super().__init__(file, 5)
-        self.begin(_Packer(), home, classes)
-        self._value = value
-        self._codes: list[bytes] = []
-        try:
-            self.dump(value)
-        except Exception as error:
-            if _is_interrupt(error):
-                raise
-            self.is_whole = False
-        self.has_references |= bool(self.packer.spans and self.packer.spans.have_grown)
-        self.is_large = file.hash is not None
-        self.digest: bytes = file.hash.digest() if file.hash else bytes(file.data)
-        if not self.is_whole:
-            self.digest = b"".join(self._codes)
-        self.data = None if self.is_large or self.has_references else self.digest  # Its pickle.
-
-    def attach(self, file: _File) -> int:
-        self.has_references = True
-        return hash(_inode(file)[0])
-
-    def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is _Wire:
-            self.has_references = True
-            return int, (id(obj),)
-        if type(obj) is types.CodeType:
-            self._codes.append(marshal.dumps(obj, 2))
-        try:
-            return super().reducer_override(obj)
-        except Exception as error:
-            # A function may hold a lock, and its code still has to be compared and followed.
-            if _is_interrupt(error) or not _is_definition(self._value):
-                raise
-            self.is_whole = False
-            return int, ()
-
-
-def _entries_in(value: Any, own: _OwnModules) -> Any:
-    """Return the dict that holds the keys of a dict or a plain object. Else return None."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        return value if kind.__module__ in ("builtins", "collections") else None
-    if kind is types.SimpleNamespace or _full_name(kind) == "argparse.Namespace":
-        return vars(value)
-    for base in kind.__mro__[:-1]:
-        is_neutral = base.__module__ in ("abc", "typing")
-        has_hooks = vars(base).keys() & {"__slots__", *_PICKLING_HOOKS}
-        if not is_neutral and (has_hooks or base.__flags__ & _IMMUTABLE_TYPE):
-            return None
-    is_users = not _is_library(variables := _variables_of(kind)) or own.has(variables)
-    return vars(value) if is_users and kind.__dictoffset__ else None
-
-
-def _followed_body(cls: type) -> dict[str, Any]:
-    """Return a class's attributes, less the data of Python's and of a library's metaclass."""
-    makers = [meta for meta in type(cls).__mro__[:-2] if _is_library(_variables_of(meta))]
-    packages = {meta.__module__.partition(".")[0] for meta in makers}
-    body = {}
-    for name, value in _class_body(cls).items():
-        is_special = name[0] == name[-1] == "_"
-        is_makers = str(type(value).__module__).partition(".")[0] in packages
-        is_followed = _is_written(name, value) if is_special else not is_makers
-        if is_followed:
-            body[name] = value
-    return body
-
-
-def _is_written(name: str, value: Any) -> bool:
-    """Tell whether a class's special attribute is a method from a source, and was not generated."""
-    func = getattr(value, "__func__", value) if _is_definition(value) else value
-    if type(func) is not types.FunctionType:
-        return _is_definition(func)
-    variables = func.__globals__
-    module = sys.modules.get(variables.get("__name__", ""))
-    is_in_module = getattr(module, "__dict__", None) is variables or _STAND_IN in variables
-    is_from_exec = func.__code__.co_filename == "<string>" and "__file__" in variables
-    return is_in_module and not is_from_exec and "__annotate" not in name
-
-
-def _flags_of(cls: type) -> set[str]:
-    """Return the attributes that one method of a class both reads and sets."""
-    methods = [
-        getattr(each, "__func__", each) for base in cls.__mro__ for each in vars(base).values()
+def _dice_for_fork(*call: Any) -> Any:
+    """Return the arguments of a `_Dice` for a call that is not pickled."""
+    own, named = _own_modules(""), {}
+    look = _Look(own, is_brief=True)
+    look.add(call)
+    done: _Set = set()
+    while leads := [look.leads[key] for key in look.leads.keys() - done]:
+        done.update(look.leads)
+        for obj in filter(own.has_class, leads):
+            values = list(vars(obj).values())
+            if type(obj) is types.FunctionType:
+                values = [_resolve(obj, chain)[1] for chain in _scan(obj.__code__).reads]
+            named |= {id(each): each for each in map(_generator_in, values) if each}
+            look.add(values)
+    copies = [
+        node.value
+        for key, node in look.met.items()
+        if key not in named and _generator_kind(type(node.value))
     ]
-    codes = [method.__code__ for method in methods if type(method) is types.FunctionType]
-    return {name for code in codes for name in _facts_of(code).updates}
+    return [(each, _draw_seed(each), False) for each in named.values()], [
+        (each, _ticket(each, "a generator")) for each in copies
+    ]
 
 
-def _home_of_place(holder: Any, name: str | None) -> tuple[str, str]:
-    if name is None:
-        return holder.__module__, holder.__qualname__.partition(".")[0]
-    return holder.get("__name__"), name
+# ---- The parent's side
+
+# Python calls these only for code that assigns. It may call any other special method.
+_SETTERS = "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__setstate__", "__set__"
+_UNREAD = "unread"  # The mark of a place that the code assigns, and never reads.
 
 
 class _Variable:
-    """In the parent: one place, as it was when we last looked. A change replaces it."""
+    """One place, as it was when we last looked. A change replaces it."""
 
-    is_overtaken = False  # The child has had newer news of an object in it, by another place.
+    def __init__(self, look: _Look, address: Any, holder: Any, name: str, old: Any) -> None:
+        self.holder, self.name, self.label = holder, name, f"{address[1]}.{name}"
+        entries = _entries_in(holder)
+        look.glance.note_name(entries, "__spec__")  # A reload makes a new one.
+        try:
+            root, nodes = look.describe(value := look.glance.note_name(entries, name))
+        except pickle.PicklingError as error:
+            raise pickle.PicklingError(f"a task cannot read {self.label}: {error}") from None
+        self.objects = {id(node.value): node.value for node in nodes}
+        self.glance = None if look.is_heavy else look.glance.finish()
+        self.is_restless = old is not None or look.is_heavy  # So it has a check of its own.
+        self.large, self.generators = look.large, look.generators
+        if issubclass(type(value), types.ModuleType):  # Only what the code names in it counts.
+            look.leads.clear()
+        self.leads: _Dict = (old.leads if look.earlier else {}) | look.leads
+        self._number(nodes, old)
+        self.entry = address, name, pickle.dumps(root, 5)
+        self.serial: int = old.serial if old and old.entry == self.entry else next(_numbers)
+        # While this stays, the code that it leads to and the marks on it stay too.
+        self.shape = nodes and id(value), self.leads.keys(), self.generators.keys(), self.members
+        self.is_row = issubclass(type(value), (list, set, deque))
 
-    def __init__(self, follower: _Follower, holder: Any, name: str | None, thorough: bool) -> None:
-        self._follower, self._own, self._thorough = follower, follower.own_modules(), thorough
-        self._home = _home_of_place(holder, name)
-        self.holder, self.name = holder, name  # The place.
-        self.label = ".".join(map(str, self._home))  # Its name in errors.
-        self.mentions = _Mentions()  # What its value names.
-        self.tokens: list[_Token] = []  # They keep the described objects, and so their ids.
-        self.mutables: set[int] = set()  # The serials of the objects that others may hold too.
-        self.members: dict[int, int] = {}  # The serials of those to which a task may refer, by id.
-        self.large_looks: list[_Look] = []  # The parts that are watched only by their size.
-        self.generators: list[_Token] = []  # The random ones that it gives a name to.
-        self._described: dict[int, Any] = {}  # The descriptions so far, by their objects' ids.
-        self._keys_left = _MOST_KEYS
-        self._watches: list[_Watch] = []
-        if name is not None:
-            self._watch(_Watch.add_name, holder, name)
-        self.value = holder if name is None else holder.get(name, _MISSING)
-        is_class = name is None
-        description = self._describe_class(holder) if is_class else self._describe_named(self.value)
-        self.notice = self._make_notice(description)
-        for variables, consulted in self.mentions.consulted:
-            self._watch(_Watch.add_name, variables, consulted)
-        self.watch = _Watch.of_all(self._watches)  # Tells when all this is out of date.
-        del self._follower, self._own, self._described, self._watches
-
-    def _watch(self, add: Callable[..., None], *args: Any) -> _Watch:
-        """Watch something before it is read. Otherwise another thread's change would be missed."""
-        watch = _Watch(budget=4 * _MOST_KEYS)
-        add(watch, *args)
-        watch.start()
-        self._watches.append(watch)
-        return watch
-
-    def _make_notice(self, description: object) -> _Notice:
-        """Pickle the call of `_adopt_variable` that brings a child in line."""
-        packer, holder = _Packer(), self.holder
-        packer.known_classes = (self._follower.kept.classes,)
-        variables = _variables_of(holder) if self.name is None else holder
-        module: object = None
-        if is_imported := self._own.has(variables):
-            self._watch(_Watch.add_name, variables, "__spec__")
-            module = _Step(_rebuild_reloaded, variables["__name__"], _reload_count(variables))
-        elif self.name is not None:
-            module = _Later(lambda pickler: pickler._shell(variables, _namespace_shell))
-        args = module, holder if self.name is None else self.name, description
-        stage = _BEFORE_LOAD if is_imported else _AFTER_LOAD
-        message = _encode((_adopt_variable, args), packer, _NOTICE, stage)
-        notice = _Notice((id(holder), self.name), message)
-        notice.keeps = self.tokens
-        return notice
-
-    def _describe_named(self, value: Any) -> object:
-        """Describe the value of a global or of a class's attribute."""
-        if type(value) is types.ModuleType and _is_fixed(value):
-            # As a plain reference, since only what the code names in it counts.
-            data = _Digest(value, None, {}).digest
-            return _Whole(self._token(value).serial, data, data)
-        generator = _generator_in(value)
-        if generator is None or generator in _global_generators():
-            return self._describe(value, 0)
-        self.generators.append(token := self._token(value))
-        blank = _Digest(value, None, {})  # Each task seeds it anew, so its state is not compared.
-        return _Whole(token.serial, b"", blank.digest) if blank.is_whole else None
-
-    def _describe_class(self, cls: type) -> _Keyed:
-        self._watch(_Watch.add_holder, _class_dict(cls))
-        for base in *cls.__bases__, type(cls):
-            self.mentions._add_definition(self._follower, base)
-        keyed = _Keyed(self._token(cls).serial, b"")
-        return self._describe_parts(keyed, _followed_body(cls), cls, self._describe_named)
-
-    def _token(self, value: object) -> _Token:
-        self.tokens.append(token := _Token.of(value))
-        if not _is_definition(value):
-            self.mutables.add(token.serial)
-        return token
-
-    def _describe(self, value: Any, depth: int) -> Any:
-        """Return the description of a value. One that is met twice gets the same description."""
-        if value is _MISSING or _is_small_atom(value):
-            return b"" if value is _MISSING else pickle.dumps(value, 5)
-        if id(value) not in self._described:
-            entries = _entries_in(value, self._own) if depth < _DEEPEST_KEY else None
-            fits = entries is not None and len(entries) <= self._keys_left
-            if entries is not None and fits and all(map(_is_key, list(entries))):
-                return self._describe_keyed(value, entries, depth)
-            self._described[id(value)] = self._describe_whole(value)
-        return self._described[id(value)]
-
-    def _describe_keyed(self, value: Any, entries: dict[Any, Any], depth: int) -> _Keyed:
-        blank = b""
-        if type(value) is not dict:
-            factory = getattr(value, "default_factory", None) if value is entries else None
-            blank = self._digest(_Step(_rebuild_blank, type(value), factory), self.mentions).digest
-        keyed = self._described[id(value)] = _Keyed(self._token(value).serial, blank)
-        self._keys_left -= len(entries)
-        self._watch(_Watch.add_dict, entries)
-        if value is not entries:
-            self._watch(_Watch.add_holder, value)
-            self.members[id(value)] = keyed.serial
-        describe = functools.partial(self._describe, depth=depth + 1)
-        return self._describe_parts(keyed, entries.copy(), type(value), describe)
-
-    def _describe_parts(self, keyed: _Keyed, entries: Any, cls: type, describe: Any) -> _Keyed:
-        keyed.parts = {key: describe(part) for key, part in entries.items()}
-        if None in keyed.parts.values():  # A "ready" flag must not go without what it stands for.
-            for key in _flags_of(cls):
-                if type(entries.get(key)) in (bool, int):
-                    keyed.parts[key] = None
-        return keyed
-
-    def _digest(self, value: object, mentions: _Mentions) -> _Digest:
-        """Pickle a value, watch the code in it, and add what that names to `mentions`."""
-        digest = _Digest(value, self._home, self._follower.kept.classes)
-        sent = digest.packer.inventory()
-        if not digest.is_large:
-            for func in [obj for obj, is_by_value in sent.met if is_by_value]:
-                self._watch(_Watch.add_function, func)
-            for cls in sent.classes.values():
-                self._watch(_Watch.add_class, cls)
-        if digest.is_whole or _is_definition(value):
-            mentions.add_all(self._follower, sent, in_request=False)
-        else:  # The child has its own, whose methods it will run.
-            mentions._add_definition(self._follower, type(value))
-        return digest
-
-    def _describe_whole(self, value: Any) -> _Whole | None:
-        """Describe a value as a whole. A large one is hashed again only if it must be."""
-        token = self._token(value)
-        look = token.look
-        if not (look and look.is_large and look.size == _size_of(value)) or self._thorough:
-            look = token.look = self._look_at(token)
-        if look is None or look.is_large:
-            self._watch(_Watch.add_size, value)
-        if look is None:
-            return None
-        self.mentions.update(look.mentions)
-        if look.is_large:
-            self.large_looks.append(look)
-        else:
-            self.mentions.consulted += look.mentions.consulted
-            self.members.update((id(each.value), each.serial) for each in look.members)
-            self.mutables.update(look.whole.members)
-        return look.whole
-
-    def _look_at(self, token: _Token) -> _Look | None:
-        """Pickle a value. Return None if it cannot travel, so that each process keeps its own."""
-        value, mentions, size = token.value, _Mentions(), _size_of(token.value)
-        watch = self._watch(_Watch.add, value)
-        digest = self._digest(value, mentions)
-        is_large = digest.is_large or watch.is_overrun
-        if is_large or not (digest.is_whole or _is_definition(value)):
-            self._watches.remove(watch)
-        elif watch.has_hooks:  # Those may have changed it.
-            watch.start()
-        if not (digest.is_whole or _is_definition(value)):
-            self.mentions.update(mentions)
-            return None
-        look = token.look
-        if look is None or look.whole.digest != digest.digest:
-            look = self._new_look(token, digest)
-        look.size, look.mentions, look.is_large = size, mentions, is_large
-        return look
-
-    def _new_look(self, token: _Token, digest: _Digest) -> _Look:
-        whole = _Whole(token.serial, digest.digest, digest.data)
-        if not digest.is_whole:
-            whole.data = dumps(_Step(_rebuild_error, _cannot_follow(self.label)))
-        is_listed = digest.is_whole and len(digest.members) <= _MOST_MEMBERS
-        members = list(map(_Token.of, digest.members if is_listed else ()))
-        whole.members = [member.serial for member in members]
-        for member in members:
-            if _generator_in(member.value):
-                ticket = _Original.ticket(member.value, f"the random generator in {self.label}")
-                whole.tickets.append((member.serial, ticket))
-        return _Look(whole, (self._home, self._follower.kept.classes), members)
+    def _number(self, nodes: list[_Node], old: Any) -> None:
+        """Give the nodes their serials in place of their objects, and note their versions."""
+        self.versions: _Dict = {}  # By serial, since two names may lead to one object.
+        self.first_versions: _Dict = old.first_versions if old else self.versions
+        self.changed = {}  # The digests of the leaves that differ from the first look's.
+        self.members = {}  # The instances that an argument may refer to.
+        self.facts = {}  # Those of each leaf, or else its digest in a set.
+        self.has_arrays = any(node.arrays for node in nodes)
+        for node in nodes:
+            node.serial = id(node.value)
+        for node in nodes:
+            serial, value = node.serial, vars(node).pop("value")
+            parts = [
+                (key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()
+            ]
+            self.versions[serial] = node.digest or hash(marshal.dumps(parts, 2))
+            self.facts[serial] = vars(node).pop("facts", {node.digest})
+            node.is_new = serial not in self.first_versions
+            if node.digest and node.digest != self.first_versions.get(serial):
+                self.changed[serial] = node.digest
+            if node.digest and _generator_kind(type(value)):
+                node.ticket = _ticket(value, f"the random generator in {self.label}")
+            if node.cls and node.parts is not None and node.base is object:
+                self.members[serial] = _reduce_twin
 
 
-def _is_key(key: object) -> bool:
-    return type(key) in _ATOMS or (type(key) is tuple and _is_plain(key))
+def _reduce_twin(obj: object) -> Any:
+    """Reduce an argument that is a part of a setting too, so that it is one object in the child."""
+    return _rebuild_twin, (id(obj), type(obj)), object.__getstate__(obj), None, None, _fill_twin
 
 
-def _cannot_follow(label: str) -> Exception:
-    return pickle.PicklingError(
-        f"{label} is other code than this child has, and holds something that cannot travel. "
-        "Replace it by a plain function, or do that in an initializer"
+def _rebuild_twin(serial: int, kind: Any = object) -> Any:
+    """Return our counterpart of the parent's object, or a blank one if we have none."""
+    twin = _followed.twins.get(serial)
+    return (
+        twin.value
+        if twin and kind in (object, type(twin.value))
+        else _native(kind, "__new__")(kind)
     )
 
 
-_reloads: dict[str, tuple[object, int]] = {}  # Each module's spec, and how many came before it.
+def _fill_twin(obj: object, state: object) -> None:
+    if id(obj) not in _followed.paired:
+        _fill_state(obj, state)
 
 
-def _reload_count(variables: dict[str, Any]) -> int:
+class _Reach:
+    """All the places that some code reads, directly or through others, and its marks on them.
+
+    A method is "live" once live code names it, and all other code is from the start. A method that
+    is not still reads its settings, but what it changes only cancels its own reads.
+    """
+
+    captured: Any = {}, lambda: None  # The leaves in the last parcel, and a way to that.
+
+    def __init__(self, follower: _Follower, sent: _List, standing: _List, looking: _Func) -> None:
+        self._follower, self._own, self._looking = follower, follower.own_modules(), looking
+        self.variables: dict[Any, _Variable] = {}  # By their holder's id, and name.
+        self.words: _Set = set()  # All names in the code.
+        self.marks: _Set = set()  # Each is an owner, some keys from there on, and a change.
+        self.generators: _Dict = {}  # Those that it names, by id. True if live code does.
+        self.seeded: _Set = set()  # Those that it seeds. 0 stands for any that we cannot see.
+        self.assigned: _Dict = {}  # The places that live code changes, with their holders.
+        self._travelling = set(map(id, sent))  # These bring the script's globals themselves.
+        self._live: _Set = set()  # The names in live code.
+        self._dormant: _Dict = {}  # The other methods, by the name that wakes them.
+        self._seen: _Set = set()  # The ids of the functions, classes and modules so far.
+        self._holders: _List = []  # The classes, and the modules that are passed around.
+        self._walk(sent + standing)
+        if not follower.first_assigned.isdisjoint(self.variables):
+            self._walk(list(follower.standing.values()))  # What the initializer made may use them.
+        for place, holder in self.assigned.copy().items():
+            if place not in self.variables and self._read(holder, place[1]):
+                self.marks.add((*place, _UNREAD))
+        self._plan_checks()
+        del self._follower, self._own, self._looking, self._dormant, self._todo
+
+    def _walk(self, starts: _List) -> None:
+        self._todo = starts
+        while self._todo:
+            while self._todo:
+                self._add(self._todo.pop())
+            for holder in self._holders:
+                entries = _entries_in(holder)
+                # A name that was there before has to be deleted in the child too.
+                for name in {*entries, *self._follower.variables.get(id(holder), ())}:
+                    is_data = name[0] != "_" and not _is_definition(entries.get(name))
+                    if name in self.words or (is_data and _COMPUTED in self._live):
+                        self._read(holder, name)
+
+    def _add(self, obj: Any) -> None:
+        """Add a word, a module's name and a global's, a function, a class, a module or a generator."""
+        kind = type(obj)
+        if kind is str:
+            self.words.add(obj)
+            self._live.add(obj)
+            self._todo += self._dormant.pop(obj, ())
+        elif kind is tuple:
+            self._read(getattr(sys.modules.get(obj[0]), "__dict__", {}), obj[1])
+        elif id(obj) in self._seen:
+            pass
+        elif kind is types.FunctionType:
+            if self._own.is_users(obj.__globals__):
+                self._add_function(obj, _scan(obj.__code__))
+        elif issubclass(kind, type):
+            self._add_class(obj)
+        elif id(variables := _holder_in(obj, "")) in self._own.namespaces:
+            self._seen.add(id(obj))
+            self._holders.append(variables)
+        else:
+            self._name_generator(obj, [], is_live=True)
+
+    def _add_class(self, cls: type) -> None:
+        self._seen.add(id(cls))
+        if not self._own.has_class(cls):
+            return
+        self._todo += *cls.__bases__, type(cls)
+        stays = (
+            id(cls) not in self._travelling
+            or id(cls) in self._follower.kept.classes
+            or _findable(cls)
+        )
+        self._holders += [cls] if stays else []
+        libraries = [
+            base
+            for base in cls.__mro__
+            if not (base.__flags__ & _IMMUTABLE_TYPE or self._own.has_class(base))
+        ]
+        for name, value in _class_dict(cls).copy().items():
+            if issubclass(type(value), _CODE_TYPES) and "__annotate" not in name:
+                if stays and not self._read(cls, name) and type(value) is types.FunctionType:
+                    self._todo.append(value)
+                if any(name in vars(base) for base in libraries) and name not in _SETTERS:
+                    self._todo.append(name)  # The library may call it.
+
+    def _add_function(self, func: Any, scan: _Scan) -> None:
+        *_, owner, name = f"<module>.{func.__code__.co_qualname}".split(".")
+        gate = owner if name in _CONSTRUCTORS else name
+        is_live = (
+            owner[0] == "<" or gate in self._live or (gate[-2:] == "__" and name not in _SETTERS)
+        )
+        self.words |= scan.words
+        if is_live:
+            self._seen.add(id(func))
+            self._todo += scan.words - self._live
+            for chain, how in scan.changes:
+                self._add_change(func, chain, how)
+        elif func in self._dormant.setdefault(gate, []):
+            return
+        else:
+            self._dormant[gate].append(func)
+        if not scan.words.isdisjoint(("import_module", "__import__", "modules")):
+            self._todo += map(sys.modules.get, scan.words & sys.modules.keys())
+        if "globals" in scan.globals:
+            self._todo.append(sys.modules.get(func.__module__))
+        changed = () if is_live else {chain for chain, _ in scan.changes}
+        for chain in scan.reads:
+            if chain not in changed and chain[:-1] not in changed:
+                self._add_read(func, chain, is_live)
+
+    def _add_read(self, func: Any, chain: Any, is_live: bool) -> None:
+        places, value, rest = _resolve(func, chain)
+        for holder, name in places:
+            self._read(holder, name, id(func) not in self._travelling)
+            if value is _MISSING and "__getattr__" in _entries_in(holder):
+                self._read(holder, "__getattr__")
+        if issubclass(type(value), types.ModuleType):
+            self._todo.append(value)
+        elif type(value) not in _ATOMS:
+            self._name_generator(value, rest, is_live)
+
+    def _name_generator(self, value: Any, rest: _List, is_live: bool) -> None:
+        if (generator := _generator_in(value)) is not None:
+            self.generators[id(generator)] = is_live or self.generators.get(id(generator), False)
+            if is_live and not _SEEDERS.isdisjoint(
+                rest if value is generator else [value.__name__]
+            ):
+                self.seeded.add(id(generator))
+
+    def _add_change(self, func: Any, chain: Any, how: Any) -> None:
+        """Put a mark on what live code changes. Marks on `self` belong to the method's class."""
+        code, follower = func.__code__, self._follower
+        places, value, rest = _resolve(func, chain) if chain else ([], None, [])
+        if how == _SEEDS:
+            if _generator_in(value) is None and _holder_in(value, "") is None:
+                self.seeded.add(0)
+            return
+        is_slot = not rest and how in (_ASSIGNS, _COUNTS)  # It changes a name, and no object.
+        how = id(code) if how == _ASSIGNS else how  # The slots of one function belong together.
+        holder, name = places[-1] if places else (func, f"<{chain[1]}>")
+        stays = id(func) not in self._travelling
+        if rest and chain[:2] == ("local", *code.co_varnames[:1]):
+            if code.co_name not in _CONSTRUCTORS:
+                owner = code.co_qualname.rpartition(".")[0]
+                self.marks.add((f"{func.__module__}.{owner}", *rest, how))
+            return
+        if places and follower.follows(holder, name, stays or (is_slot and follower.is_lasting)):
+            self.assigned[id(holder), name], stays = (
+                holder,
+                (id(holder), name) not in follower.borrowed,
+            )
+        if stays or self._own.name_of(value, name):
+            self.marks.add((id(holder), name, how) if is_slot else (id(value), *rest, how))
+
+    def _read(self, holder: Any, name: Any, stays: bool = False) -> bool:
+        """Look at a place if it is followed, and tell whether it is."""
+        if (id(holder), name) not in self.variables:
+            if not self._follower.follows(holder, name, stays):
+                return False
+            variable = self.variables[id(holder), name] = self._looking(holder, name)
+            self._todo += variable.leads.values()
+            for value in variable.generators.values():
+                self._name_generator(value, [], name in self._live)
+        return True
+
+    def _plan_checks(self) -> None:
+        """Gather the variables that have never changed under one glance."""
+        self.serial, self.glance = next(_numbers), _Glance()
+        sized = [sys.modules, *map(_entries_in, self._holders)]  # A new name may be read too.
+        self.glance.measures.append((_lengths, sized, _lengths(sized)))
+        self.restless: list[_Variable] = []
+        self.members: _Dict = {}
+        self.named: _Dict = {}  # The generators in the variables, by serial.
+        for each in self.variables.values():
+            self.members |= each.members
+            self.named |= each.generators
+            if each.glance and each.is_row and (each.shape[0], _FILLS) in self.marks:
+                self.glance.note_name(_entries_in(each.holder), each.name)  # The child has its own.
+            elif each.glance and not each.is_restless:
+                self.glance.add(each.glance)
+            else:
+                self.restless.append(each)
+        self.glance.finish()
+
+
+def _lengths(dicts: _List) -> _List:
+    return list(map(len, dicts))
+
+
+class _Settings(_Notice):
+    """The variables of one request, with all that its child may ask for."""
+
+    _sent: Any = weakref.WeakValueDictionary()  # By id.
+    is_lenient = False  # A worker that starts late gets a large value as it is then.
+    _parcel: Any = None
+
+    def __init__(self, follower: _Follower, reach: _Reach, newer: _List, objects: _Dict) -> None:
+        self._follower, self.reach, self._newer, self._objects = follower, reach, newer, objects
+        self.serial = reach.serial, *[each.serial for each in newer]
+        # What has changed is pickled now, since it may change again while the task waits.
+        if changed := newer and {key: each.changed[key] for each in newer for key in each.changed}:
+            self._parcel = (
+                reach.captured[1]() if reach.captured[0] == changed else self._capture(changed)
+            )
+
+    def _capture(self, changed: _Dict) -> _Parcel:
+        parcel = _Parcel(self._follower, self._find(changed), changed)
+        self._follower.cache.keep(self.reach.serial, parcel)
+        is_large = parcel.files or len(parcel.data) > _LARGE
+        self.reach.captured = changed, weakref.ref(parcel) if is_large else lambda: parcel
+        return parcel
+
+    def _variables(self) -> Any:
+        newer = {(id(each.holder), each.name): each for each in self._newer}
+        return (self.reach.variables | newer).values()
+
+    def _find(self, serials: _Dict) -> _Dict:
+        sources = [self._objects, *(each.objects for each in self._variables())]
+        return {key: objects[key] for objects in sources for key in serials.keys() & objects.keys()}
+
+    def brief(self, briefing: _Briefing) -> list[_Message]:
+        if self.serial in briefing.reaches:
+            return []
+        told, marks, news = briefing.versions, frozenset(self.reach.marks), {}
+        if len(told) > 100_000:  # Most are of objects that are gone.
+            told.clear()
+        has_arrays = False
+        for each in self._variables():
+            # Under other marks, the child may have left a part of it out.
+            versions = each.versions | dict.fromkeys([each.label, (each.label, marks)], each.serial)
+            if not versions.items() <= told.items():
+                news |= versions
+                has_arrays |= each.has_arrays  # Others may share them, as an optimizer does.
+        entries = [
+            each.entry
+            for each in self._variables()
+            if each.label in news or (has_arrays and each.has_arrays)
+        ]
+        if news or len(briefing.reaches) > 64:
+            briefing.reaches.clear()
+        if not self.is_lenient:
+            briefing.reaches.add(self.serial)
+            told |= news
+        self._sent[id(self)] = self
+        messages = []
+        for stage in _BEFORE_LOAD, _AFTER_LOAD:
+            if staged := [entry for entry in entries if entry[0][0] == stage]:
+                step = _Step(_adopt_settings, id(self), self._follower.package, marks, staged)
+                messages.append(_encode(step, _Packer(), _NOTICE, stage))
+        return messages
+
+    @classmethod
+    def fetch(cls, key: int, digests: _Dict, labels: _Dict) -> _Parcel:
+        """Return a parcel with the objects that a child wants. Both dicts are by serial."""
+        self = cls._sent[key]
+        if self._parcel and digests.items() <= self._parcel.digests.items():
+            return self._parcel  # type: ignore[no-any-return]
+        objects = self._find(digests)
+        parcel = _Parcel(self._follower, objects, digests)
+        facts = {
+            key: each.facts[key]
+            for each in self._variables()
+            for key in each.facts.keys() & objects.keys()
+        }
+        for serial in filter(digests.get, objects):  # Only now, to cover the pickling too.
+            node = _Look(self._follower.own_modules()).describe(objects[serial])[0]
+            # A library's object may have filled its caches, and we draw seeds from generators.
+            is_same = facts[serial] <= (node.facts or {node.digest}) or _generator_in(node.value)
+            if not (is_same or self.is_lenient):
+                self._follower.forget_variables()
+                raise RuntimeError(
+                    f"{labels[serial]} was changed in place while a task that uses it was waiting. "
+                    "Wait for the task first, or assign a new value to the name, or use as_shared()"
+                )
+            digests[serial] = digests[serial] if is_same else node.digest
+        return parcel
+
+
+class _ParcelPickler(_MessagePickler):
+    """Pickles the objects that a child has found to differ from its own."""
+
+    def _finds(self, obj: Any) -> bool:
+        return id(obj) not in self.packer.by_value and super()._finds(obj)
+
+    def _reduce_values(self, array: _Array) -> Any:
+        """A view of another array in the parcel stays one."""
+        base: Any = array.base
+        if id(base) in self.packer.by_value and type(base) is type(array) and base.flags.forc:
+            return type(array), (
+                array.shape,
+                array.dtype,
+                base,
+                _address(array) - _address(base),
+                array.strides,
+            )
+        return super()._reduce_values(array)
+
+    def _choose(self, kind: type) -> _Reducer | None:
+        reducer, variables = super()._choose(kind), _variables_of(kind)
+        if reducer in (_reduce_pipe_end, _reduce_socket):
+            return _refusal("two processes would mix up their messages on it")
+        # A copy is to refer to a library's sentinels, since code compares those by identity.
+        names = {id(value): name for name, value in variables.copy().items() if type(value) is kind}
+        if reducer or not (
+            names and _is_library(variables) and names.keys().isdisjoint(self.packer.by_value)
+        ):
+            return reducer
+        return lambda _, obj: (
+            (_rebuild_constant, (kind.__module__, names[id(obj)]))
+            if id(obj) in names
+            else NotImplemented
+        )
+
+
+class _Stuck(Exception):
+    """A value cannot travel. Its arguments: why, whether it is a resource, and then its label."""
+
+
+class _Parcel(_Attachable):
+    """One pickle of some objects, so that they keep what they share.
+
+    It arrives as two dicts by serial: the objects, with `_Stuck` for failures, and their digests.
+    """
+
+    def __init__(self, follower: _Follower, objects: _Dict, digests: _Dict) -> None:
+        self.digests = digests
+        if self._pack(follower, objects):
+            self._pack(
+                follower, {key: self._pack(follower, obj) or obj for key, obj in objects.items()}
+            )
+
+    def _pack(self, follower: _Follower, obj: object) -> _Stuck | None:
+        packer = follower.packer(None)
+        packer.follower = None
+        packer.pickler_class, packer.for_many, packer.by_value = _ParcelPickler, True, self.digests
+        try:
+            self.data, self.files, self._sent = (
+                b"".join(packer.pack(obj)),
+                packer.files,
+                packer.sent,
+            )
+        except Exception as error:
+            if _is_interrupt(error):
+                raise
+            (look := _Look(follower.own_modules())).add(obj)
+            return _Stuck(
+                str(error),
+                any(
+                    node.is_connection or hasattr(type(node.value), "acquire")
+                    for node in look.met.values()
+                ),
+            )
+        return None
+
+    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+        return _rebuild_parcel, (self.data, list(map(pickler.attach, self.files)), self.digests)
+
+
+def _rebuild_parcel(data: bytes, places: list[int], digests: _Dict) -> Any:
+    if attachments := _loading.message.attachments:
+        attachments.places = places
+    try:
+        return pickle.loads(data), digests
+    except Exception as error:
+        return dict.fromkeys(digests, _Stuck(f"its copy failed to load: {error!r}", False)), digests
+
+
+_reloads: _Dict = {}  # Each module's spec, and how many came before it.
+
+
+def _reload_count(variables: Any) -> Any:
     """Return a number that grows when a module is reloaded, which gives it a new spec."""
     spec = variables.get("__spec__")
     known, count = _reloads.get(variables["__name__"], (spec, 0))
@@ -6821,772 +7093,757 @@ def _reload_count(variables: dict[str, Any]) -> int:
     return count + (known is not spec)
 
 
-# ---- The parent's side
-#
-# A `_Follower` puts variables together into reaches, and ends each pickle with its random seeds.
-
-_BEFORE_LOAD, _AFTER_LOAD = 0, 1  # A notice's number: is it applied before or after a _KEEP loads?
-
-
-class _Reach:
-    """All the variables that some code names, directly or through others."""
-
-    def __init__(self, variables: list[_Variable], mentions: _Mentions) -> None:
-        # A reference to a function must find the new one, so definitions come first. A view of
-        # an array comes last, by when it is in step already.
-        variables.sort(key=lambda each: (not _is_at_home(each), _is_view(each.value)))
-        self.notices = tuple(variable.notice for variable in variables)
-        self.mentions = mentions  # Those of all the variables together.
-        self.generators = [token for variable in variables for token in variable.generators]
-        self._large_looks = [look for variable in variables for look in variable.large_looks]
-        self.is_large = bool(self._large_looks)
-        self.members: dict[int, int] = {}  # As in `_Variable`.
-        for variable in variables:
-            self.members |= variable.members
-        # Those that no watch can see into are described again for each request.
-        self.blind = [variable for variable in variables if variable.watch.is_blind]
-        watches = [each.watch for each in variables if not each.watch.is_blind]
-        self.watch = _Watch.of_all(watches, mentions.loose.values())
-
-    @functools.cached_property
-    def all_members(self) -> dict[int, int]:
-        """With those of the large values, which are up to date only at the start of a map."""
-        members = self.members.copy()
-        for look in self._large_looks:
-            members.update((id(token.value), token.serial) for token in look.members)
-        return members
-
-
-def _is_at_home(variable: _Variable) -> bool:
-    value = variable.value
-    return _is_code(value) and (value.__module__, value.__qualname__) == variable._home
-
-
-def _is_view(value: Any) -> bool:
-    return _is_array(value) and getattr(value, "base", None) is not None
-
-
-def _is_code(value: object) -> bool:
-    return type(value) in (types.FunctionType, _LRU_CACHE) or issubclass(type(value), type)
-
-
 class _Follower:
     """Works out, for one handle, what its children must be told before each request.
 
-    Any thread may use it. It runs users' code, so the hub may call only `let_go`.
+    Any thread may use it. What it caches is never changed, but only replaced.
     """
+
+    _is_first = False  # It is at work on the first request.
+
+    is_lasting = True  # Its children serve more than one request.
 
     def __init__(self, is_for_life: bool) -> None:
         self._is_for_life = is_for_life  # One child keeps an object, which any call may use.
-        self._package = _callers_package()
-        self.clear()
+        self.cache = _BufferPool(64)  # Keeps heads and large parcels for a while.
+        self.package = _callers_package()
+        _Follower.clear(self)
 
     def clear(self) -> None:
-        self.kept = _Inventory()  # What came with each child's first request, and stays there.
-        self._standing = _Mentions()  # What that request named, and for life all later ones too.
-        self._standing_reach: _Reach | None = None  # Its reach, while that needs no pickle.
-        self._state_names: set[str] = set()  # Where an initializer may have left an object.
-        self._variables: dict[tuple[int, Any], _Variable] = {}  # By their holder's id, and name.
-        self._reaches: dict[object, _Reach] = {}  # By the mentions that they start from.
-        self._streamed: dict[int, object] = {}  # The generators that have their stream for life.
+        self.cache.close()
+        self.kept = _Inventory()  # The script's globals and classes that stay in the children.
+        self.borrowed: _Set = set()  # Those globals that did not come with the first request.
+        self.standing: _Dict = {}  # What that request has met, and for life what later ones name.
+        self.first_assigned: _Set = set()  # The places that its code changes.
+        self._addresses: _Dict = {}
+        self.forget_variables()
+
+    def forget_variables(self) -> None:
+        self.variables: _Dict = {}  # By their holder's id, and then by name.
+        self._reaches: _Dict = {}  # By what they start from.
 
     def own_modules(self) -> _OwnModules:
-        return _own_modules(self._package)
+        return _own_modules(self.package)
 
-    # ---- While a message is pickled
+    def packer(self, buffers: _BufferPool | None) -> _Packer:
+        """Return a packer that leaves out what stays in the children."""
+        packer = _Packer(buffers)
+        packer.known_globals, packer.known_classes = self.kept.globals, (self.kept.classes,)
+        packer.follower = self
+        return packer
 
-    def enclose(self, obj: object, packer: _Packer, thorough: bool = False) -> _Step:
-        """Return what to pickle in place of `obj`. Afterwards, `packer.reach` is set.
-
-        With `thorough`, large values are compared in full.
-        """
-        packer.home_of, packer.mentions = self.own_modules().home_of, _Mentions()
-        return _Step(
-            _rebuild_first, obj, _Later(functools.partial(self._conclude, thorough, set()))
-        )
-
-    def _reach_so_far(self, packer: _Packer, thorough: bool = False) -> _Reach:
-        packer.mentions.add_all(self, packer.inventory(), in_request=True)
-        return self._reach(packer.mentions, thorough)
-
-    def share_members(self, pickler: _MessagePickler) -> None:
-        """Have an argument that is also in its function's globals arrive as that same object."""
-        if not self._is_for_life and pickler._sent.met:
-            pickler._members = self._reach_so_far(pickler.packer).members
-
-    def _conclude(self, thorough: bool, added: set[int], pickler: _MessagePickler) -> object:
-        """At the end of a pickle: find its reach, and return the steps that must still follow.
-
-        Those are the script's functions that only a followed value holds, which bring their globals
-        along, and then the seeds.
-        """
-        packer = pickler.packer
-        reach = self._reach_so_far(packer, thorough)
-        functions = reach.mentions.functions
-        if missing := [key for key in functions if key not in pickler._shells and key not in added]:
-            rest = _Later(functools.partial(self._conclude, False, added | set(missing)))
-            return [functions[key] for key in missing], rest
-        packer.reach, named = reach, packer.mentions.generators
-        streams = [(each, each) for each in named.values() if each not in _global_generators()]
-        streams += self._lasting_streams(reach, named)
-        copies = [
-            (generator, _Original.ticket(generator, label))
-            for key, (generator, label) in pickler._sent.generators.items()
-            if key not in named
-        ]
-        words = reach.mentions.words
-        may_seed = _RESEEDS in words or (packer.is_first and any(map(_is_seeding, words)))
-        packer.has_dice = bool(streams or copies or may_seed)
-        seeds = [(ours, _draw_seed(generator)) for ours, generator in streams]
-        return _Step(_fill_dice, seeds, copies, may_seed) if packer.has_dice else None
-
-    def _lasting_streams(self, reach: _Reach, named: dict[int, Any]) -> list[tuple[object, Any]]:
-        """Return the named generators that the child has already, each after its address there."""
-        found: dict[int, tuple[object, Any]] = {}
-        for generator in _global_generators():
-            if id(generator) in reach.mentions.generators or id(generator) in named:
-                found[id(generator)] = generator, generator
-        for token in reach.generators:
-            found[id(token.value)] = _Step(_rebuild_twin, token.serial), token.value
-        pairs = [pair for key, pair in found.items() if key not in self._streamed]
-        if self._is_for_life:
-            self._streamed |= found
-        return [(address, _generator_in(value)) for address, value in pairs]
-
-    def keep(self, packer: _Packer) -> _Reach:
-        """After the first request is pickled: follow what it has brought, and return its reach."""
-        kept = self.kept = packer.inventory()
-        mentions = packer.mentions
-        if self._is_for_life:
-            self._streamed |= mentions.generators
-        for (_, name), variables in kept.globals.items():
-            mentions.add_place(variables, name)
-        for cls in kept.classes.values():
-            mentions.add_place(cls, None)
-        self._standing, self._variables, self._reaches = mentions, {}, {}
-        reach = self._reach(mentions, False)
-        for (_, name), holder in (reach.mentions.places | kept.assigned).items():
-            value = holder.get(name) if name else holder
-            if value is None or not (_is_definition(value) or type(value) in _ATOMS):
-                self._state_names.add(name)
-        return reach
-
-    # ---- Without a pickle
-
-    def standing_notices(self) -> tuple[_Notice, ...] | None:
-        """Return what a call of a method by its name needs, or None if that takes a pickle."""
-        reach = self._standing_reach
-        if reach is None or not self.holds(reach):
-            reach = self._reach(_Mentions(), False)
-            named = {*reach.mentions.generators, *(id(token.value) for token in reach.generators)}
-            if reach.mentions.functions or not named <= self._streamed.keys():
-                return None
-            self._standing_reach = reach
-        return reach.notices
-
-    def holds(self, reach: _Reach) -> bool:
-        """Tell whether nothing in `reach` has changed."""
-        if reach.notices and not reach.watch.is_same():
+    def follows(self, holder: Any, name: Any, stays: bool) -> bool:
+        """Tell whether a place is followed. With `stays`, a script's global is from now on."""
+        own, place = self.own_modules(), (id(holder), name)
+        if type(name) is not str or name in _MACHINERY:
             return False
-        for variable in reach.blind:
-            if self._look(variable.holder, variable.name, False).notice is not variable.notice:
-                return False
-        return True
+        if type(holder) is not dict:
+            kind = type(vars(holder).get(name))
+            is_data = name[0] != "_" and (not hasattr(kind, "__get__") or own.has_class(kind))
+            is_found = id(_variables_of(holder)) in own.namespaces and _findable(holder)
+            is_scripts = own.has_class(holder) and not _importable(holder.__module__)
+            return (is_found or is_scripts) and (is_data or issubclass(kind, _CODE_TYPES))
+        if id(holder) in own.namespaces or place in self.kept.globals:
+            return True
+        module = str(holder.get("__name__"))
+        # We must not hold on to a namespace that the program may drop.
+        is_held = (
+            getattr(sys.modules.get(module), "__dict__", None) is holder
+            or id(holder) in self.kept.origins
+        )
+        if stays and is_held and own.is_users(holder) and not _importable(module):
+            self.kept.globals[place], self._reaches = holder, {}
+            self.borrowed |= set() if self._is_first else {place}
+        return place in self.kept.globals
 
-    def let_go(self) -> bool:
-        """Drop the large values that the program has dropped, and tell whether others remain."""
-        large = {key: each for key, each in self._variables.copy().items() if each.large_looks}
-        for key, variable in large.items():
-            if variable.name and variable.holder.get(variable.name) is not variable.value:
-                self._variables.pop(key, None)
-                self._forget_reaches()
-        return bool(large)
+    def _address_of(self, holder: Any) -> Any:
+        """Return when a child finds its own holder, its name, the way there, and its marks' owners."""
+        variables = holder if type(holder) is dict else _variables_of(holder)
+        is_imported = id(variables) in self.own_modules().namespaces
+        key = id(holder), is_imported and _reload_count(variables)
+        if key not in self._addresses:
+            name = "" if holder is variables else holder.__qualname__
+            step: Any = _Step(_rebuild_reloaded, variables.get("__name__"), key[1], name)
+            if not is_imported:
+                step = (
+                    _Step(_rebuild_known, _Identity.token_of(holder))
+                    if name
+                    else _Later(lambda pickler: pickler._shell(holder, _namespace_shell))
+                )
+            owners = id(holder), *map(_full_name, holder.__mro__ if name else ())
+            label = owners[1] if name else holder["__name__"]
+            self._addresses[key] = (
+                int(not is_imported),
+                label,
+                b"".join(_Packer().pack(step)),
+                owners,
+            )
+        return self._addresses[key]
 
-    # ---- The walk
-
-    def _forget_reaches(self) -> None:
-        reaches, self._reaches, self._standing_reach = self._reaches, {}, None
-        for reach in list(reaches.values()):
-            reach.watch.is_blind = True  # A cached head may still hold it.
-
-    def _reach(self, direct: _Mentions, thorough: bool) -> _Reach:
-        """Return the reach of some mentions: the cached one, if nothing in that has changed."""
-        if self._is_for_life:
-            standing, before = self._standing, len(self._standing.places)
-            standing.places |= direct.places
-            standing.flags |= direct.flags
-            standing.loose |= direct.loose
-            standing.words |= direct.words
-            if len(standing.places) > before or direct.loose:
-                self._standing_reach = None
-            direct = standing
-        key = tuple(direct.places), *map(frozenset, (direct.flags, direct.loose, direct.words))
-        reach = self._reaches.get(key)
-        if reach is None or (thorough and reach.is_large) or not self.holds(reach):
-            reach = self._walk(direct, thorough)
-            if len(self._reaches) >= 64:
-                self._forget_reaches()
-            self._reaches[key] = reach
-        return reach
-
-    def _walk(self, direct: _Mentions, thorough: bool) -> _Reach:
-        """Look at each place that is named, and at those that it names, until there are no more."""
-        found: dict[Any, _Variable] = {}
-        total = _Mentions()
-        total.update(direct)
-        total.generators = {}  # Those travel in their request.
-        while True:
-            if not total.words.isdisjoint(self._state_names):
-                total.places |= self._standing.places  # The initializer's objects may name them.
-            total.add_loose_words()
-            new = {key: holder for key, holder in total.places.items() if key not in found}
-            if not new:
-                break
-            for key, holder in new.items():
-                found[key] = self._look(holder, key[1], thorough)
-                total.update(found[key].mentions)
-        return _Reach([found[key] for key in found if key not in total.flags], total)
-
-    def _look(self, holder: Any, name: str | None, thorough: bool) -> _Variable:
-        """Return the variable for a place as it is now. Its notice is new only after a change."""
-        old = self._variables.get((id(holder), name))
-        is_usable = old is not None and not old.is_overtaken
-        if old and is_usable and not (thorough and old.large_looks) and old.watch.is_same():
+    def _look(self, objects: _Dict, thorough: bool, holder: Any, name: str) -> Any:
+        """Return the variable for a place as it is now. A heavy one's objects go into `objects`."""
+        known = self.variables.setdefault(id(holder), {})
+        old = known.get(name)
+        if old and old.glance and old.glance.is_same():
             return old
-        new = _Variable(self, holder, name, thorough)
-        if old and is_usable and old.notice.message.parts == new.notice.message.parts:
-            new.notice = old.notice
-        elif self._overtake_others(new) or old is not None:
-            self._forget_reaches()
-        self._variables[id(holder), name] = new
-        return new
+        look = _Look(self.own_modules())
+        look.earlier = old.large if old and not thorough else {}
+        variable = _Variable(look, self._address_of(holder), holder, name, old)
+        if look.is_heavy:
+            objects |= variable.objects
+            variable.objects = {}
+        known[name] = variable
+        return variable
 
-    def _overtake_others(self, new: _Variable) -> bool:
-        """Have the variables that hold an object which `new` is about to change be sent again.
+    def settings_of(self, reach: _Reach, thorough: bool = False) -> _Settings | None:
+        """Return a reach's variables as they are now, or None if it must be worked out again."""
+        if not reach.glance.is_same():
+            return None
+        newer, objects = [], dict[int, object]()
+        for old in reach.restless:
+            newer.append(self._look(objects, thorough, old.holder, old.name))
+            if newer[-1].shape != old.shape:
+                return None
+        return _Settings(self, reach, newer, objects)
 
-        Otherwise, if the parent undid that change, they would look as if the child had them.
-        """
-        others = list(self._variables.values()) if new.mutables else []
-        sharing = [each for each in others if not each.mutables.isdisjoint(new.mutables)]
-        changed = [each for each in sharing if not each.watch.is_same()]
-        for variable in changed:
-            variable.is_overtaken = True
-        return bool(changed)
+    def settings_for(self, met: _Dict, thorough: bool = False) -> _Settings:
+        """Return the variables that some code reads. `thorough` compares large values in full."""
+        key, objects = frozenset(met), dict[int, object]()
+        if (reach := self._reaches.get(key)) and (settings := self.settings_of(reach, thorough)):
+            return settings
+        sent, standing = list(met.values()), []
+        if self._is_first:
+            sent, standing = standing, sent
+        elif self._is_for_life:  # Its object may keep what any call has given it.
+            lasting = {
+                key: each
+                for key, each in met.items()
+                if type(each) is tuple or (isinstance(each, type) and _findable(each))
+            }
+            if lasting.keys() - self.standing.keys():
+                self.standing, self._reaches = self.standing | lasting, {}
+            standing = list(self.standing.values())
+        reach = _Reach(self, sent, standing, functools.partial(self._look, objects, thorough))
+        if len(self._reaches) > 256:
+            self._reaches = {}
+        self._reaches[key] = reach
+        return _Settings(self, reach, reach.restless, objects)
 
+    # ---- While a request is pickled
 
-def _is_seeding(word: str) -> bool:
-    return "seed" in word.lower() or word in ("setstate", "set_state", "bit_generator")
+    def pack(self, packer: _Packer, obj: object, thorough: bool = False) -> list[bytes]:
+        """Pickle a call or a part of one, and then its seeds. This sets `packer.settings`."""
+        count, for_many = len(packer.files), packer.for_many
+        try:
+            return packer.pack(
+                _Step(_rebuild_first, obj, _Later(functools.partial(self._conclude, thorough)))
+            )
+        except pickle.PicklingError:
+            if packer.imports_all:
+                raise
+        # A library's object that the script has imported is the child's own if it cannot travel.
+        packer.imports_all, packer.sent, packer.files[count:], packer.for_many = (
+            True,
+            None,
+            [],
+            for_many,
+        )
+        return self.pack(packer, obj, thorough)
+
+    def imported(self, pickler: _MessagePickler, name: str, value: Any) -> Any:
+        """Return what to pickle for a variable of the script's: its value, or its module's."""
+        own, kind = self.own_modules(), type(value)
+        if (
+            kind is types.ModuleType
+            and sys.modules.get(value.__name__) is value
+            and _importable(value.__name__)
+        ):
+            pickler._sent.met[name, id(value)] = None  # Only what the code names in it counts.
+            return _Step(_rebuild_import, value.__name__)
+        is_small = kind in _SCALARS or (kind in _ATOMS and len(value) <= 1024)
+        if is_small or _is_definition(value) or not (home := own.name_of(value, name)):
+            return value
+        traits = _Traits(own, kind)
+        if not (
+            traits.is_plain
+            or pickler.packer.imports_all
+            or (traits.is_measured and not _generator_kind(kind))
+        ):
+            return value
+        pickler._meet(home)
+        return _Step(_rebuild_constant, *home)
+
+    def _conclude(self, thorough: bool, pickler: _MessagePickler) -> object:
+        """At the end of a pickle: find its settings, and return the step that brings its seeds."""
+        packer, sent = pickler.packer, pickler._sent
+        pickler._meet(*packer.words)
+        if packer.is_first:
+            settings = self._keep(sent)
+        else:
+            settings = packer.known_settings.get(frozenset(sent.met)) or self.settings_for(
+                sent.met, thorough
+            )
+        packer.settings, reach, streams = settings, settings.reach, []
+        # Each generator by id, with the way in which the child finds its own.
+        found = [(key, each, each) for key, (each, _) in sent.generators.items()]
+        if reach.generators:
+            ours = _global_generators()
+            found += [(key, each, each) for key, (each, _) in ours.items()]
+            found += [
+                (id(each), each, _Step(_rebuild_twin, key))
+                for key, value in reach.named.items()
+                if id(each := _generator_in(value)) not in ours
+            ]
+        for key, generator, way in found:
+            is_named = reach.generators.get(key) if packer.is_first else key in reach.generators
+            # Unless it spawns, a seed sequence is a constant.
+            if is_named and (type(generator).__name__ != "SeedSequence" or "spawn" in reach.words):
+                lasts = packer.is_first or (self._is_for_life and id(way) not in sent.generators)
+                streams.append((way, _draw_seed(generator), lasts and key in reach.seeded))
+        copies = [
+            (each, _ticket(each, label))
+            for key, (each, label) in sent.generators.items()
+            if label and key not in reach.generators
+        ]
+        packer.has_dice = bool(streams or copies or 0 in reach.seeded)
+        return _Step(_fill_dice, streams, copies, 0 in reach.seeded) if packer.has_dice else None
+
+    def _keep(self, sent: _Inventory) -> _Settings:
+        """Follow, from now on, the script's globals and classes that the first request brings."""
+        self.kept, self._is_first = sent, True
+        settings = self.settings_for(sent.met)
+        self._is_first, settings.is_lenient, self._reaches = False, True, {}
+        self.standing = {
+            key: each
+            for key, each in sent.met.items()
+            if self._is_for_life or type(each) is not str
+        }
+        self.first_assigned = set(settings.reach.assigned)
+        return settings
 
 
 # ---- The child's side
-#
-# The `_Mirror` holds a tree of `_Twin`s, each the counterpart of one of the parent's objects.
-# An `_Update` walks that tree along one new description. A key whose description is as last time is
-# left alone, which is why the child's own changes stay.
 
 
-class _Twin:
-    """A child's object that follows one of the parent's, and the last description of that."""
-
-    is_state = False  # The initializer has changed it.
-    is_in_state = False  # It has changed a whole value that holds this one.
-    digest = b""  # Ours of a whole value, when it was last in step with the parent's.
-    members: Sequence[_Twin] = ()  # The twins of the objects in a whole value.
-
-    def __init__(self, value: Any, serial: int = 0) -> None:
-        self.value = value
-        self.serial = serial  # That of the parent's object.
-        self.whole: _Whole | None = None  # The last description, unless it follows key by key.
-        self.last: dict[Any, Any] = {}  # For each key: a twin, or else its description.
-
-
-class _Mirror:
-    """In a child: brings globals and surroundings in line with the parent's notices."""
-
-    ask_parent: Callable[..., Any]  # Calls a function there.
-    has_begun = False  # The first request has been loaded.
-    keeps_state = False  # What any request changes is state, and not only what the first does.
-    pinned: Sequence[str] = ()  # The names in `env_update`.
-    first_folder = ""  # The one in which we started.
-    member_load: _MemberLoad | None = None
-
-    def __init__(self) -> None:
-        self.pending: list[_Frame] = []  # The notices that wait for the next request.
-        self.surroundings: list[dict[Any, Any]] | None = None  # The parent's, as last told.
-        self.classes: Mapping[int, type] = {}  # Those that came with the first request.
-        self.dice = _Dice()  # The copies of generators that stay here.
-        self.own_generators: dict[int, object] = {}  # The initializer has seeded them. By id.
-        self.reloads: dict[str, int] = {}  # The parent's last `_reload_count` of each module.
-        self.roots: dict[int, _Twin] = {}  # For namespaces and classes, by id.
-        self.imported: dict[int, dict[str, Any]] = {}  # Each module's first small values, by id.
-        # By their serial, and by their object's id. They live as long as a root leads to them.
-        self.twins: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
-        self.twins_by_id: weakref.WeakValueDictionary[int, _Twin] = weakref.WeakValueDictionary()
-
-    def add_twin(self, value: object, serial: int) -> _Twin:
-        twin = self.twins[serial] = self.twins_by_id[id(value)] = _Twin(value, serial)
-        return twin
-
-    def catch_up(self, *stages: int) -> None:
-        """Act on the notices of these stages. After an error, the parent must send all again."""
-        # After an error all must be gone, so the later ones are put back only at the end.
-        frames = [frame for frame in self.pending if frame.number in stages]
-        later = [frame for frame in self.pending if frame.number not in stages]
-        self.pending = []
-        for frame in frames:
-            before = _read_surroundings()
-            try:
-                func, args = frame.load(frame.payload(), "task")
-            finally:
-                # In the parent, what an import sets came before whatever the program set.
-                if self.surroundings is not None:
-                    _change_surroundings(_read_surroundings(), before)
-            func(frame, *args)  # `_adopt_variable` or `_adopt_context`.
-        self.pending = later
-
-    def follow_surroundings(self, new: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
-        """Apply what the parent has changed, and return its earlier surroundings."""
-        old = self.surroundings
-        if old is None:
-            old, self.first_folder = _read_surroundings(), _working_folder()
-            # Our locale and our filters stay as they are if `env_update` has set them.
-            if any(name.startswith(("LC_", "LANG")) for name in self.pinned):
-                old[1]["locale"] = new[1]["locale"]
-            if "PYTHONWARNINGS" in self.pinned:
-                old[2] = new[2]
-        _change_surroundings(old, new)
-        self.surroundings = new
-        return old
-
-    @contextlib.contextmanager
-    def initializing(self, dice: _Dice) -> Iterator[None]:
-        """Around a pool's initializer: note what it seeds and what it changes."""
-        candidates = [generator for generator, _ in dice.streams] + _global_generators()
-        before = {id(generator): _state_of(generator) for generator in candidates}
-        yield
-        for generator in candidates + _global_generators() if dice.may_seed else ():
-            if _state_of(generator) != before.get(id(generator)):
-                self.own_generators[id(generator)] = generator
-        self.keeps_state = False
-        for twin in list(self.twins.values()):
-            if twin.digest:
-                twin.is_state = _Digest(twin.value, None, self.classes).digest != twin.digest
-                for member in twin.members if twin.is_state else ():
-                    member.is_in_state = True
-
-
-_mirror = _Mirror()
-
-
-def _rebuild_reloaded(name: str, count: int) -> types.ModuleType:
-    """Import a module, or reload it if the parent has."""
-    if name not in sys.modules and os.path.isdir(_mirror.first_folder):
-        os.chdir(_mirror.first_folder)  # The parent may have moved since. `catch_up` comes back.
-    module = _rebuild_import(name)
-    if count > _mirror.reloads.setdefault(name, count):
+def _rebuild_reloaded(module_name: str, count: int, name: str) -> Any:
+    """Return a module, or a class in it. Import it, or reload it if the parent has."""
+    if module_name not in sys.modules and os.path.isdir(_followed.first_folder):
+        os.chdir(_followed.first_folder)  # The parent may have moved since. Our caller comes back.
+    module = _rebuild_import(module_name)
+    if count > _followed.reloads.setdefault(module_name, count):
         _rebuild_import("importlib").reload(module)
-        _mirror.reloads[name] = count
-        _mirror.roots.pop(id(vars(module)), None)
-        _mirror.imported.pop(id(vars(module)), None)
-    return module
+        _followed.reloads[module_name] = count
+        _followed.places.pop(id(vars(module)), None)
+    return operator.attrgetter(name)(module) if name else module
 
 
-def _rebuild_blank(kind: type, default_factory: object) -> object:
-    """Make an empty dict or plain object, for a `_Keyed` description to fill."""
-    blank = _native(kind, "__new__")(kind)
-    if default_factory is not None:
-        blank.default_factory = default_factory
-    return blank
+def _adopt_settings(key: int, package: str, marks: Any, entries: _List) -> None:
+    """Bring some places in line with the parent's descriptions."""
+    before, holders = _as_dicts(_read_surroundings()), {}
+    for address in dict.fromkeys(entry[0] for entry in entries):
+        try:
+            holders[address] = pickle.loads(address[2])
+        except Exception:  # It may need what only the task will set up, or may never be needed.
+            _followed.ask_again()
+    # In the parent, what an import sets came before whatever the program set.
+    _change_surroundings(_as_dicts(_read_surroundings()), before)
+    update = _Update(_own_modules(package), marks)
+    for address, name, data in entries:
+        if address in holders:
+            update.add_place(holders[address], address, name, pickle.loads(data))
+    update.run(key)
 
 
-class _MemberLoad:
-    """While a whole value is loaded: finds our counterparts of its members, and updates them."""
-
-    def __init__(self, serials: list[int], is_first: bool) -> None:
-        self._serials = serials
-        self._is_first = is_first  # The parent has not changed it, as far as we know.
-        self.twins: list[_Twin] = []  # Keeps them until the value's own twin does.
-        self.untouched: set[int] = set()  # The ids of those that keep their state.
-
-    def counterpart(self, index: int, made: Any, is_blank: bool) -> Any:
-        """Return the object that stands for a member: one that we have, or else `made`."""
-        if index >= len(self._serials):
-            return made
-        twin = _mirror.twins.get(self._serials[index])
-        twin = twin or _mirror.add_twin(made, self._serials[index])
-        self.twins.append(twin)
-        if twin.value is made:
-            return made
-        if self._is_first and (_mirror.keeps_state or twin.is_in_state):  # Our changes stay.
-            self.untouched.add(id(twin.value))
-        elif is_blank and type(twin.value) is type(made):  # `_fill_shared` fills it again.
-            getattr(twin.value, "__dict__", {}).clear()
-            twin.last = {}
-        elif not _overwrite(twin.value, made):
-            twin.value = made
-        return twin.value
+def _value_in(part: Any) -> Any:
+    return part.value if type(part) is _Node else _MISSING if part is ... else part
 
 
-def _rebuild_shared(index: int, made: object, is_blank: bool) -> object:
-    """Return our counterpart of a member, or else `made`. If that is blank, its state follows."""
-    load = _mirror.member_load
-    return made if load is None else load.counterpart(index, made, is_blank)
+def _label_of(part: Any) -> Any:
+    return part.label if type(part) is _Node else None
 
 
-def _fill_shared(obj: Any, parts: tuple[Any, Any]) -> None:
-    """Give a member its state, as `pickle` would."""
-    (state, setter), load = parts, _mirror.member_load
-    if state is None or (load is not None and id(obj) in load.untouched):
-        return
-    if setter is None and hasattr(type(obj), "__setstate__"):
-        obj.__setstate__(state)
-    else:
-        (setter or _fill_state)(obj, state)
+def _is_same(first: Any, second: Any) -> bool:
+    """Tell whether two descriptions stand for one object. 1 is not 1.0, but NaN is NaN."""
+    if _Node in (type(first), type(second)):
+        return _value_in(first) is _value_in(second) is not _MISSING
+    return marshal.dumps(first, 2) == marshal.dumps(second, 2)
 
 
-def _adopt_variable(frame: _Frame, module: Any, place: Any, description: Any) -> None:
-    """Bring one global of `module`, or all the attributes of a class, in line."""
-    is_class = isinstance(place, type)
-    holder: Any = place if is_class else vars(module)
-    home = _home_of_place(holder, None if is_class else place)
-    update = _Update(frame, home, is_trusted=frame.number == _AFTER_LOAD and not _mirror.has_begun)
-    root = _mirror.roots.setdefault(id(holder), _Twin(holder))
-    if is_class:
-        return update.apply_parts(root, description, ".".join(home))
-    if _STAND_IN in holder:
-        holder[_STAND_IN].owned.add(place)
-    elif place not in root.last:
-        # Code that we could not see into may have assigned it, and that too is to stay.
-        if id(holder) not in _mirror.imported:
-            atoms = {name: value for name, value in holder.copy().items() if _is_small_atom(value)}
-            _mirror.imported[id(holder)] = atoms
-        imported = _mirror.imported[id(holder)].get(place, _MISSING)
-        if imported is not _MISSING and description == pickle.dumps(imported, 5):
-            root.last[place] = description
-    update.apply(root, place, description, ".".join(home))
+def _is_setting(part: Any, seen: _Set) -> bool:
+    """Tell whether a description is of plain data, or of objects with arrays in them."""
+    if type(part) is not _Node or part in seen:
+        return True
+    seen.add(part)
+    parts = (part.parts or {}).values()
+    return bool(part.arrays) or (
+        not part.is_foreign and all(_is_setting(each, seen) for each in parts)
+    )
 
 
 class _Update:
-    """Applies one notice in a child. Errors name the value by its `label`."""
+    """Compares descriptions with those that we had, and writes what differs: all, or nothing.
 
-    def __init__(self, frame: _Frame, home: tuple[str, str], is_trusted: bool) -> None:
-        self._frame, self._home = frame, home
-        self._is_trusted = is_trusted  # The values have just come by value, so they are right.
-        self._visited: set[int] = set()
+    It goes through them in dry runs until it has fetched all that it needs, and then in earnest.
+    """
 
-    def apply(self, owner: _Twin, key: Any, new: Any, label: str) -> None:
-        """Apply the description of one key of `owner`, if it differs from the last."""
-        current = self._entries(owner.value).get(key, _MISSING)
-        is_first, last = key not in owner.last, owner.last.get(key)
-        value = current  # What the key is to hold.
-        if new is None:  # We keep our own, unless that would be other code than the parent runs.
-            if _is_code(current) and not isinstance(current, type) and not self._is_trusted:
-                raise _cannot_follow(label)
-        elif type(new) is bytes:  # A number or a short string, or else the key is deleted.
-            is_same = _is_small_atom(current) and pickle.dumps(current, 5) == new
-            if new != last and not is_same and not (is_first and self._stays(key, current)):
-                value = pickle.loads(new) if new else _MISSING
-        else:  # An object. Unless the parent has rebound the key, our own rebinding stays.
-            is_same_object = type(last) is _Twin and last.serial == new.serial
-            find = self._find_keyed if type(new) is _Keyed else self._find_whole
-            twin, is_replaced = find(new, current, is_same_object, is_first and key, label)
-            if twin is not None and (is_replaced or not is_same_object):
-                value = twin.value
-            new = twin
-        if value is not current:
-            self._assign(owner.value, key, value)
-        owner.last[key] = new
+    _is_dry = False
 
-    def apply_parts(self, twin: _Twin, new: _Keyed, label: str) -> None:
-        """Apply the description of each key of a twin, and delete those that the parent lacks."""
-        if new.serial in self._visited:
-            return
-        self._visited.add(new.serial)
-        entries, old_keys = self._entries(twin.value), list(twin.last)
-        is_dict = entries is twin.value
-        for key in old_keys or list(entries):  # At first, our import's keys count as the last.
-            if key not in new.parts:
-                self.apply(twin, key, b"", label)
-                del twin.last[key]
-        for key, part in new.parts.items():
-            self.apply(twin, key, part, f"{label}[{key!r}]" if is_dict else f"{label}.{key}")
-        if is_dict and old_keys != list(new.parts):  # Their order counts too.
-            twin.last = {key: twin.last[key] for key in new.parts}
-            for key in new.parts if list(entries) != list(new.parts) else ():
-                if key in entries:
-                    entries[key] = entries.pop(key)
+    def __init__(self, own: _OwnModules, marks: Any) -> None:
+        self._own = own
+        self._marks: _Dict = {}  # The changes at each path, and none at its beginnings.
+        for *path, how in marks:
+            for end in range(len(path)):
+                self._marks.setdefault(tuple(path[: end + 1]), set())
+            self._marks[tuple(path)].add(how)
+        self._places: _List = []
+        self._fetched: _Dict = {}  # The parent's objects, by serial.
+        self._digests: _Dict = {}  # Theirs.
+        self._replaced_arrays: _Set = set()  # Whatever holds one of these is replaced too.
 
-    @staticmethod
-    def _entries(holder: Any) -> Any:
-        if issubclass(type(holder), type):
-            return _followed_body(holder)
-        return holder if isinstance(holder, dict) else vars(holder)
+    def _describe(self, value: object) -> Any:
+        return _followed.paired.get(id(value)) or _Look(self._own).describe(value)[0]
 
-    def _assign(self, holder: Any, key: Any, value: object) -> None:
-        if issubclass(type(holder), type):
-            hook = _native(type(holder), "__delattr__" if value is _MISSING else "__setattr__")
-            hook(holder, key) if value is _MISSING else hook(holder, key, value)
-        elif value is _MISSING:
-            del self._entries(holder)[key]
-        else:
-            self._entries(holder)[key] = value
-
-    def _stays(self, key: object, current: object) -> bool:
-        """Tell whether our own value of a key stays, when the parent first describes it."""
-        if self._is_trusted or current is _MISSING:
-            return self._is_trusted
-        if key in _mirror.pinned and type(current) is str and current == os.getenv(str(key)):
-            return True  # As in a copy of `os.environ`.
-        names = _per_process_names(self._home[0])
-        return (key, "default") in names if _is_definition(current) else key in names
-
-    @staticmethod
-    def _is_taken(value: object) -> bool:
-        """Tell whether `value` follows another object, as after the parent has rebound one name."""
-        twin = _mirror.twins_by_id.get(id(value))
-        return twin is not None and twin.value is value
-
-    def _find_keyed(
-        self, new: _Keyed, current: Any, is_same_object: bool, _first_key: object, label: str
-    ) -> tuple[_Twin | None, bool]:
-        """Return the twin for a description, brought up to date, and whether its object is new.
-
-        A new twin takes over the key's `current` object if that is of the same kind, so that all
-        who hold it see the changes. Otherwise it starts from a blank one.
-        """
-        twin = _mirror.twins.get(new.serial)
-        if twin is None:
-            blank = self._frame.load(new.blank, "task") if new.blank else {}
-            if type(current) is not type(blank):
-                if self._is_trusted or (None in new.parts.values() and type(blank) is not dict):
-                    return None, False  # It would lack a part, so we make our own when we need it.
-            elif self._is_taken(current):  # Only what cannot travel is of use in it.
-                self._entries(blank).update(self._entries(current))
+    def add_place(self, holder: Any, address: Any, name: str, new: Any) -> None:
+        """Our record of a place is a node with that one part."""
+        holder = holder if isinstance(holder, type) else vars(holder)
+        places, entries = _followed.places.setdefault(id(holder), {}), _entries_in(holder)
+        if name not in places:
+            owner = places[name] = _Node(holder, "")
+            owner.base, owner.parts = type(holder), {name: new}
+            if address[0] == _AFTER_LOAD and not _followed.has_begun and name in entries:
+                owner.serial = 0
+                self._adopt(entries[name], new)  # It has just come by value.
             else:
-                blank = current
-            twin = _mirror.add_twin(blank, new.serial)
-        elif is_same_object and type(current) is type(twin.value):
-            twin.value = current  # We may have rebound it.
-        self.apply_parts(twin, new, label)
-        return twin, False
+                owner.parts[name] = self._describe(entries.get(name, _MISSING))
+        if _STAND_IN in entries:
+            entries[_STAND_IN].owned.add(name)
+        self._places.append(
+            (places[name], name, new, list(zip(address[3])), f"{address[1]}.{name}")
+        )
 
-    def _find_whole(
-        self, new: _Whole, current: Any, is_same_object: bool, first_key: object, label: str
-    ) -> tuple[_Twin | None, bool]:
-        """Do the same for a value that is compared as a whole.
-
-        `first_key` is the key if this is its first description, and else false.
-        """
-        twin = _mirror.twins.get(new.serial)
-        if twin is not None and twin.whole is not None and twin.whole.digest == new.digest:
-            return twin, False
-        if twin is None:
-            value, members = self._choose(new, current, first_key, label)
-            twin = _mirror.twins.get(new.serial) or _mirror.add_twin(value, new.serial)
-        else:  # The parent has changed it in place, or else we know it only as a member.
-            self._check_conflict(twin, current if is_same_object else twin.value, label)
-            members = self._own_members(new, twin.value) if twin.whole is None else None
-            if members is None:
-                value, members = self._load(new, label, is_first=twin.whole is None)
-                if value is not twin.value and not _overwrite(twin.value, value):
-                    twin.value = value
-        self._settle(twin, new, members)
-        return twin, True
-
-    def _settle(self, twin: _Twin, new: _Whole, members: list[_Twin]) -> None:
-        """Note that a twin is in step with this description."""
-        twin.whole, twin.digest = new, b""
-        twin.members = [member for member in members if member is not twin]
-        for serial, ticket in new.tickets:
-            if member := _mirror.twins.get(serial):
-                _mirror.dice.add_copy(member.value, ticket)
-        is_mutable = not (_is_definition(twin.value) or _is_fixed(twin.value))
-        if _mirror.keeps_state and new.digest and is_mutable:
-            twin.digest = new.digest if new.data is None else self._digest(twin.value).digest
-
-    def _digest(self, value: object) -> _Digest:
-        return _Digest(value, self._home, _mirror.classes)
-
-    def _own_members(self, new: _Whole, value: object) -> list[_Twin] | None:
-        """If `value` is just like the parent's, return the twins of its members. Else None."""
-        has_no_others = new.members in ([], [new.serial])
-        if self._is_trusted and has_no_others:  # This spares a large array's hash.
-            return []
-        ours = self._digest(value)
-        if ours.digest != new.digest and not self._is_trusted:
-            return None
-        pairs = list(zip(new.members, ours.members, strict=False))
-        for serial, member in pairs:  # Equal is not enough if another object stands for it.
-            twin = _mirror.twins.get(serial)
-            is_other = twin.value is not member if twin else self._is_taken(member)
-            if is_other and not self._is_trusted:
-                return None
-        return [_mirror.twins.get(key) or _mirror.add_twin(each, key) for key, each in pairs]
-
-    def _choose(self, new: _Whole, current: Any, first_key: object, label: str) -> tuple[Any, Any]:
-        """Return our own value if it will do, or else the parent's; and the twins in that."""
-        is_free = current is not _MISSING and not self._is_taken(current)
-        if is_free and not new.digest and first_key and _generator_in(current):
-            return current, []
-        if self._is_trusted or (is_free and not _is_small_atom(current)):
-            members = self._own_members(new, current)
-            if members is not None:
-                return current, members
-        if first_key and self._stays(first_key, current):
-            return current, []
-        value, members = self._load(new, label, is_first=bool(first_key))
-        # Closures of one name may be many, so one that differs is not known to be this one.
-        is_same = is_free and first_key and not getattr(current, "__closure__", None)
-        if is_same and _overwrite(current, value):  # Then our views of it stay views.
-            value = current
-            if twin := _mirror.twins.get(new.serial):
-                members.append(_mirror.add_twin(current, twin.serial))
-        return value, members
-
-    def _load(self, new: _Whole, label: str, is_first: bool) -> tuple[Any, list[_Twin]]:
-        load = _mirror.member_load = _MemberLoad(new.members, is_first)
+    def run(self, key: int) -> None:
         try:
-            if new.data is None:
-                return _mirror.ask_parent(_Token.fetch, new.serial, new.digest, label), load.twins
-            return self._frame.load(new.data, "task"), load.twins
-        finally:
-            _mirror.member_load = None
+            self._pass(is_dry=True)  # This finds the arrays and the functions that others need.
+            while self._pass(is_dry=True):
+                objects, digests = _followed.ask_parent(
+                    _Settings.fetch, key, self._wanted, self._labels
+                )
+                self._fetched |= dict.fromkeys(self._wanted, _Stuck("it is gone", False)) | objects
+                self._digests |= digests
+            self._pass(is_dry=False)
+        except _Stuck as stuck:
+            reason, _, label = stuck.args
+            raise pickle.PicklingError(
+                f"{label} is not as this child has it, and cannot travel ({reason}). Make that "
+                "change in an initializer"
+            ) from None
 
-    def _check_conflict(self, twin: _Twin, current: object, label: str) -> None:
-        """Raise if overwriting a value would lose state that this child has put there."""
-        is_watched = _mirror.keeps_state and twin.digest
-        if twin.is_state or (is_watched and self._digest(current).digest != twin.digest):
-            raise RuntimeError(
-                f"{label} was changed in place both by the parent and by this worker or its "
-                "initializer, and one change would be lost. Keep the worker's part under another "
-                "name, or have the parent assign a new value to it"
+    def _pass(self, is_dry: bool) -> bool:
+        """Go through all places, and tell whether we want objects from the parent."""
+        self._is_dry, self._changes = is_dry, 0  # The second counts the settings that have changed.
+        self._done: _Dict = {}  # The twins so far, by serial.
+        self._taken: _Set = set()  # Their objects' ids.
+        self._wanted: _Dict = {}  # Digests, by serial.
+        self._labels: _Dict = {}
+        for owner, name, new, paths, label in self._places:
+            changes = self._follow(owner, name, new, paths, label)
+            if not is_dry:
+                self._store(owner, changes)
+                owner.serial = 0
+        return bool(self._wanted)
+
+    # ---- Rule 3: what is ours
+
+    def _follow(
+        self, owner: _Node, key: Any, new: Any, paths: Any, label: str, is_copy: bool = False
+    ) -> Any:
+        """Compare one key. Return it in a dict with its new description, or else an empty dict.
+
+        With `is_copy`, the key is that of a new object, for which `owner` is only the model.
+        """
+        old, version = owner.parts.get(key, ...), getattr(new, "serial", new)
+        paths = [
+            (*path, step) for path in paths for step in (key, None) if (*path, step) in self._marks
+        ]
+        paths += self._marks.keys() & [(version,)] if type(new) is _Node else []
+        hows = set().union(*map(self._marks.get, paths))
+        is_alike = (
+            type(new) is _Node and _label_of(old) == new.label and not (is_copy or new.is_reference)
+        )
+        is_filled = is_alike and bool(
+            hows & {_FILLS, _STORES} if new.is_container else _STORES in hows and not new.parts
+        )
+        is_ours = (
+            is_filled or (_COUNTS in hows and not is_copy) or self._is_flag(owner, key, new, hows)
+        )
+        if (
+            is_ours
+            and not is_copy
+            and (_followed.has_begun or not is_filled or new.base is not dict)
+        ):
+            owner.skipped = owner.skipped | {key: version}
+        elif key in owner.skipped and not is_copy and self._has_changed(owner, key, old):
+            is_ours = _is_same(owner.skipped[key], version)  # It stays until the parent rebinds it.
+            is_filled, old = is_ours and is_alike, old if is_ours else _Node(_MISSING, "")
+        # In a filled dict, the keys that the import had still follow.
+        if (
+            is_ours
+            and not (is_filled and new.base is dict and new.parts and old.parts)
+            and not (is_copy and old is ...)
+        ):
+            return {}
+        if owner.serial is None and _is_per_process(self._own, key, old, new):
+            if type(new) is not _Node and not (self._is_dry or is_copy):
+                owner.parts[key] = new  # The parent's next change counts.
+            return {}
+        changes = self._changes
+        try:
+            part = self._compare(old, new, paths, label, is_filled)
+        except _Stuck as stuck:
+            self._done.pop(new.serial, None)
+            is_blank = old is None or (old is ... and owner.base is not dict)
+            if stuck.args[1] and is_blank and not new.is_frozen:
+                return {}  # A lock or a connection in place of None is the parent's own.
+            raise
+        is_same = _is_same(old, part)
+        self._changes = changes if hows - {_FILLS, _STORES} else self._changes + (not is_same)
+        return {} if is_same else {key: part}
+
+    def _is_flag(self, owner: _Node, key: Any, new: Any, hows: _Set) -> bool:
+        """Tell whether the code assigns this key, which is blank, and holds no lazy setting."""
+        old, functions = owner.parts.get(key, ...), {how for how in hows if type(how) is int}
+        if key in owner.written or not functions:
+            return _UNREAD in hows and not owner.written
+        if old is not None or type(new) is bool or hows != functions or not _is_setting(new, set()):
+            _followed.unsound |= functions
+        is_blank = type(old) is bool or old in (None, ..., 0)
+        return _UNREAD in hows or (is_blank and not _followed.unsound.isdisjoint(functions))
+
+    def _has_changed(self, owner: _Node, key: Any, old: Any) -> bool:
+        """Tell whether we have rebound a key, or resized its container, since it was described."""
+        entries = (
+            _entries_in(owner.value)
+            if owner.base is dict or not owner.label
+            else _Look(self._own).attributes_of(owner.value)
+        )
+        value = dict.get(entries, key, _MISSING)
+        is_resized = (
+            getattr(old, "is_container", False)
+            and old.parts is not None
+            and len(old.value) != len(old.parts)
+        )
+        return is_resized or not (value is _value_in(old) or _is_plain(value) and value == old)
+
+    # ---- Rule 2: what differs
+
+    def _compare(self, old: Any, new: Any, paths: Any, label: str, is_filled: bool = False) -> Any:
+        """Compare one value, and return its description: its twin, unless it describes itself."""
+        if type(new) is not _Node:
+            return new
+        if new.serial in self._done:
+            return self._done[new.serial]
+        twin = self._find_twin(old, new)
+        model = twin or (old if _label_of(old) == new.label else None)
+        self._done[new.serial] = twin or new
+        self._taken.add(id((twin or new).value))
+        if new.parts is None or (twin and twin.parts is None):
+            is_same = (
+                twin and twin.digest == new.digest and self._replaced_arrays.isdisjoint(new.arrays)
             )
+            return self._pair(twin, new) if is_same else self._replace(old, model, new, label)
+        if not (twin or new.cls):
+            return self._replace(old, None, new, label)
+        if not twin:
+            cls = self._compare(None, new.cls, [], label).value
+            new.value = _MISSING if self._is_dry else _native(cls, "__new__")(cls)
+        paths = [*paths, *self._marks.keys() & zip(new.owners)]
+        changes = self._compare_parts(
+            model if model and model.parts is not None else _NO_MODEL,
+            new,
+            paths,
+            label,
+            is_filled,
+            not twin,
+        )
+        if changes and new.is_frozen:
+            return self._replace(old, None, new, label)
+        if not self._is_dry:
+            order, new.parts = [] if is_filled else list(new.parts), new.parts if twin else {}
+            self._store(twin or new, changes, order)
+        return self._pair(twin or new, new)
+
+    def _find_twin(self, old: Any, new: _Node) -> Any:
+        """Return the node of our object that stands for the parent's, or may from now on."""
+        known, at_home = _followed.twins.get(new.serial), old
+        if _label_of(known) == new.label and not new.is_frozen:
+            return known
+        with _Ignoring(Exception):  # Of two that are alike, the one with the same name is right.
+            if (
+                new.home
+                and not new.is_new
+                and (value := _rebuild_constant(*new.home)) is not _value_in(old)
+            ):
+                at_home = self._describe(value)
+        for node in at_home, known, old:
+            if _label_of(node) == new.label:
+                is_taken = id(node.value) in self._taken or id(node.value) in _followed.paired
+                if new.is_frozen or not (is_taken or new.is_new):
+                    return node
+        return None
+
+    def _compare_parts(
+        self, model: _Node, new: _Node, paths: Any, label: str, is_filled: bool, is_copy: bool
+    ) -> Any:
+        """Compare the parts of an object, and return the descriptions of those to be set."""
+        keys = new.parts if is_copy else new.parts | model.parts
+        if is_filled:
+            keys = new.parts.keys() & model.parts.keys()
+        private, before = {*new.private, *model.private}, self._changes
+        changes = {key: model.parts.get(key, ...) for key in keys if is_copy}
+        for key in sorted(keys, key=private.__contains__):
+            if key in private and not (changes or self._changes > before):
+                break  # The private attributes go along only with a change.
+            part = new.parts.get(key, ...)
+            if type(part) is _Node or paths or not _is_same(model.parts.get(key, ...), part):
+                name = f"{label}.{key}" if new.base is object else f"{label}[{key!r}]"
+                changes |= self._follow(model, key, part, paths, name, is_copy)
+        if new.base is object and not new.is_frozen and self._changes > before:
+            for key, part in new.parts.items():  # Our own connection would make it half an object.
+                old = model.parts.get(key)
+                if (
+                    type(part) is type(old) is _Node
+                    and part.is_connection
+                    and old.serial != part.serial
+                ):
+                    changes[key] = self._replace(None, None, part, f"{label}.{key}")
+        return changes
+
+    def _replace(self, old: Any, model: Any, new: _Node, label: str) -> Any:
+        """Use a pickled copy of the parent's object."""
+        self._done[new.serial] = new
+        self._replaced_arrays |= new.arrays
+        if new.serial not in self._fetched:
+            self._wanted[new.serial], self._labels[new.serial] = new.digest, label
+            return new
+        value = self._fetched[new.serial]
+        if type(value) is _Stuck:
+            model = old if new.is_connection and getattr(old, "is_connection", False) else model
+            if model is None or not new.is_foreign:
+                raise _Stuck(*value.args, label)
+            self._done[new.serial] = model  # We keep our own of a library's object.
+            return self._pair(model, new)
+        if not self._is_dry:
+            # What the parent has changed in place is so changed here, for all who hold it.
+            if model and model.serial == new.serial and _overwrite(model.value, value):
+                value = model.value
+            _followed.twins.pop(new.serial, None)
+            new.digest = self._digests[new.serial]
+            self._adopt(value, new)
+        return new
+
+    # ---- Writing
+
+    def _pair(self, twin: _Node, new: _Node) -> _Node:
+        """Note that our object is in step with the parent's."""
+        if not self._is_dry:
+            if new.ticket and (twin is new or not twin.ticket):
+                _followed.dice.add_copy(twin.value, new.ticket)
+                weakref.finalize(twin, _followed.dice.copies.pop, id(twin.value), None)
+            twin.serial, twin.digest, twin.ticket = new.serial, new.digest, new.ticket
+            _followed.twins[new.serial] = _followed.paired[id(twin.value)] = twin
+        return twin
+
+    def _adopt(self, value: Any, new: Any) -> None:
+        """Make twins of the nodes that describe what has come in a pickle."""
+        pairs, look = [(value, new)], _Look(self._own)
+        for value, node in pairs:
+            if type(node) is not _Node or node.value is not _MISSING:
+                continue
+            node.value = value
+            if node.parts:
+                parts = look.parts_of(value)
+                if parts.keys() >= node.parts.keys():
+                    pairs += [(parts[key], part) for key, part in node.parts.items()]
+                else:  # Its own way of pickling has changed it.
+                    node.parts = None
+            if node.serial not in _followed.twins:
+                self._pair(node, node)
+
+    def _store(self, twin: _Node, changes: _Dict, order: Any = ()) -> None:
+        """Set some parts of our object, past any hooks of its class. A dict's order counts too."""
+        target, parts = twin.value, twin.parts | changes
+        twin.parts = {key: part for key, part in parts.items() if part is not ...}
+        twin.written = {*twin.written, *changes}
+        if twin.base in (list, set, deque):
+            if changes:
+                _refill(target, [_value_in(twin.parts[index]) for index in sorted(twin.parts)])
+            return
+        suffix = "item__" if twin.base is dict else "attr__"
+        for key, part in changes.items():
+            if part is not ...:
+                _native(type(target), "__set" + suffix)(target, key, _value_in(part))
+            else:
+                with _Ignoring(KeyError, AttributeError):
+                    _native(type(target), "__del" + suffix)(target, key)
+        if twin.base is dict and order and order != list(twin.parts):
+            twin.parts = {key: twin.parts[key] for key in order if key in twin.parts}
+            for key in filter(target.__contains__, order):
+                target[key] = target.pop(key)
+
+
+_NO_MODEL = _Node(None, "")
+_NO_MODEL.parts, _NO_MODEL.serial = {}, 0
+
+
+def _refill(container: Any, items: Any) -> None:
+    container.clear()
+    (container.extend if hasattr(container, "extend") else container.update)(items)
 
 
 def _overwrite(target: Any, source: Any) -> bool:
     """Give `target` the contents of `source`, so that all who hold it see them; or return False."""
     kind = type(target)
-    if kind is not type(source):
-        return False
-    if kind in (list, bytearray):
-        target[:] = source
-    elif kind in (set, dict):
-        target.clear()
-        target.update(source)
-    elif kind is types.FunctionType:
-        return _overwrite_function(target, source)
-    elif _is_array(target) and hasattr(target, "requires_grad"):
-        target.data, target.grad = source.data, None
-        target.requires_grad = source.requires_grad
-    elif _full_name(kind) == "numpy.ndarray" and _layout(target) == _layout(source):
-        # The memory of a view may be another global's, a file's or another process's.
-        if not (target.flags.owndata and target.flags.writeable) or is_shared(source):
-            return False
+    if kind in (list, set, dict, bytearray):
+        _refill(target, source)
+        return True
+    is_alike = _full_name(kind) == "numpy.ndarray" and _layout(target) == _layout(source)
+    if is_alike and target.flags.writeable and not is_shared(target):
         target[...] = source
-    else:
+        return True
+    return False
+
+
+def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> bool:
+    """Tell whether our import has derived a value from its process, as the parent's has."""
+    if type(old) is type(new) is int and min(abs(old), abs(new)) > 1 << 40:  # An id or a hash.
+        return True
+    ours, theirs = (
+        ascii(each.text or each.label if type(each) is _Node else each)[:999].replace("\\\\", "/")
+        for each in (old, new)
+    )
+    if ours != theirs:
+        import re
+
+        has_pids = str(os.getpid()) in re.findall(r"\d+", ours) and str(os.getppid()) in re.findall(
+            r"\d+", theirs
+        )
+        if has_pids or (len(ours) == len(theirs) and _is_our_temporary(ours, theirs)):
+            return True
+    # Other code is no derived value, but its defaults may be.
+    may_differ = (
+        ours == theirs
+        if getattr(new, "parts", None) is not None
+        else ours != theirs or type(new) is _Node
+    )
+    return (
+        may_differ
+        and bool(_followed.pinned)
+        and not _pinned_words(own).isdisjoint([key, repr(key)])
+    )
+
+
+def _is_our_temporary(ours: str, theirs: str) -> bool:
+    """Tell whether two texts name temporary files or folders, of which we have made the first."""
+    if "tempfile" not in sys.modules:
         return False
-    return True
-
-
-def _overwrite_function(target: Any, source: Any) -> bool:
-    """Do the same for a function, if both are the same definition."""
-    identity = operator.attrgetter("__qualname__", "__code__.co_freevars")
-    if identity(target) != identity(source) or target.__globals__ is not source.__globals__:
+    root = sys.modules["tempfile"].gettempdir().replace("\\", "/") + "/"
+    name, other = (
+        text.partition(root)[2].replace("'", "/").partition("/")[0] for text in (ours, theirs)
+    )
+    if not (name and other) or name == other:
         return False
-    if target.__name__ == "<lambda>" and target.__code__ != source.__code__:
-        return False  # Its name does not tell that it is the same function.
-    for name in "__code__", "__defaults__", "__kwdefaults__", "__dict__", "__doc__":
-        setattr(target, name, getattr(source, name))
-    for ours, theirs in zip(target.__closure__ or (), source.__closure__ or (), strict=True):
-        for contents in gc.get_referents(theirs):
-            ours.cell_contents = target if contents is source else contents
-    return True
+    with _Ignoring(OSError):
+        return os.stat(root + name).st_ctime > _STARTED - 0.02  # The clock of files is coarse.
+    return name.startswith("tmp")
 
 
-@functools.cache
-def _per_process_names(module: str) -> set[object]:
-    """Return the names and keys that a module's import derives from the pid or from `env_update`.
+_STARTED = time.time()
 
-    Only its source can tell: the parent's value differs from ours just as if it had been assigned.
+
+@functools.lru_cache(maxsize=1)
+def _pinned_words(own: _OwnModules) -> _Set:
+    """Return the names, and the `repr` of the keys, whose assignments name `env_update`'s variables.
+
+    Only the source can tell: the parent's value differs from ours just as if it had been assigned.
     """
-    variables = getattr(sys.modules.get(module), "__dict__", {})
-    if _STAND_IN in variables or not hasattr(loader := variables.get("__loader__"), "get_source"):
-        return set()
-    source = loader.get_source(module) or ""  # type: ignore[union-attr]
-    # A text stands in a tuple, to keep it apart from a variable of the same name.
-    sources: set[object] = {"getpid", "is_main_proc", *zip(_mirror.pinned)}
-    derived = sources.copy()
-    own = _own_modules(module.partition(".")[0])
-    for other in itertools.takewhile(lambda each: each is not variables, own.namespaces):
-        if other["__name__"].rpartition(".")[2] in source:  # It may import from that one.
-            derived |= _per_process_names(other["__name__"])
-    if not any(str(word) in source for word in (*derived, *_mirror.pinned)):
-        return set()
-    finder = _Derivation(derived)
-    finder.visit(_rebuild_import("ast").parse(source), derived, False)
-    return (finder.keys | derived) - sources
+    import ast
+    import re
 
+    words = set(map(repr, _followed.pinned))
 
-class _Derivation:
-    """Goes through a module's syntax tree in order, and gathers what depends on some words."""
+    def words_in(node: Any) -> list[str]:
+        return re.findall(r"'\w+'|\w+", ast.unparse(node))
 
-    def __init__(self, words: set[object]) -> None:
-        self._ast = _rebuild_import("ast")
-        self.keys: set[object] = set()  # The attributes and keys whose values depend on them.
-
-    def _uses(self, node: Any, words: set[object]) -> bool:
-        if node is None or isinstance(node, self._ast.Dict):  # A dict is judged key by key.
-            return False
-        for part in self._ast.walk(node):
-            is_text = isinstance(part, self._ast.Constant)
-            if ((part.value,) if is_text else self._word(part)) in words:
-                return True
-        return False
-
-    def _word(self, node: Any) -> object:
-        if isinstance(node, self._ast.Subscript):
-            node = node.slice
-        if isinstance(node, self._ast.Constant):
-            return node.value
-        return getattr(node, "id", None) or getattr(node, "attr", _MISSING)
-
-    def visit(self, node: Any, words: set[object], is_chosen: bool) -> None:
-        """Add to `words` the variables that depend on them. `is_chosen`: an `if` above it does."""
-        ast = self._ast
-        if isinstance(node, ast.FunctionDef):
-            inner = set(words)
-            for statement in node.body:
-                self.visit(statement, inner, False)
-            if "return" in inner:
-                words.add(node.name)
-            if self._uses(node.args, words):
-                self.keys.add((node.name, "default"))
-            return
-        pairs = []
-        if isinstance(node, ast.Assign | ast.AnnAssign):
-            for target in getattr(node, "targets", None) or [node.target]:
-                pairs += [(each, node.value) for each in getattr(target, "elts", [target])]
-        elif isinstance(node, ast.Return):
-            pairs = [(ast.Name("return"), node.value)]
-        elif isinstance(node, ast.Dict):
-            pairs = list(zip(node.keys, node.values, strict=True))
-        elif isinstance(node, ast.Call) and self._word(node.func) in ("append", "add"):
-            pairs = [(getattr(node.func, "value", None), each) for each in node.args]
-        elif isinstance(node, ast.keyword):
-            pairs = [(ast.Constant(node.arg), node.value)]
+    def visit(node: Any, is_chosen: bool) -> None:
+        """`is_chosen`: a condition above this node names one of the words."""
+        pairs: Any = ()
+        match node:
+            case ast.Assign(value=ast.Dict() | ast.Call(args=[], keywords=[_, *_])) if (
+                not is_chosen
+            ):
+                pass  # It is judged key by key.
+            case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value):
+                pairs = [(each, value) for each in getattr(target, "elts", [target])]
+            case ast.Dict(keys, values):
+                pairs = zip(keys, values, strict=True)
+            case ast.keyword(str(name)) | ast.FunctionDef(name):
+                pairs = [(ast.Name(name), node)]
+            case ast.If(test):
+                is_chosen |= not words.isdisjoint(words_in(test))
         for target, value in pairs:
-            if is_chosen or self._uses(value, words):
-                (words if isinstance(target, ast.Name) else self.keys).add(self._word(target))
-        is_chosen = is_chosen or (isinstance(node, ast.If) and self._uses(node.test, words))
+            if target and (is_chosen or not words.isdisjoint(words_in(value))):
+                words.add(words_in(target)[-1])
         for child in ast.iter_child_nodes(node):
-            self.visit(child, words, is_chosen)
+            visit(child, is_chosen)
+
+    for variables in own.namespaces.values():
+        with _Ignoring(Exception):
+            source = variables["__loader__"].get_source(variables["__name__"])
+            if any(word.strip("'") in source for word in words):
+                visit(ast.parse(source), False)
+    return words
 
 
 # ==== Process =====================================================================================
 #
-# The one protocol, the child's loop that serves it, and the parent's core that drives it. The
-# parts, in order: replies; calls to the top process; logs; the `_Context` of a request; heads;
-# batches; the child's loop; the core, with a walk through one `submit`; our own exit; handles.
+# Each child has one thread in the parent, which runs plain blocking code.
+#
+#     a caller (interruptible)        the child's thread                 the child process
+#
+#     _RequestMaker.request           _Child.spawn
+#     _Group.submit --- queue ------> _Child._take_request --- wire ---> _run_request
+#           |           bell -------> _Child._turn <---------- wire ---- _answer
+#           |                             |        <------- scratch ---- phase, journal, stacks
+#     Future.result <-- waiters ----- _Request.end, callbacks
+#     _serve_upcall <---------------- _Child._pass_on <------ wire ---- exec_in_main_proc
+#
+# One `pool.submit(f, x).result()`:
+#
+# 1. Caller: `_RequestMaker.request` pickles the call, and lists the notices that it needs.
+# 2. Caller: `_Group.submit` appends it to the queue. `dispatch` rings a free child's bell, or adds
+#    a child with its thread. `result()` then sleeps on the request's `waiters`.
+# 3. Thread: `_take_request` pops it, and posts the notices that its child lacks and then the
+#    request. `await_reply` calls `_turn`, which writes, polls, reaps and reads, again and again.
+# 4. Child: `_serve_frame` reads them, `_run_request` makes the call, and `_answer` replies.
+# 5. Thread: `_Request.run_on` frees the child and loads the reply. `_Request.end` wakes the caller
+#    and runs the callbacks.
+#
+# Each hand-over between threads costs as much as a whole call. So there is one short cut, the loan:
+#
+# 6. Thread: with nothing in the queue, `_lend` offers the socket, and looks away until it is rung
+#    or nobody has used that for 5 ms.
+# 7. Caller, in place of 2 and 3: `borrow` takes the offer and sends a small request.
+# 8. Caller, in place of 5: `collect` peeks at the reply, ends the request, and only then consumes
+#    the bytes and renews the offer. On anything unusual it rings, and the thread goes on from 3.
+#    So after an interrupt at any point, the thread finds the socket at the start of a frame.
+#
+# Every failure becomes "note a reason and a kill time, then wait for the death". The group's
+# `on_death` then decides what that costs. Ctrl-C reaches the caller alone, since children have a
+# session of their own, and the call runs on. But if it leaves `async_call` or a `with`, or ends the
+# program, `_Group.cancel` has the children interrupted, and killed a second later.
+#
+# The parts of this section, in order: replies; calls to the top process; logs; the `_Context` of a
+# request; making requests; batches; the child's loop; the parent's core; our own exit; handles.
 #
 # A child gets one request at a time, and answers with _VALUE or _ERROR:
 #
@@ -7594,20 +7851,19 @@ class _Derivation:
 #   _KEEP     The same, and keep the result.
 #   _METHOD   Call a method of that result.
 #   _STREAM   Call a method of `_Producers`, which iterates over what such methods return.
-#   _BATCH    Call a function for each of some items.
+#   _BATCH    Call a function for each of some items. If all goes well, the answer is _DONE.
 #
 # A request may need frames to go ahead of it, which get no reply:
 #
-#   _NOTICE   Call a function of ours when the request comes. If that fails, the answer is _REFUSAL:
-#             an _ERROR, after which the parent sends all notices again.
+#   _NOTICE   Load this when the request comes, which calls a function of ours.
 #   _HEAD     Keep this pickled function under the frame's number, for requests to name.
 #   _FORGET   Let go of that.
 #
 # Unasked, a child may send _UPCALL, which names a second wire that holds a _CALL for the parent,
-# and _EXIT with its status.
+# _AGAIN if a notice has failed, and _EXIT with its status.
 
 _CALL, _KEEP, _METHOD, _STREAM, _BATCH, _HEAD, _FORGET = range(2, 9)
-_VALUE, _ERROR, _REFUSAL, _UPCALL, _EXIT = range(9, 14)
+_VALUE, _ERROR, _DONE, _AGAIN, _UPCALL, _EXIT = range(9, 15)
 _LONE = 4  # A request's flag: its sender makes one call after another, so polling pays.
 _TRACKED = 8  # Another: its sender wants to know how far it has come.
 _BY_HEAD = 16  # Another: in place of its function it has the number of a _HEAD.
@@ -7651,7 +7907,16 @@ class _Producers:
 
     def __init__(self, kept: list[Any], loop: _EventLoop) -> None:
         self._kept, self._loop = kept, loop
-        self._sources: dict[int, Any] = {}
+        self._sources: _Dict = {}
+        self._dice: _Dict = {}  # Those that came with each `open`.
+
+    def dice_for(self, args: Any, dice: Any) -> Any:
+        """Return the dice of a step's stream. Its generators are seeded only at the start."""
+        if dice:
+            self._dice[args[0]] = dice
+        elif dice := args and self._dice.get(args[0]):
+            dice.streams = ()
+        return dice
 
     def open(self, number: int, method: Any, args: Sequence[Any]) -> Any:
         source = self._loop.finish(_call_method(self._kept[0], method, args, {}))
@@ -7671,7 +7936,7 @@ class _Producers:
         return []
 
     def close(self, number: int) -> Any:
-        source = self._sources.pop(number, None)
+        source, _ = self._sources.pop(number, None), self._dice.pop(number, None)
         if type(source) is types.AsyncGeneratorType:
             return self._close_async(source)
         if type(source) is types.GeneratorType:
@@ -7706,10 +7971,10 @@ class _Here:
     ties: tuple[object, ...] = ()  # What must stay open until we exit.
     kept: list[Any] = []  # The object of a _KEEP request, or the call that a fork inherited.
     heads: dict[int, _ReceivedHead] = {}  # By their number.
-    channels: list[tuple[int, _Wire]] = []  # Spare wires for upcalls, with their numbers.
+    channels: _Dict = {}  # Spare wires for upcalls by their numbers, or None until one is needed.
     loop = _EventLoop()
     producers = _Producers(kept, loop)
-    first_dice: _Dice | None = None  # The random generators that came with the first request.
+    first_classes: Any = ()  # Those that came with the first request, by id.
     spare_memory: mmap.mmap | None = None  # Untouched. We give it up to report a MemoryError.
 
 
@@ -7822,39 +8087,27 @@ def _unpack_error(frame: _Frame, summary: str, text: str, pickles: list[bytes]) 
     return error  # type: ignore[no-any-return]
 
 
-_NOT_LOADED = "The child's result could not be loaded in the parent."
-
-
 def _add_note(error: BaseException, note: str) -> None:
     """Like `error.add_note`, which a frozen dataclass would refuse."""
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
-def _load_reply(frame: _Frame) -> tuple[Any, BaseException | None]:
+def _load_result(load: _Func, *args: Any) -> Any:
+    """Return the outcome of loading a child's result."""
+    outcome = _attempt(load, *args)
+    if outcome[1] is not None:
+        _add_note(outcome[1], "The child's result could not be loaded in the parent.")
+    return outcome
+
+
+def _load_reply(frame: _Frame) -> Any:
     """Return a reply's value and its error."""
-    try:
-        if frame.kind == _VALUE:
-            return frame.decode(), None
-        error = _unpack_error(frame, *pickle.loads(frame.payload()))
-        if frame.attachments is not None:
-            frame.attachments.close()
-        return None, error
-    except BaseException as failure:
-        if _is_interrupt(failure):
-            raise
-        _add_note(failure, _NOT_LOADED)
-        return None, failure
-
-
-def _open_reply(frame: _Frame) -> Any:
-    """Return a reply's value, or raise its error."""
-    value, error = _load_reply(frame)
-    if error is None:
-        return value
-    try:
-        raise error
-    finally:
-        del error  # Its traceback holds this frame, and with it the callers' handles.
+    if frame.kind == _VALUE:
+        return _load_result(frame.decode)
+    error, failure = _load_result(lambda: _unpack_error(frame, *pickle.loads(frame.payload())))
+    if frame.attachments:
+        frame.attachments.close()
+    return None, error if failure is None else failure
 
 
 def _reply_packer(wire: _Wire, frame: _Frame) -> _Packer:
@@ -7870,16 +8123,16 @@ def _answer(wire: _Wire, frame: _Frame, run: Callable[[_Wire, _Frame], _Message]
         reply = run(wire, frame)
     except BaseException as error:
         _make_room_to_report(error)
-        if _ends_child(error) if wire is _Here.parent else _is_interrupt(error):
+        if (
+            isinstance(error, KeyboardInterrupt | SystemExit)
+            if wire is _Here.parent
+            else _is_interrupt(error)
+        ):
             raise
-        packer, kind = _reply_packer(wire, frame), _REFUSAL if frame.is_refused else _ERROR
-        reply = _encode(_pack_error(packer, error), packer, kind, frame.number)
+        packer = _reply_packer(wire, frame)
+        reply = _encode(_pack_error(packer, error), packer, _ERROR, frame.number)
     _flush_prints()
     wire.send(reply)
-
-
-def _ends_child(error: BaseException) -> bool:
-    return isinstance(error, KeyboardInterrupt | SystemExit)
 
 
 # ---- Calls to the top process
@@ -7889,22 +8142,26 @@ def _call_top(func: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, 
     """Have the parent make this same call, unless we are the top."""
     if _Here.parent is None:
         return func(*args, **kwargs)
-    result: T = _open_reply(_upcall(_call_top, (func, args, kwargs)))
+    result: T = _unwrap(_load_reply(_upcall(_call_top, (func, args, kwargs))))
     return result
 
 
 def _ask_parent(func: Callable[..., Any], *args: Any) -> Any:
     """Call a function of ours in the parent, and load its result as a part of a task."""
     reply = _upcall(func, args)
-    return reply.decode("task") if reply.kind == _VALUE else _open_reply(reply)
+    return reply.decode("task") if reply.kind == _VALUE else _unwrap(_load_reply(reply))
 
 
 def _upcall(func: Callable[..., Any], args: Sequence[Any]) -> _Frame:
     """Have the parent call `func(*args)`, and return the frame of its reply."""
     if _Here.parent is None or _Here.parent.closed:
         raise ProcConnectionDied("a plain fork of a child cannot call the top process")
-    number, wire, far_end = _take_channel()
+    # A few wires are used again, because on Windows each takes two TCP ports for minutes.
+    number, wire = _attempt(_Here.channels.popitem)[0] or (0, None)
+    kept = far_end = None
     try:
+        if not wire or wire.closed or wire.poll(0):  # An interrupt makes the parent close its end.
+            wire, far_end = map(_private, map(_Wire, _socket_pair()))
         packer = _Packer(wire.buffers)
         packer.home = _Here.top
         message = _encode((func, args), packer, _CALL)
@@ -7913,25 +8170,13 @@ def _upcall(func: Callable[..., Any], args: Sequence[Any]) -> _Frame:
         del far_end  # A copy left here would hide EOF.
         wire.send(message)
         wire.await_frame()
-    except BaseException:
-        wire.close()
-        raise
-    reply = wire.take()
-    _Here.channels.append((number, wire))
-    return reply
-
-
-def _take_channel() -> tuple[int, _Wire, _Wire | None]:
-    """Return a wire that no other call uses, its number, and its far end if it is new.
-
-    Wires are used again because on Windows each takes two TCP ports, for minutes.
-    """
-    with _Ignoring(IndexError):
-        number, wire = _Here.channels.pop()
-        if not (wire.closed or wire.poll(0)):  # An interrupt makes the parent close its end.
-            return number, wire, None
-    ours, theirs = _socket_pair()
-    return next(_numbers), _private(_Wire(ours)), _Wire(theirs)
+        reply, kept = wire.take(), number and wire
+        return reply
+    finally:
+        if wire and not kept:
+            wire.close()
+        if number:
+            _Here.channels[number] = kept
 
 
 def _run_upcall(wire: _Wire, frame: _Frame) -> _Message:
@@ -8108,10 +8353,12 @@ def _pack_part(value: Any, depth: int = 2) -> Any:
     """Return a part of a record in a form that always travels. `_unpack_part` undoes it."""
     if type(value) in _ATOMS:
         return value
-    digest = _Digest(value, None, {})
-    if digest.is_whole and digest.data is not None:
-        return [digest.data, _repr_of(value)]
-    if depth and type(value) is dict and all(map(_is_key, value)):
+    with _Ignoring(Exception):
+        pickler = Pickler(file := io.BytesIO())
+        pickler._home = _Here.top
+        pickler.dump(value)
+        return [file.getvalue(), _repr_of(value)]
+    if depth and type(value) is dict and all(map(_is_plain, value)):
         return {key: _pack_part(part, depth - 1) for key, part in value.items()}
     if depth and type(value) is tuple:
         return tuple(_pack_part(part, depth - 1) for part in value)
@@ -8142,39 +8389,41 @@ def _pack_record(record: Any) -> tuple[dict[str, Any], str | None, Any]:
     with _Ignoring(Exception):  # The top's handlers will report that.
         text = record.getMessage()
     packed = {key: _pack_part(value) for key, value in fields.items()}
-    return packed, text, _pack_logged_error(error, set())
+    return packed, text, _pack_logged_error(error, {})
 
 
-def _pack_logged_error(error: Any, seen: set[int]) -> Any:
+def _pack_logged_error(error: Any, done: _Dict) -> Any:
     """Return an exception with its traceback's places, what led to it, and its group's members."""
-    if error is None or id(error) in seen:
-        return None
-    seen, places, entry = seen | {id(error)}, [], error.__traceback__
+    if error is None or id(error) in done:
+        return done.get(id(error))
+    done[id(error)], places, entry = [], [], error.__traceback__
     while entry is not None:
         code = entry.tb_frame.f_code
         places.append((code.co_filename, code.co_name, entry.tb_lineno or 0))
         entry = entry.tb_next
     link = "__cause__" if error.__suppress_context__ else "__context__"
-    earlier = _pack_logged_error(getattr(error, link), seen)
+    earlier = _pack_logged_error(getattr(error, link), done)
     group = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    members = [_pack_logged_error(member, seen) for member in group]
-    return _pack_part(error), _summary_of(error), places, link, earlier, members
+    members = [_pack_logged_error(member, done) for member in group]
+    done[id(error)] += _pack_part(error), _summary_of(error), places, link, earlier, members
+    return done[id(error)]
 
 
-def _unpack_logged_error(packed: Any, error: Any = None) -> Any:
+def _unpack_logged_error(packed: Any, done: _Dict, error: Any = None) -> Any:
     """Return an exception whose traceback shows the child's places. A group has its members."""
-    if packed is None:
-        return None
+    if packed is None or (error is None and id(packed) in done):
+        return done.get(id(packed))
     part, summary, places, link, earlier, members = packed
     error, entry = _unpack_part(part) if error is None else error, None
     if not isinstance(error, BaseException):
         error = RemoteError(summary)
+    done[id(packed)] = error
     for file, name, line in reversed(places):  # A generator has a frame that need never run.
         code = (lambda: (yield)).__code__.replace(co_filename=file, co_name=name, co_qualname=name)
         entry = types.TracebackType(entry, types.FunctionType(code, {})().gi_frame, -1, line)
     for packed_member, member in zip(members, getattr(error, "exceptions", ()), strict=False):
-        _unpack_logged_error(packed_member, member)
-    BaseException.__setattr__(error, link, _unpack_logged_error(earlier))
+        _unpack_logged_error(packed_member, done, member)
+    BaseException.__setattr__(error, link, _unpack_logged_error(earlier, done))
     return BaseException.with_traceback(error, entry)
 
 
@@ -8188,10 +8437,10 @@ def _unpack_record(packed: dict[str, Any], text: str | None, packed_error: Any) 
     if not is_same and (args or isinstance(message, str)):
         message, args = text, ()
     place = [fields[key] for key in ("name", "levelno", "pathname", "lineno")]
-    error = _unpack_logged_error(packed_error)
+    error = _unpack_logged_error(packed_error, {})
     exc_info = None if error is None else (type(error), error, error.__traceback__)
     rest = exc_info, fields["funcName"], fields["stack_info"]
-    args = (args,) if isinstance(args, dict) and args else args  # A record unwraps a lone dict.
+    args = (args,) if args and type(args) is not tuple else args  # A record unwraps a lone mapping.
     record = logging.getLogRecordFactory()(*place, message, args, *rest)
     fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
     if not record.levelname.startswith("Level "):  # Or else only the child has a name for it.
@@ -8241,9 +8490,6 @@ def _handle_record(packed: Any, settings: Any, filters: list[str], origins: Any)
 # ---- What a child must know before a request
 
 
-_serial_of = operator.attrgetter("serial")
-
-
 class _Context(_Notice):
     """The state of this process that its pickles count on, and that can change as children run."""
 
@@ -8254,9 +8500,16 @@ class _Context(_Notice):
     def now(cls) -> _Context:
         """Return the latest, or a new one if anything has changed."""
         latest = cls._latest
-        if latest is None or list(map(operator.call, latest._probes)) != latest._readings:
+        if latest is None or cls._read() != latest._readings:
             latest = cls._latest = cls()
         return latest
+
+    @staticmethod
+    def _read() -> _List:
+        # After an import, a folder that was missing before may be there.
+        counts = len(sys.modules), len(copyreg.dispatch_table), len(_Identity.kept_for_children)
+        versions = [counts, _Origin.deaths[0], _Logs.forwarded and _Logs.version()]
+        return [versions, sys.path, *_read_surroundings()]
 
     def __init__(self) -> None:
         # A reply may name these by their tokens alone. Older contexts keep the redefined ones.
@@ -8264,24 +8517,28 @@ class _Context(_Notice):
         if not all(map(_is_scripts_class, list(classes.values()))):
             classes = {id(cls): cls for cls in list(classes.values()) if _is_scripts_class(cls)}
         self.keeps = _Identity.kept_for_children = classes
-        self._probes = _quick_probes()
-        self._probes += [
-            sys.modules.__len__,  # An import may have found a folder that was missing before.
-            functools.partial(getattr, sys, "path"),
-            copyreg.dispatch_table.__len__,
-            _Life.deaths.copy,
-            classes.__len__,
-        ]
-        levels = None
-        if _Logs.forwarded:
-            self._probes.append(_Logs.version)
-        self._readings = [_frozen_reading(probe()) for probe in self._probes]
-        if _Logs.forwarded:
-            levels = _Logs.tops_levels(), bool(sys.modules["logging"].root.handlers)
+        # What we compare later is the very copy that we send, whatever other threads do meanwhile.
+        self._readings = [each.copy() for each in self._read()]
+        levels = _Logs.forwarded and (
+            _Logs.tops_levels(),
+            bool(sys.modules["logging"].root.handlers),
+        )
         tokens = set(map(_Identity.token_of, list(classes.values())))
-        lives = _PROCESS_TOKEN, next(_Life.serials), set(_Life.alive), tokens
-        args = _absolute_path(), self._pickled(), lives, levels, _read_surroundings()
-        super().__init__("context", _encode((_adopt_context, args), _Packer(), _NOTICE))
+        lives = (
+            _PROCESS_TOKEN,
+            next(_numbers),
+            {each.serial for each in _Origin.by_id.copy().values()},
+            tokens,
+        )
+        step = _Step(
+            _adopt_context,
+            _absolute_path(),
+            self._pickled(),
+            lives,
+            levels,
+            _as_dicts(self._readings[2:]),
+        )
+        super().__init__("context", _encode(step, _Packer(), _NOTICE))
 
     @classmethod
     def _pickled(cls) -> dict[str, list[bytes]]:
@@ -8299,10 +8556,10 @@ class _Context(_Notice):
 
 
 def _adopt_context(
-    frame: _Frame, path: list[str], reducers: Any, lives: Any, levels: Any, surroundings: Any
+    path: list[str], reducers: Any, lives: Any, levels: Any, surroundings: Any
 ) -> None:
     """In a child: act on a `_Context`."""
-    earlier = _mirror.follow_surroundings(surroundings)
+    earlier = _follow_surroundings(surroundings)
     if _Here.loop.context is not None:  # Some are context variables, of which it has its own.
         _Here.loop.context.run(_change_surroundings, earlier, surroundings)
     ours = _absolute_path()
@@ -8315,182 +8572,229 @@ def _adopt_context(
     _MessagePickler.lent_reducers.update(reducers)
     process, newest, alive, tokens = lives
     for key, cls in _Identity.in_parent.copy().items():
-        if _Identity.token_of(cls) not in tokens and key not in _mirror.classes:
+        if _Identity.token_of(cls) not in tokens and key not in _Here.first_classes:
             del _Identity.in_parent[key]
     _StandIn.forget(process, lambda serial: serial < newest and serial not in alive)
-    if levels is not None and _Logs.forwarded:
+    if levels and _Logs.forwarded:
         _Logs.follow(*levels)
 
 
-# ---- Functions that many tasks share
+# ---- Making requests
 #
 # A function travels in its request, unless it serves a map or is submitted again and again. Then
 # each child gets it once, as a "head".
 
 
+def _look_at_pickle(own: _OwnModules, func: object, places: Any, classes: Any) -> _Look:
+    """Look at a function, and at the script's globals and classes that have travelled with it."""
+    look, values = _Look(own, is_brief=True), [func]
+    for variables, name in places:
+        values.append(look.glance.note_name(variables, name))
+    for cls in classes.values():
+        look.glance.note_contents(_class_dict(cls))
+        values += _class_body(cls).values()
+    for value in values:
+        look.add(value)
+    look.glance.finish()
+    return look
+
+
 class _Head(_Notice):
     """A function with its globals as they are now. Children keep it until this is dropped."""
 
-    _group: Callable[[], _Group | None] | None = None
+    look: Any = None  # Unless it is large, or may change unseen.
 
     def __init__(self, maker: _RequestMaker, func: object, packer: _Packer, thorough: bool) -> None:
-        packer.for_many = True
-        parts, self._pickler = packer.pickle(maker.follower.enclose(func, packer, thorough))
-        self.number, self.sent = next(_numbers), packer.inventory()
-        self.reach: _Reach = maker.note_reach(packer.reach)
-        self.has_dice = packer.has_dice
-        message = _Message(_HEAD, self.number, parts, packer.files, packer.flags)
-        super().__init__(self.number, message)
-        self._group = maker.group_ref
+        packer.for_many, number = True, next(_numbers)
+        super().__init__(
+            number,
+            _Message(_HEAD, number, maker.pack(packer, func, thorough), packer.files, packer.flags),
+        )
+        self.func, self.packer, self.sent = func, packer, packer.inventory()
+        self.conditions = _Context.now(), len(_StandIn.ever_sent)
+        weakref.finalize(self, maker.forget, number).atexit = False
+        if self.message.size < 1 << 18 and not packer.files:
+            places = [
+                (variables, name)
+                for (_, name), variables in (self.sent.globals | self.sent.absent).items()
+            ]
+            look = _look_at_pickle(maker.own_modules(), func, places, self.sent.classes)
+            self.look = look if look.is_exact else None
+        self.has_data = not self.look or self.look.has_data  # An argument may be a part of it.
 
     @functools.cached_property
-    def memo(self) -> Mapping[int, tuple[Any, ...]]:
+    def memo(self) -> Any:
         """The objects in the pickle by their id, each with its place in pickle's memo."""
-        return self._pickler.memo.copy()
-
-    def lend_to(self, packer: _Packer) -> None:
-        """Have `packer` refer to the objects in this pickle, so that they keep their identity."""
-        packer.references, packer.shells = self.memo, self._pickler._shells or {}
-        packer.members = self.reach.all_members
-
-    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        group = self._group and self._group()
-        if group and not _exiting() and not group.is_gone():
-            _hub.post(group.forget, self.number)
+        return self.packer.pickler.memo.copy()
 
 
-def _watch_function(func: object, sent: _Inventory, budget: int) -> _Watch:
-    """Return a watch on all that went into a pickle of `func`."""
-    watch = _Watch(budget)
-    for (_, name), variables in (sent.globals | sent.absent | sent.assigned).items():
-        watch.add_name(variables, name)
-        watch.add(variables.get(name))
-    for cls in sent.classes.values():
-        watch.add_class(cls)
-    watch.add(func)
-    watch.start()
-    return watch
+class _RequestMaker(_Follower):
+    """Copies calls into requests for one group, in the callers' threads."""
 
+    def __init__(self, group: _Group, buffers: _BufferPool) -> None:
+        super().__init__(is_for_life=not group.retries)
+        self._group, self._group_id, self.buffers = weakref.ref(group), id(group), buffers
+        self._queue, self._timeout = group.queue, group.timeout
+        self._flags = _TRACKED if group.retries or group.timeout is not None else 0
+        self._misses: Any = weakref.WeakKeyDictionary()  # How often each function had no head.
 
-class _RecentHeads:
-    """The heads of the functions that one group is given again and again.
+    def forget(self, number: int) -> None:
+        if group := self._group():
+            group.forget(number)
 
-    Pickling and loading a function is half of a small task's cost. But a head has to pass through
-    the hub, so it pays only for a function that stays as it is.
-    """
+    def request(self, kind: int, call: Any) -> _Request:
+        """Copy a (function, args, kwargs) call into a request, in the cheapest right way."""
+        flags = self._flags | _LONE if _last_collected[0] == self._group_id else self._flags
+        (func, args, kwargs), context, _last_collected[0] = call, _Context.now(), 0
+        method = args[1] if kind == _STREAM else func
+        words = {word: word for word in method.split(".")} if type(method) is str else {}
+        if type(func) is str:
+            settings = self.settings_for(words)
+            if not settings.reach.generators and (
+                request := self.plain_request(kind, call, (context, settings), flags)
+            ):
+                return request
+        elif head := self.cache.kept.get(id(func), [None])[0]:
+            is_fresh = (
+                head.conditions == (context, len(_StandIn.ever_sent)) and head.look.glance.is_same()
+            )
+            settings = is_fresh and self.settings_of(head.packer.settings.reach)
+            # An argument that is among the function's globals too must stay so.
+            is_apart = not head.has_data or _ATOMS.issuperset(map(type, (*args, *kwargs.values())))
+            notices = context, settings, head
+            if not settings:
+                self.cache.kept.pop(id(func), None)
+            elif is_apart and (
+                request := self.plain_request(
+                    kind, (head.subject, args, kwargs), notices, flags | _BY_HEAD
+                )
+            ):
+                request.name, self._misses[func] = _name_of(func), 0
+                return request
+        packer = self.packer(self.buffers)
+        packer.flags, packer.words = flags, words
+        return self._full_request(kind, packer, *call)
 
-    def __init__(self) -> None:
-        self.heads: dict[int, tuple[_Head, _Watch, object, object]] = {}  # By the function's id.
-        self._misses: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-
-    def find(self, maker: _RequestMaker, call: Sequence[Any], context: _Context) -> _Head | None:
-        """Return the head of a call's function, if it has one that is still right for this call."""
-        func, args, kwargs = call
-        if (entry := self.heads.get(id(func))) is None:
+    def plain_request(self, kind: int, call: Any, notices: Any = (), flags: int = 0) -> Any:
+        """Copy a call whose function is a name or a number, or return None if it is not plain."""
+        if not call[2] and _SCALARS.issuperset(
+            map(type, call[1])
+        ):  # The commonest needs no checks.
+            message = _Message(
+                kind, next(_numbers), [pickle.dumps(call, 5)], (), flags | self._flags
+            )
+        elif not (message := _encode_plain(call, kind, next(_numbers), flags | self._flags)):
             return None
-        head, watch, conditions, _ = entry
-        is_same = conditions == self._conditions(context) and watch.is_same()
-        if not (is_same and maker.follower.holds(head.reach)):
-            self.heads.pop(id(func), None)
-            return None
-        self._misses[func] = 0
-        if watch.has_data and not _ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
-            return None  # An argument may be among the function's globals too, and must stay so.
-        return head
+        request = _Request(message, call[0], notices)
+        request.timeout = self._timeout
+        return request
 
-    @staticmethod
-    def _conditions(context: _Context) -> object:
-        return context, len(_StandIn.ever_sent), len(_StandIn.ever_assigned)
+    def _full_request(
+        self, kind: int, packer: _Packer, func: Any, args: Any, kwargs: Any
+    ) -> _Request:
+        """Pickle the whole call, with its function."""
+        packer.for_many = bool(
+            self._queue
+        )  # It will wait too, so it shares its function's globals.
+        arguments = _Later(functools.partial(self._begin_arguments, args))
+        request = self._wrap(kind, (func, arguments, kwargs), packer)
+        request.name, request.timeout = _name_of(func), self._timeout
+        with _Ignoring(IndexError):
+            if last := self._queue[-1].message:
+                request.message.share_with(last)
+        # Pickling and loading a function is half of a small task's cost. A head pays only for one
+        # that stays as it is, so we try less and less often.
+        is_function = type(func) in (types.FunctionType, types.BuiltinFunctionType)
+        if (
+            is_function
+            and not packer.has_dice
+            and id(func) not in self.cache.kept
+            and request.message.size < 1 << 18
+        ):
+            misses = self._misses[func] = self._misses.get(func, 0) + 1
+            if misses in (2, 4, 16) or not misses % 64:
+                head = _Head(self, func, self.packer(None), False)
+                if head.look:
+                    self.cache.keep(id(func), head)
+        return request
 
-    def consider(
-        self, maker: _RequestMaker, func: object, sent: _Inventory, context: _Context
-    ) -> None:
-        """After `func` has been pickled whole: make its head, less often the less that helps."""
-        if type(func) not in (types.FunctionType, types.BuiltinFunctionType):
-            return
-        if id(func) in self.heads:  # It was the arguments that stood in the way.
-            return
-        misses = self._misses[func] = self._misses.get(func, 0) + 1
-        if misses not in (2, 4, 16) and misses % 64:
-            return
-        watch = _watch_function(func, sent, budget=2000)
-        if not (watch.is_blind or watch.has_hooks):
-            head = _Head(maker, func, maker.packer(), thorough=False)
-            is_covered = head.sent.globals.keys() <= sent.globals.keys()
-            if head.message.size < 1 << 18 and is_covered and not head.has_dice:
-                self.heads[id(func)] = head, watch, self._conditions(context), func
-                _hub.post(maker.expire_caches)
+    def _begin_arguments(self, args: object, pickler: _MessagePickler) -> object:
+        pickler.packer.for_many = False
+        if not (self._is_for_life or _is_plain(args)):
+            pickler._members = self.settings_for(pickler._sent.met).reach.members
+        return args
+
+    def _wrap(self, kind: int, call: object, packer: _Packer) -> _Request:
+        """Pickle a call, and return its request with the notices that must go ahead of it."""
+        message = _encode(call, packer, kind, next(_numbers))
+        request = _Request(message, "", (_Context.now(), packer.settings))
+        request.keeps = packer.sent
+        return request
+
+    def first_request(self, *call: Any) -> _Request:
+        """Copy the call that builds each child's object. Later requests leave its globals out."""
+        packer = self.packer(self.buffers if self._is_for_life else None)
+        packer.is_first, packer.flags, packer.for_many = True, self._flags, not self._is_for_life
+        return self._wrap(_KEEP, (*call, {}), packer)
+
+    def clear(self) -> None:
+        super().clear()
+        self.buffers.close()
 
 
 class _ReceivedHead:
     """In a child: a function that many tasks share. It is loaded by the first that needs it."""
 
+    func: Any = None
+    next_position = -1  # In a map: the item after the last one that it served.
+    _data = b""
+    _unpickler: Any = None  # The one that loaded the function, once that has worked.
+    _glance: _Glance | None = None
+    _futile_glances = 0  # How many in a row have seen a change at once.
+
     def __init__(self, frame: _Frame) -> None:
-        self._frame, self.number = frame, frame.number
-        self._data = b""
-        self.func: Any = None
-        self._unpickler: Any = None  # The one that loaded the function, once that has worked.
-        self._objects: dict[int, Any] = {}
-        self._globals: dict[tuple[types.ModuleType, str], Any] = {}  # What came with it.
-        self._watch: _Watch | None = None
-        self._futile_watches = 0  # How many in a row were told of a change at once.
-        self.next_position = -1  # In a map: the item after the last one that it served.
-        if frame.attachments is not None:
+        self.frame, self.number = frame, frame.number
+        self._globals: _Dict = {}  # What came with it, by module and name.
+        if frame.attachments:
             frame.attachments.is_reusable = True
 
-    @property
-    def classes(self) -> Mapping[int, type]:
-        return self._frame.classes
-
-    @property
-    def dice(self) -> _Dice | None:
-        dice: _Dice | None = self._frame.dice
-        return dice
-
-    def objects(self) -> dict[int, Any]:
-        """Return the objects in the pickle, by their place in pickle's memo."""
-        self._objects = self._objects or self._unpickler.memo.copy()
-        return self._objects
+    @functools.cached_property
+    def objects(self) -> Any:
+        """The objects in the pickle, by their place in pickle's memo."""
+        return self._unpickler.memo.copy()
 
     def refresh(self) -> None:
         """Make `func` as it was sent. It is loaded again only if it may have changed."""
-        if self._watch is not None and self._watch.is_same():
-            self._futile_watches = 0
+        if self._glance and self._glance.is_same():
+            self._futile_glances = 0
             return
         self._load()
-        self._futile_watches += 1
-        if self._futile_watches <= 3 or not self._futile_watches % 256:
-            self._watch = self._new_watch()
+        self._futile_glances += 1
+        if (
+            self._futile_glances <= 3 or not self._futile_glances % 256
+        ) and not self.frame.file_count:
+            places = [(vars(module), name) for module, name in self._globals]
+            look = _look_at_pickle(_own_modules(""), self.func, places, self.frame.classes)
+            self._glance = look.glance if look.is_exact else None
 
     def resume(self) -> None:
         """Make `func` as earlier items have left it."""
-        if self._unpickler is None:
+        if not self._unpickler:
             self._load()
         for (module, name), value in self._globals.items():  # Other tasks bring their own.
             vars(module)[_STAND_IN].admit(vars(module), name, value)
 
     def _load(self) -> None:
-        frame, self._watch, self._unpickler = self._frame, None, None
+        frame, self._glance, self._unpickler = self.frame, None, None
         self._data = self._data or frame.take_payload()
-        frame.arrivals, unpickler = [], pickle.Unpickler(io.BytesIO(self._data))
+        frame.arrivals, unpickler = {}, pickle.Unpickler(io.BytesIO(self._data))
         self.func = frame.load(unpickler, "task", pickle.Unpickler.load)
-        self._unpickler, self._objects = unpickler, {}
-        self._globals = {(module, name): value for module, name, value in frame.arrivals}
-
-    def _new_watch(self) -> _Watch:
-        watch = _Watch(budget=_NEVER)
-        for (module, name), value in self._globals.items():
-            watch.add_name(vars(module), name)
-            watch.add(value)
-        for cls in self.classes.values():
-            watch.add_class(cls)
-        watch.add(self.func)
-        watch.start()
-        return watch
+        self._unpickler, self._globals = unpickler, frame.arrivals
+        vars(self).pop("objects", None)
 
     def discard(self) -> None:
         """Take a large head's data out of the script's globals, where it would stay for good."""
-        if self._frame.end > 1 << 20 or self._frame.file_count:
+        if self.frame.end > 1 << 20 or self.frame.file_count:
             for (module, name), value in self._globals.items():
                 if vars(module).get(name) is value and not _is_definition(value):
                     vars(module)[_STAND_IN].admit(vars(module), name, _MISSING)
@@ -8499,12 +8803,7 @@ class _ReceivedHead:
 # ---- Batches in the child
 #
 # An item or a result that is immutable travels as itself. Any other is copied at once, since its
-# owner may change it, and travels as a list:
-#
-#   [pickle, descriptors]              an item or a result
-#   [None, descriptors, exception]     an error, as `_pack_error` makes it
-
-_BATCH_BYTES = 1 << 20
+# owner may change it, and travels as a list that begins with its pickle.
 
 
 def _size_if_immutable(value: Any) -> int | None:
@@ -8517,143 +8816,109 @@ def _size_if_immutable(value: Any) -> int | None:
     return 0 if kind in _SCALARS else None
 
 
-def _load_item(data: bytes) -> Any:
-    return _ItemUnpickler(io.BytesIO(data)).load()
-
-
 class _BatchRun:
     """Runs the items of one batch. Each result goes into the journal before the next item begins.
 
-    So whenever we die, the parent has all the results so far, and knows which item was running.
+    So whatever happens, the parent has all the results so far. The batch's own outcome belongs to
+    the item after those: an error, a death, or a result that the journal cannot take.
     """
 
     def __init__(self, wire: _Wire, frame: _Frame) -> None:
         self._wire, self._frame = wire, frame
-        numbers, self._start, self._items, self._until, options = pickle.loads(frame.payload())
-        # `_Batch._prepare` has made all these, and `_Map` explains them.
-        self._is_spread, self._chunksize, self._is_afresh, self._is_timed = options
+        # `_Batch.begin` has made all these, and `_Map` explains them.
+        numbers, self._start, self._items, *self._options = pickle.loads(frame.payload())
+        self._is_spread, self._chunksize, self._is_afresh, self._is_timed = self._options
         self._heads = [_Here.heads[number] for number in numbers]  # The function, then classes.
         frame.head = self._heads[0]
-        self._results: list[Any] = []
-        self._buffered_bytes = 0
-        self._has_dice = bool(_mirror.dice.copies)  # Random generators need our attention.
 
-    def reply(self) -> _Message:
-        """Run as many items as the time and the journal allow, and at least one."""
-        began, number = time.monotonic(), self._frame.number
-        is_in_journal = self._run()
-        _note_progress(number, _FINISHED if is_in_journal else _REPLYING)
-        self._frame.head.next_position = self._start + len(self._results)
-        self._frame.close()
-        files, last = [], self._results[-1]
-        if type(last) is list:  # Only the last can have descriptors: the journal takes none.
-            files, last[1] = last[1], []
-        reply = self._results, time.monotonic() - began, self._buffered_bytes
-        return _Message(_VALUE, number, [pickle.dumps(reply, 5)], files, _NEEDS_CODE)
-
-    def _run(self) -> bool:
-        """Tell whether the journal has all the results."""
+    def run(self) -> _Message:
+        """Run items until the parent says stop, and at least one chunk. Return the reply."""
         # This loop is all that a tiny item costs, so it uses local names.
-        number, chunksize, until = self._frame.number, self._chunksize, self._until
-        is_spread, is_afresh, is_timed = self._is_spread, self._is_afresh, self._is_timed
-        keep, note, now = self._results.append, _Here.scratch.write, time.monotonic
-        count = memoryview(_Here.scratch)[_PROGRESS.size : _JOURNAL_START].cast("q")
+        is_spread, chunksize, is_afresh, is_timed = self._options
+        number, start, head, func = self._frame.number, self._start, self._frame.head, None
+        write, encode, scalars = _Here.scratch.write, marshal.dumps, _SCALARS
+        shared = memoryview(_Here.scratch)[_PROGRESS.size : _JOURNAL_START].cast("q")
         _Here.scratch.seek(_JOURNAL_START)
-        encode, scalars, start, func = marshal.dumps, _SCALARS, self._start, None
         for done, item in enumerate(self._items, 1):
-            try:
-                if func is None or is_afresh:
-                    func, has_dice = self._function(start + done - 1), self._has_dice
-                if type(item) is list:
-                    item, has_dice = self._load(*item), self._has_dice
-                if is_timed:
-                    _note_progress(number, _RUNNING)
-                if has_dice:
-                    result = self._call_with_dice(func, item, start + done - 1)
-                else:
-                    result = func(*item) if is_spread else func(item)
-                if type(result) not in scalars:
-                    result = self._copy(result)
-            except BaseException as error:
-                _make_room_to_report(error)
-                if _ends_child(error):
-                    raise
-                packer = self._packer()
-                result = [None, packer.files, _pack_error(packer, error)]
-            keep(result)
-            try:
-                note(encode(result, 2))
-            except ValueError:  # The journal is full, or this result has descriptors.
-                return False
-            count[0] = done
-            # The clock comes after the count. That lets the parent take back the later items of a
-            # batch that is overdue: see `_Batch.take_back`.
-            if now() > until and not (start + done) % chunksize:
+            if func is None or is_afresh or type(item) is list:
+                func, item, dice = self._prepare(item, start + done - 1)
+            if is_timed:
+                _note_progress(number, _RUNNING)
+            if dice:
+                result = _call_with_dice(
+                    dice, start + done - 1, func, item if is_spread else [item]
+                )
+            else:
+                result = func(*item) if is_spread else func(item)
+            if type(result) not in scalars and type(result := self._copy(result)) is _Message:
                 break
-        return True
+            try:
+                write(encode(result, 2))
+            except ValueError:  # The journal is full.
+                result = self._reply(result)
+                break
+            # The count comes before the look at the stop. `_Batch.run_on` relies on that.
+            shared[0] = done
+            if shared[1] == number and not (start + done) % chunksize:
+                break
+        head.next_position, is_done = start + done, type(result) is not _Message
+        _note_progress(number, _FINISHED if is_done else _REPLYING)
+        self._frame.close()
+        return _Message(_DONE, number, [b""]) if is_done else result
 
-    def _function(self, position: int) -> Any:
-        """Return the function for an item, with fresh globals if that starts a `map`'s chunk."""
+    def _prepare(self, item: Any, position: int) -> Any:
+        """Return the function, with fresh globals if a chunk begins; the item; and their dice."""
+        frame = self._frame
         if self._is_timed:
-            _note_progress(self._frame.number, _LOADING)
-        is_new_here = position == self._start and position != self._frame.head.next_position
-        is_due = self._is_afresh and (is_new_here or not position % self._chunksize)
-        for head in self._heads:
+            _note_progress(frame.number, _LOADING)
+        is_first = position == self._start
+        is_due = self._is_afresh and (
+            not position % self._chunksize or (is_first and position != frame.head.next_position)
+        )
+        for head in self._heads if is_due or is_first else ():
             head.refresh() if is_due else head.resume()
-            self._has_dice |= head.dice is not None
-        return self._frame.head.func
-
-    def _call_with_dice(self, func: Any, item: Any, position: int) -> Any:
-        """Run an item with its own streams, and check afterwards what it has drawn from copies."""
+        if type(item) is list:
+            if frame.attachments:
+                frame.attachments.places = item[1]
+            item = frame.load(_ItemUnpickler(io.BytesIO(item[0])), "task", _ItemUnpickler.load)
         # Which of the later heads a batch has depends on timing, so the earlier ones count more.
-        all_dice = [*(head.dice for head in reversed(self._heads)), self._frame.dice, _mirror.dice]
-        self._frame.dice = None  # It was the item's.
-        for dice in filter(None, all_dice):
-            dice.deal(position)
-        result = _Here.loop.finish(func(*item) if self._is_spread else func(item))
-        may_seed = any(dice.may_seed for dice in all_dice if dice)
-        for dice in filter(None, all_dice):
-            dice.check(may_seed)
-        return result
-
-    def _load(self, data: bytes, places: list[int]) -> Any:
-        """Load an item that is a pickle. `places` are its descriptors among the batch's."""
-        if self._is_timed:
-            _note_progress(self._frame.number, _LOADING)
-        if self._frame.attachments is not None:
-            self._frame.attachments.places = places
-        item = self._frame.load(data, "task", _load_item)
-        self._has_dice |= self._frame.dice is not None
-        return item
-
-    def _packer(self) -> _Packer:
-        packer = _Packer(self._wire.buffers)
-        packer.known_classes = _Identity.in_parent, *(head.classes for head in self._heads)
-        return packer
+        dice = [head.frame.dice for head in reversed(self._heads) if head.frame.dice]
+        if frame.dice or _followed.dice.copies:
+            dice.append(vars(frame).pop("dice", None) or _Dice())
+        return frame.head.func, item, dice
 
     def _copy(self, result: Any) -> Any:
         """Return a result as it travels, so that the next item cannot change it."""
         result = _Here.loop.finish(result)
-        if _size_if_immutable(result) is not None:
+        size = _size_if_immutable(result)
+        if size is not None and size < _JOURNAL_BYTES:
             return result
         if self._is_timed:
             _note_progress(self._frame.number, _REPLYING)
         if plain := _pack_plain(result):
-            return [plain[0], []]
-        packer = self._packer()
-        data = b"".join(packer.pack(result))
-        self._buffered_bytes += packer.buffered_bytes
-        return [data, packer.files]
+            return [plain[0]]
+        packer = _Packer(self._wire.buffers)
+        packer.known_classes = _Identity.in_parent, *(head.frame.classes for head in self._heads)
+        message = _encode(result, packer, _VALUE, self._frame.number)
+        return (
+            message
+            if packer.files or message.size > _JOURNAL_BYTES
+            else [b"".join(message.parts[1:])]
+        )
+
+    def _reply(self, copy: Any) -> _Message:
+        data = copy[0] if type(copy) is list else pickle.dumps(copy, 5)
+        return _Message(_VALUE, self._frame.number, [data], (), _NEEDS_CODE)
 
 
 # ---- The child's loop
 
 
 def _note_progress(number: int, phase: int) -> None:
-    _Here.scratch[: _PROGRESS.size] = _PROGRESS.pack(number, phase, time.monotonic())
+    _Here.scratch[: _PROGRESS.size] = _PROGRESS.pack(number, phase, _now())
 
 
-def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+def _call_method(obj: Any, method: Any, args: Any, kwargs: Any) -> Any:
     """Call a method of a worker's object, given by its dotted name or as a function."""
     if not isinstance(method, str):
         return method(obj, *args, **kwargs)
@@ -8665,49 +8930,38 @@ def _call_method(obj: Any, method: Any, args: Sequence[Any], kwargs: Mapping[str
     return obj(*args, **kwargs)
 
 
-def _catch_up(frame: _Frame, *stages: int) -> None:
-    """Act on the notices that came ahead of a request."""
-    frame.is_refused = True
-    _mirror.catch_up(*stages)
-    frame.is_refused = False
+def _call_with_dice(all_dice: list[_Dice], position: int, func: _Func, args: Any) -> Any:
+    """Run a task with its own streams, and check afterwards what it has drawn from copies."""
+    for dice in all_dice:
+        dice.deal(position)
+    result = _Here.loop.finish(func(*args))
+    for dice in *all_dice, _followed.dice:
+        dice.check(any(each.may_seed for each in all_dice))
+    return result
 
 
-def _load_first_call(frame: _Frame) -> Any:
-    """Load the call that builds the child's object. The globals that it brings stay."""
-    _mirror.keeps_state = True
-    _catch_up(frame, _BEFORE_LOAD)
-    call = frame.decode("task")
+def _build(frame: _Frame) -> None:
+    """Make the call that builds the child's object. The globals that it brings stay."""
+    _followed.catch_up(_BEFORE_LOAD)
+    func, args, _ = frame.decode("task")
     _keep_arrivals(frame)
-    _mirror.classes = frame.classes
-    _catch_up(frame, _AFTER_LOAD)
-    _Here.first_dice = frame.dice
-    return call
+    _Here.first_classes, dice = frame.classes, frame.dice or _Dice()
+    _followed.catch_up(_AFTER_LOAD)
+    _followed.has_begun = True
+    frame.close()
+    dice.deal(_Here.number)
+    with dice.noting_seeds():
+        _Here.kept.append(_Here.loop.finish(func(*args)))
+    _followed.dice.copies |= dice.copies  # Later requests may draw from them.
+    _followed.dice.check(dice.may_seed)
 
 
-def _load_call(frame: _Frame) -> Any:
-    """Return a request's function and arguments, with its random generators seeded."""
-    func, args, kwargs = _load_first_call(frame) if frame.kind == _KEEP else frame.decode("task")
-    _mirror.has_begun = True
-    if kwargs is None:  # The arguments are numpy's numbers, as `_encode_call` has named them.
-        numpy = sys.modules.get("numpy") or _rebuild_import("numpy")
-        args, kwargs = [numpy.sctypeDict[name](number) for name, number in args], {}
-    if frame.flags & _BY_HEAD:
-        head = _Here.heads[func]
-        head.refresh()
-        func, frame.classes = head.func, head.classes
-    if frame.end > _SMALLEST_OTHER:
-        frame.close()  # A large payload need not stay while the call runs.
-    if frame.dice is not None:
-        frame.dice.deal(_Here.number if frame.kind == _KEEP else 0)
-    return func, args, kwargs
-
-
-def _check_dice(dice: _Dice, are_kept: bool) -> None:
-    if are_kept:  # Later requests may draw from them.
-        _mirror.dice.copies |= dice.copies
-    else:
-        dice.check(dice.may_seed)
-    _mirror.dice.check(dice.may_seed)
+def _run_call(frame: _Frame, kind: int, func: Any, args: Any, kwargs: Any) -> Any:
+    if frame.flags & _TRACKED:
+        _note_progress(frame.number, _RUNNING)
+    if kind == _METHOD:
+        return _call_method(_Here.kept[0], func, args, kwargs)
+    return getattr(_Here.producers, func)(*args) if kind == _STREAM else func(*args, **kwargs)
 
 
 def _run_request(wire: _Wire, frame: _Frame) -> _Message:
@@ -8717,49 +8971,48 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
         _COUNT.pack_into(_Here.scratch, _PROGRESS.size, 0)
     if is_tracked:
         _note_progress(number, _LOADING)
-    if _mirror.pending and kind != _KEEP:
-        _catch_up(frame, _BEFORE_LOAD, _AFTER_LOAD)
+    if kind == _KEEP:
+        return _encode(_build(frame), _Packer(), _VALUE, number)
+    if _followed.pending:
+        _followed.catch_up(_BEFORE_LOAD, _AFTER_LOAD)
     if kind == _BATCH:
-        return _BatchRun(wire, frame).reply()
-    func, args, kwargs = _load_call(frame)
-    if is_tracked:
-        _note_progress(number, _RUNNING)
-    if kind == _METHOD:
-        result = _call_method(_Here.kept[0], func, args, kwargs)
-    elif kind == _STREAM:
-        result = getattr(_Here.producers, func)(*args)
+        return _BatchRun(wire, frame).run()
+    func, args, kwargs = frame.decode("task")
+    _followed.has_begun = True
+    if frame.flags & _BY_HEAD:
+        (head := _Here.heads[func]).refresh()
+        func, frame.classes = head.func, head.frame.classes
+    if frame.end > _SMALLEST_OTHER:
+        frame.close()  # A large payload need not stay while the call runs.
+    call, dice = (frame, kind, func, args, kwargs), frame.dice
+    if kind == _STREAM:
+        dice = _Here.producers.dice_for(args, dice)
+    if dice or _followed.dice.copies:
+        result = _call_with_dice([dice or _Dice()], 0, _run_call, call)
     else:
-        result = func(*args, **kwargs)
-    if type(result) is types.CoroutineType:
-        result = _Here.loop.finish(result)
+        result = _Here.loop.finish(_run_call(*call))
     if is_tracked:
         _note_progress(number, _REPLYING)
-    if kind == _KEEP:
-        _Here.kept.append(result)
-        result = None
-    if frame.dice is not None or _mirror.dice.copies:
-        _check_dice(frame.dice or _Dice(), are_kept=kind in (_KEEP, _STREAM))
     plain = _encode_plain(result, _VALUE, number)
     return plain or _encode(result, _reply_packer(wire, frame), _VALUE, number)
 
 
-def _serve_frame(wire: _Wire) -> bool:
+def _serve_frame(wire: _Wire) -> object:
     """Serve the next frame, and tell whether it pays to poll for the one after it."""
     wire.await_frame()
     frame = wire.take()
     if frame.kind == _NOTICE:
-        _mirror.pending.append(frame)
-        return False
-    if frame.kind == _HEAD:
+        _followed.pending.append(frame)
+    elif frame.kind == _HEAD:
         _Here.heads[frame.number] = _ReceivedHead(frame)
-        return False
-    if frame.kind == _FORGET:
+    elif frame.kind == _FORGET:
         _Here.heads.pop(frame.number).discard()
-        return False
-    # After a long call, the time that polling saves is not worth the CPU that it takes.
-    quick_until = frame.flags & _LONE and time.monotonic() + 3 * _SPIN
-    _answer(wire, frame, _run_request)
-    return bool(quick_until) and time.monotonic() < quick_until
+    else:
+        # After a long call, the time that polling saves is not worth the CPU that it takes.
+        quick_until = frame.flags & _LONE and _now() + 3 * _SPIN
+        _answer(wire, frame, _run_request)
+        return quick_until and _now() < quick_until
+    return False
 
 
 def _serve_frames(wire: _Wire) -> None:
@@ -8780,7 +9033,9 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
     _Here.scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
     _show_title(role["title"])
     _Here.title = f"{role['title']}-{os.getpid()}"
-    _Here.number, _mirror.ask_parent, _Load.twins = role["number"], _ask_parent, _mirror.twins
+    _Here.number, _Here.channels = role["number"], dict.fromkeys(range(1, 5))
+    _followed.ask_parent = _ask_parent
+    _followed.ask_again = functools.partial(wire.send, _Message(_AGAIN, 0, [b""]))
     _renew_room()
     _TrackerHook.install()
     if role["logs"]:
@@ -8814,9 +9069,9 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any])
 def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
     """Be the child of `fork=True`, which first drops its copy of the parent's state."""
     _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
-    _Here.heads, _Here.channels, _Here.loop = {}, [], _EventLoop()
-    vars(_mirror).clear()
-    _mirror.__init__()  # type: ignore[misc]
+    _Here.heads, _Here.loop, _serving.own = {}, _EventLoop(), None
+    vars(_followed).clear()
+    _followed.__init__()  # type: ignore[misc]
     _Here.producers, _Exit.has_begun = _Producers(_Here.kept, _Here.loop), False
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
@@ -8827,919 +9082,532 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
 
 
 # ---- The parent's core
-#
-#   a caller's thread           the hub's thread                     the child
-#
-#   _RequestMaker.request
-#     |
-#   _Group.submit --- queue --> _Group.advance
-#     |                           _Child.run ---------- wire ------> _run_request
-#     |                           _Child.transfer <---- wire -------   |
-#     |                           _Group.on_reply                      |
-#     |                             |        \                         |
-#     |                             |         the _Delivery thread     |
-#     |                             v        /                         |
-#   Future.result <-- waiters --- _Request.end                         |
-#     |                                                                |
-#     +--- or, on a _Lease: the caller writes and reads the wire ------+
-#
-# One thread, the hub, owns the state of every group and child. Signal handlers never run in it, so
-# that state needs no lock and no proofing against interrupts. Other threads append to a group's
-# queue and post jobs. The hub never blocks on a child and never runs users' code: each group's
-# `_Delivery` thread does.
-#
-#   a child     starting > idle <> busy;  any > stopping, with a `reason` > closed
-#   a request   queued > running > ended, exactly once, by `_Request.end`
-#   a group     _OPEN > _DRAINING or _CANCELLING > _CLOSED
-#
-# One `pool.submit(f, x).result()`, by the hub. The hub has the wire all along.
-#
-# 1. Caller: `_RequestMaker.request` pickles the call, and lists the notices that it needs.
-# 2. Caller: `_Group.submit` cannot take the short cut below, so it appends the request to the queue
-#    and posts `_Group.advance`. `result()` then sleeps on the request's `waiters`.
-# 3. Hub: `advance` gives the request to an idle child, or starts one. `_Child.run` puts the notices
-#    that this child lacks and then the request into its outbox, and writes what the socket takes.
-# 4. Child: `_serve_frame` reads them, `_run_request` makes the call, and `_answer` replies.
-# 5. Hub: the wire is readable, so `_Child.transfer` reads the reply and calls `_Group.on_reply`.
-# 6. If the reply is plain data, the hub loads it. Any other may run users' code, so the delivery
-#    thread does. Whichever has loaded it calls `_Request.end`, which wakes the caller.
-# 7. Hub: `_Group._assign` gives the child its next request. If there is none, it lends the wire.
-#
-# Each hand-over between threads costs as much as a whole call. So here is the one short cut, the
-# same call by the lease:
-#
-# 1. Caller: as above.
-# 2. Caller: `_Lease.borrow` finds a child whose wire is lent and that has all the notices. By
-#    filling `child.loan.slot` it gets the wire, and it writes the request. The lease is now parked:
-#    the wire is the caller's, but the hub may take it back.
-# 3. Child: as step 4 above.
-# 4. Caller: `result()` calls `_Lease.collect`, which reads the reply, loads it and ends the
-#    request. It empties the slot, which frees the wire. The hub has done nothing.
-#
-# The lease handles only that. If the reply takes over 5 ms, has descriptors or is no reply at all,
-# the caller gives the wire back. If nobody calls `result()`, the hub takes it within a few ticks.
-# Either way `_Loan.reclaim` goes on from the bytes that have been moved, at the hub's step 3 or 5.
-#
-# Ctrl-C during a call raises KeyboardInterrupt in the caller alone, since children have a session
-# of their own. `_Lease.drive` gives a lease back, and the hub finishes the request. So the child
-# runs on and stays usable. A future keeps the outcome, while `Worker.call` drops it: see
-# `_SingleGroup._abandon`. But if the exception leaves `async_call` or a `with`, ends the program,
-# or comes while `close()` or our exit waits, `_Group.cancel` interrupts the child, and kills it a
-# second later.
-#
-# When a child dies, `process.exit_watch` wakes the hub, or else the hub polls. `_Child._check_exit`
-# reads what it had sent, and the group's `on_death` ends its request with ProcDied. A timeout is a
-# kill by the child's `_Watchdog`, and then the same.
 
-_TICK = 0.002  # How often the hub looks at wires that it has left to their borrowers.
-_LEASE_PATIENCE = 0.005  # How long a borrower waits for its reply, before the hub takes over.
-
-
-class _Request:
-    """One call on its way to a child, and then its outcome."""
-
-    outcome: tuple[Any, BaseException | None] | None = None  # The value and the error.
-    child: _Child | None = None  # The one that runs it.
-    lease: _Lease | None = None  # The one on which it was sent, until somebody collects it.
-    on_end: Callable[[], None] | None = None  # Must not block, and may be called more than once.
-    # The child's calls to the parent, while a caller waits in `attend` in order to run them.
-    upcalls: list[_Upcall] | None = None
-    keeps: object = None  # The classes that its reply may name by their tokens alone.
-    raw = False  # Its value is the reply's frame, which its owner loads.
-    vital = False  # Its failure ends the group.
-    awaited = True  # Somebody will be shown its error.
-    is_owed = True  # Our exit waits for it.
-    retries = 0  # How many children have died before they began it.
-    weight = 1  # How many children it could keep busy.
-
-    def __init__(
-        self,
-        message: _Message | None = None,
-        name: str = "",
-        timeout: float | None = None,
-        notices: tuple[_Notice, ...] = (),
-    ) -> None:
-        self.message = message  # Dropped as soon as it cannot be needed again.
-        self.name = name  # Its function's, for errors.
-        self.timeout = timeout
-        self.notices = notices  # What the child must have been told first.
-        self.number = message.number if message else 0
-        self.waiters = _Waiters()
-        self._decided: dict[str, Any] = {}  # Of threads that race, the first `setdefault` wins.
-
-    def begin(self) -> bool:
-        """Mark it as running, or return False if it has been cancelled. May be repeated."""
-        return self._decided.setdefault("runs", True)  # type: ignore[no-any-return]
-
-    def cancel(self) -> bool:
-        """Keep it from running, or return False if it is too late. `end` must follow."""
-        return not self._decided.setdefault("runs", False)
-
-    def has_begun(self) -> bool:
-        return self._decided.get("runs") is True
-
-    def is_cancelled(self) -> bool:
-        return self._decided.get("runs") is False
-
-    def end(self, value: Any = None, error: BaseException | None = None) -> None:
-        """Give it its outcome. Repeating this changes nothing, and so mends an interrupted call."""
-        self._decided.setdefault("runs", True)
-        self.outcome = self._decided.setdefault("outcome", (value, error))
-        self.message = None
-        if not self.raw:  # Or else its reply has yet to be loaded, and may name classes in these.
-            self.keeps, self.notices = None, ()
-        if self.waiters:
-            self.waiters.ring()
-        if (on_end := self.on_end) is not None:
-            on_end()
-
-    def wait(self, deadline: float = _NEVER) -> bool:
-        return self.outcome is not None or _wait(self.waiters, lambda: self.outcome, deadline)
-
-
-def _wait(waiters: _Waiters, ready: Callable[[], object], deadline: float = _NEVER) -> bool:
-    """Wait for something that the hub has to do."""
-    if _hub.ident == _thread.get_ident():
-        raise RuntimeError("a finalizer cannot wait for a child in the thread that looks after it")
-    _Lease.give_back_ours()
-    return waiters.wait(ready, deadline)
-
-
-class _Hub(_OnDemandThread):
-    """An inbox, a poller and alarms. Its jobs are methods of objects that also have `crash`."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.groups: set[_Group] = set()  # Those that have not ended.
-        self.alarms: dict[Callable[[], None], float] = {}  # Jobs, and when each is due.
-        self.borrowers: dict[int, _Lease] = {}  # By the thread that is using the lease just now.
-        # A group's id, from when a caller has read its own reply until any request is made.
-        self.last_collected = 0
-        self._inbox: deque[tuple[Any, ...]] = deque()  # Posted jobs with their arguments.
-        self._watched: dict[int, tuple[int, Callable[[], None]]] = {}  # Events and job, by fd.
-        self._poller = _new_poller()
-        self._bell: tuple[_Socket, _Socket] | None = None  # A byte on this wakes the poller.
-        self._asleep = False
-
-    def _after_fork(self) -> None:
-        for group in self.groups:
-            group.disown()
-        self.__init__()  # type: ignore[misc]
-
-    def post(self, job: Callable[..., None], *args: Any) -> None:
-        """Have the hub call `job`. Never blocks, so finalizers may use it."""
-        self._inbox.append((job, *args))
-        self.wake()
-
-    def ask(self, job: Callable[..., None], *args: Any) -> Any:
-        """Have the hub call `job(answer, *args)`, and wait until that request is ended."""
-        self.post(job, answer := _Request(), *args)
-        answer.wait()
-        return _value_of(answer)
-
-    def watch(self, fd: int, events: int, job: Callable[[], None]) -> None:
-        """In the hub: call `job` whenever `fd` is ready for `events`, which may be 0."""
-        if events == self._watched.get(fd, (0,))[0]:
-            return
-        if events:
-            self._watched[fd] = events, job
-            self._poller.register(fd, events)
-        else:
-            del self._watched[fd]
-            self._poller.unregister(fd)
-
-    def _ring(self) -> None:
-        if self._asleep and (bell := self._bell) is not None:
-            with _Ignoring(OSError):
-                bell[1].send(b"!", _SEND_FLAGS)
-
-    def _has_work(self) -> bool:
-        return bool(self.groups or self._inbox)
-
-    def _serve(self) -> None:
-        while self._has_work():
-            self._turn()
-        if self._bell is not None:
-            self.watch(self._bell[0].fileno(), 0, self._hear_bell)
-            self._bell = None  # This closes it, once no thread is in the middle of ringing it.
-
-    def _turn(self) -> None:
-        """Do all that is due. What has arrived comes before the alarms, which may be timeouts."""
-        for fd, _ in self._poll():
-            if fd in self._watched:
-                self._run_job(self._watched[fd][1])
-        for _ in range(len(self._inbox)):
-            self._run_job(*self._inbox.popleft())
-        if self.alarms and min(self.alarms.values()) <= (now := time.monotonic()):
-            for job in list(self.alarms):
-                if self.alarms.get(job, _NEVER) <= now:
-                    del self.alarms[job]
-                    self._run_job(job)
-
-    def _poll(self) -> list[tuple[int, int]]:
-        """Sleep until a descriptor is ready, a job is posted or an alarm is due."""
-        deadline = min(self.alarms.values(), default=_NEVER)
-        if self._bell is None and not self._open_bell():
-            deadline = min(deadline, _deadline(0.01))
-        self._asleep = True  # Before the look at the inbox, or a job in between would wait.
-        seconds = 0 if self._inbox else _left(deadline)
-        ready: list[tuple[int, int]] = self._poller.poll(seconds * 1000)
-        self._asleep = False
-        return ready
-
-    def _open_bell(self) -> bool:
-        with _Ignoring(OSError), _forks.lock:  # We may be out of descriptors.
-            first, second = _socket_pair()
-            self._bell = _private(first), _private(second)
-            self.watch(first.fileno(), _READABLE, self._hear_bell)
-        return self._bell is not None
-
-    def _hear_bell(self) -> None:
-        with _Ignoring(OSError):
-            if self._bell is not None:
-                self._bell[0].recv(4096)
-
-    def _run_job(self, job: Any, *args: Any) -> None:
-        """Run a job. An error in it ends its own group, and no other."""
-        try:
-            job(*args)
-        except BaseException as error:
-            with _Ignoring(Exception):  # The other groups must go on, whatever happens.
-                job.__self__.crash(error)
-            if args and isinstance(args[0], _Request):
-                args[0].end(error=error)
-
-
-_hub = _Hub()
+_TICK = 0.005  # How long a loan may go unused, and how long a borrower waits for its reply.
+# Why a child is stopping.
+_DISMISSED, _LOST, _CANCELLED, _TIMED_OUT, _ABORTED = range(1, 6)
+_owed: set[_Request] = set()  # Our exit waits for these. Each leaves after its callbacks.
+_groups: set[_Group] = set()  # Those that have not ended.
+_last_collected = [
+    0
+]  # A group's id, from when a caller has read its own reply to the next request.
 
 
 class _Serving(threading.local):
-    """What this thread is doing for the hub, so that a wait which could never end is refused."""
+    """What this thread is doing for a group, so that a wait which could never end is refused."""
 
-    groups: tuple[object, ...] = ()  # Those that wait for this thread.
+    own: object = None  # It is the thread of one of this group's children.
+    blocked: tuple[object, ...] = ()  # It runs upcalls for which these groups wait.
 
 
 _serving = _Serving()
 
 
-class _Delivery(_OnDemandThread):
-    """Runs users' code for one group, in order: unpickling, callbacks and `env_update`."""
+class _Request:
+    """One call on its way to a child, and then its outcome.
 
-    def __init__(self, group: _Group) -> None:
-        super().__init__()
-        self._group = weakref.ref(group)
-        self.jobs: deque[Callable[[], object]] = deque()  # Each stays until it has run.
-
-    def put(self, job: Callable[..., object], *args: Any) -> None:
-        """Queue a job. Never blocks, unless no thread can be started and we run it here."""
-        self.jobs.append(functools.partial(job, *args))
-        try:
-            self.wake()
-        except RuntimeError as error:
-            if _is_interrupt(error):
-                raise
-            if self._running.acquire(blocking=False):  # No thread is to be had, as during our exit.
-                self._run()
-
-    def _has_work(self) -> bool:
-        return bool(self.jobs)
-
-    def _serve(self) -> None:
-        while self.jobs or self._sleep(0.02):  # Waiting a little spares a thread for each result.
-            if self.jobs:
-                self._run_next()
-
-    def _run_next(self) -> None:
-        group, outer = self._group(), _serving.groups
-        _serving.groups = (*outer, group)
-        try:
-            self.jobs[0]()
-        except BaseException as error:
-            if group is not None:
-                _hub.post(group.crash, error)
-        _serving.groups = outer
-        self.jobs.popleft()
-        if group is not None and not (self.jobs or group.lends or group.state == _CLOSED):
-            _hub.post(group.advance)  # Its end may be waiting for us.
-
-
-class _Upcall:
-    """A child's call to the top process, waiting for a thread to serve it."""
-
-    begun = False  # Some thread has started to serve it.
-
-    def __init__(self, frame: _Frame, channels: dict[int, _Wire], blocked: Sequence[object]):
-        self._frame = frame  # Its number names the wire on which the call comes.
-        self._channels = channels  # The child's wires so far.
-        self._blocked = blocked  # The groups that cannot go on until it has returned.
-
-    @classmethod
-    def route(cls, child: _Child, frame: _Frame) -> None:
-        """In the hub: give an upcall to a thread that waits for this child, or to a new one."""
-        group = child.group
-        # In a pool, a call from one child does not hold up the others.
-        upcall = cls(frame, child.channels, () if group.retries else (group.maker.group_ref(),))
-        if frame.file_count:  # Here, no interrupt can lose its descriptor and so hide EOF.
-            try:
-                upcall.open_channel()
-            except OSError:
-                return upcall.refuse()
-        for request in child.request, group.queue[0] if group.queue else None:
-            if request is not None and request.upcalls is not None and request.outcome is None:
-                request.upcalls.append(upcall)
-                return request.waiters.ring()
-        upcall.serve_in_new_thread()
-
-    def open_channel(self) -> _Wire:
-        if (number := self._frame.number) not in self._channels:
-            if (wire := self._frame.decode()) is None:  # We have closed it, and the child knows.
-                raise ProcConnectionDied
-            self._channels[number] = _private(wire)
-        return self._channels[number]
-
-    def serve(self) -> None:
-        """Read the call, make it in this thread, and reply. If that is cut short, refuse it."""
-        outer = _serving.groups
-        try:
-            self.begun, _serving.groups = True, (*outer, *self._blocked)
-            wire = self.open_channel()
-            wire.await_frame()
-            _answer(wire, wire.take(), _run_upcall)
-        except BaseException as error:
-            self.refuse()
-            if _is_interrupt(error) or not isinstance(error, OSError | ProcConnectionDied):
-                raise
-        finally:
-            _serving.groups = outer
-
-    def serve_in_new_thread(self) -> None:
-        if self.begun or not _start_thread(self.serve):
-            self.refuse()
-
-    def refuse(self) -> None:
-        """Have the child's call raise ProcConnectionDied."""
-        self._frame.close()
-        if wire := self._channels.pop(self._frame.number, None):
-            wire.close()
-
-
-class _Lease:
-    """A caller's use of an idle child's wire, for one request.
-
-    Whoever fills the empty `child.loan.slot` has the wire. A lease in that slot is in one of these
-    states:
-
-        driven    A thread, its "driver", is inside `drive`, and sends or reads.
-        parked    Nobody is: the request is out, and `result()` has not been called yet.
-        over      `socks` is empty, so nothing that is done through it has any effect.
-
-    The driver ends it by reading the reply. On anything else it gives the lease back, and the hub
-    may also take a parked one. Both ways, the hub goes on from `sent` and `frame`.
-
-    A signal handler that waits for the hub gives back the lease of the code that it interrupted.
-    That code may go on later, so all it does must be harmless by then: it uses the wire and frees
-    the slot only through `socks`, and ending a request may be repeated.
+    It has no lock, so no interrupt can harm it. Of threads that race to decide whether it runs, or
+    how it has ended, the first `setdefault` wins.
     """
 
-    __slots__ = ("child", "driver", "frame", "message", "sent", "socks")
+    runs: bool | None = None  # It has begun, or else it has been cancelled.
+    outcome: Any = None  # Its value and its error.
+    lender: _Child | None = (
+        None  # The child to which its caller has sent it, until it is collected.
+    )
+    upcalls: Any = None  # While its caller waits: the wires on which the child's calls come.
+    keeps: object = None  # The classes that its reply may name by their tokens alone.
+    timeout: float | None = None
+    is_raw = False  # Its value is the reply's frame, which its owner loads.
+    is_vital = False  # Its failure ends the group.
+    is_awaited = True  # Somebody will be shown its error.
+    is_aborted = False  # The child that runs it is to be killed.
+    retries = 0  # How many children have died before they began it.
 
-    def __init__(self, child: _Child) -> None:
-        self.child = child
-        self.socks = [child.wire.sock]
-        self.message: _Message | None = None  # The request's, until all of it is out.
-        self.sent = [0]  # The running total of its bytes that are out.
-        self.frame = _Frame(_SMALLEST_OTHER)  # As much of the reply as has been read.
-        self.driver: dict[None, int] = {}  # Its thread's id. `setdefault` picks one of many.
+    def __init__(self, message: Any = None, name: str = "", notices: Any = ()) -> None:
+        self.message = message  # Dropped as soon as it cannot be needed again.
+        self.name = name  # Its function's, for errors.
+        self.notices = notices  # What the child must have been told first.
+        self.number = message and message.number
+        self.waiters = _Waiters()
+        self.callbacks: deque[Any] = deque()  # Each is a function and its arguments.
 
-    @staticmethod
-    def borrow(group: _Group, request: _Request) -> bool:
-        """Send a request to an idle child that has all its notices, or return False."""
-        for child in group.children:
-            loan, knows = child.loan, child.briefing.knows
-            if not loan.slot and knows.issuperset(map(_serial_of, request.notices)):
-                _Lease(child).drive(_Lease._send, request, knows, group.retries)
-                if request.lease is not None:
-                    if request.timeout is not None and not loan.is_muted:
-                        _hub.post(loan.mute)  # Its ticks start the clock if no reply comes.
-                    return True
-        return False
+    def weight(self) -> int:
+        """Return how many children it could keep busy."""
+        return not self.outcome
 
-    @staticmethod
-    def collect(group: _Group, request: _Request, deadline: float, spin: bool) -> None:
-        """If the request was sent on a lease, try to read its reply in this thread."""
-        if (lease := request.lease) is not None and not group.foreign:
-            request.lease = None
-            if not lease.child.loan.is_muted and group.state == _OPEN:
-                _hub.post(lease.child.loan.mute)
-            lease.drive(_Lease._read_reply, request, group, deadline, spin)
-            _hub.last_collected = id(group)
+    def begin(self) -> Any:
+        """Mark it as running and return its message, unless it has been cancelled or has ended."""
+        return vars(self).setdefault("runs", True) and self.message
 
-    @staticmethod
-    def leave_to_hub(group: _Group, request: _Request) -> None:
-        """Say that no caller will collect the request's reply."""
-        if (lease := request.lease) is not None and not group.foreign:
-            request.lease = None
-            if lease.child.loan.is_muted:
-                lease.give_back()
+    def cancel(self) -> bool:
+        """End it unless it has begun, and tell whether it is cancelled."""
+        if not vars(self).setdefault("runs", False):
+            self.end()
+        return not self.runs
 
-    def drive(self, step: Callable[..., bool], *args: Any) -> None:
-        """Take `step` as the driver, and give the lease back unless that returns True."""
-        me, borrowers = _thread.get_ident(), _hub.borrowers
-        if me in borrowers:  # We are a signal handler or a finalizer.
-            borrowers[me].give_back()
-            return self.give_back()
-        try:
-            borrowers[me] = self
-            if self.driver.setdefault(None, me) == me and self.socks:
-                if step(self, *args):
-                    self.driver.clear()
-                else:
-                    self.give_back()
-            del borrowers[me]
-        except BaseException as error:
-            borrowers.pop(me, None)
-            self.give_back()
-            if _is_interrupt(error) or not isinstance(error, OSError):  # The hub sees that too.
-                raise
-
-    def _send(self, request: _Request, knows: object, keep_message: bool) -> bool:
-        """If the child is still idle, take it, set `request.lease`, and send the request."""
-        claim, child = (request, self), self.child
-        message = self.message = request.message
-        if message is None or child.loan.slot.setdefault(child.wire.sock, claim) is not claim:
-            return True
-        request.lease, request.child, child.loan.last_number = self, child, request.number
-        request.begin()
-        # The hub may have told the child something else between the caller's look and the claim.
-        if child.briefing.knows is not knows or not message.write(self.socks, self.sent):
-            return False
+    def end(self, value: Any = None, error: BaseException | None = None) -> None:
+        """Give it its outcome, and run its callbacks. Repeating this mends an interrupted call."""
+        vars(self).setdefault("runs", True)
+        vars(self).setdefault("outcome", (value, error))
         self.message = None
-        if not keep_message:  # It may hold descriptors whose peers wait for EOF.
-            request.message = None
-        return True
+        if (
+            not self.is_raw
+        ):  # Or else its reply has yet to be loaded, and may name classes in these.
+            self.keeps = self.notices = ()
+        if self.callbacks:
+            self.waiters.ring()
+            for func, *args in _popping(self.callbacks):
+                func(*args)
+        _owed.discard(self)
+        if self.waiters:
+            self.waiters.ring()
 
-    def _read_reply(self, request: _Request, group: _Group, deadline: float, spin: bool) -> bool:
-        """Read the request's reply, end the request, and free the child."""
-        frame, sock = self.frame, self.child.wire.sock
-        if group.delivery.jobs:  # Earlier outcomes come first.
-            return False
-        deadline = min(deadline, time.monotonic() + _LEASE_PATIENCE)
-        if spin and not sock.wait(deadline, spin=True):
-            return False
-        while not frame.fill(self.socks):
-            if not sock.wait(deadline):
-                return False
-        # After an interrupt the hub loads the frame again, which descriptors would not survive.
-        if frame.kind not in (_VALUE, _ERROR) or frame.file_count:
-            return False
-        group.settle(request, frame)
-        # `for sock in socks: del slot[sock]` in C, so that a lease that is over frees nothing.
-        any(map(self.child.loan.slot.pop, self.socks))
-        self.socks.clear()
-        if group.queue or not group.lends:
-            _hub.post(group.advance)
-        return True
+    def wait(self, deadline: float = _NEVER) -> bool:
+        return self.outcome is not None or self.waiters.wait(lambda: self.outcome, deadline)
 
-    def revoke(self) -> bool:
-        """End the callers' use of it, and return False if another thread is its driver."""
-        me = _thread.get_ident()
-        try:
-            self.driver.setdefault(None, me)
-        finally:  # A driver that an interrupt stopped here would have the wire for good.
-            if self.driver == {None: me}:
-                del self.socks[:]
-        return not self.socks
+    def load(self) -> Any:
+        """Return its outcome, with a raw reply loaded."""
+        value, _ = self.outcome
+        return _load_reply(value) if type(value) is _Frame else self.outcome
 
-    def give_back(self) -> None:
-        if self.revoke():
-            _hub.post(self.child.transfer)
+    def collect(self, patience: float, spin: bool = False) -> None:
+        """If it was sent on a loan, try to read its reply in this thread. Else ring its child."""
+        child, self.lender = self.lender, None
+        if child and not child.collect(self, _deadline(patience), spin):
+            child.ring()
 
-    @staticmethod
-    def give_back_ours() -> None:
-        if lease := _hub.borrowers.get(_thread.get_ident()):
-            lease.give_back()
-
-
-class _StackQuery:
-    """In the hub: asks a child for its stacks, and gives what comes within a second to `takers`."""
-
-    def __init__(self, child: _Child, *, urgent: bool) -> None:
-        self._process, self.crash, self.text = child.process, child.crash, ""
-        self._deadline, self._urgent_at = _deadline(1.0), _NEVER if urgent else _deadline(0.3)
-        self.takers: list[Callable[[str], None]] = []
-        self._process.new_stacks()  # A late answer to an earlier query.
-        self._process.ask_for_stack(urgently=urgent)
-        _hub.alarms[self._look] = _deadline(0.02)
-
-    def _look(self) -> None:
-        self.text += (new := self._process.new_stacks())
-        # The dump has no end mark; it is whole once it stops growing.
-        if (self.text and not new) or not _left(self._deadline):
-            return self.finish(self.text)
-        if not (self.text or _left(self._urgent_at)):  # Some call holds the GIL or the main thread.
-            self._urgent_at = _NEVER
-            self._process.ask_for_stack(urgently=True)
-        _hub.alarms[self._look] = _deadline(0.02)
-
-    def finish(self, text: str) -> None:
-        _hub.alarms.pop(self._look, None)
-        while self.takers:
-            self.takers.pop()(text)
-
-
-# Why a child is stopping.
-_DISMISSED, _LOST, _CANCELLED, _TIMED_OUT, _ABORTED = range(1, 6)
-
-
-class _Briefing:
-    """Which notices one child has. The hub changes this, and callers only read `knows`."""
-
-    def __init__(self) -> None:
-        self._told: dict[object, int] = {}  # The serial of its last notice on each subject.
-        self.knows: frozenset[int] = frozenset()  # Those serials.
-        self.to_forget: list[int] = []  # The heads that it is to let go of when it is idle.
-
-    def news(self, notices: Iterable[_Notice]) -> list[_Message]:
-        """Return the notices that the child lacks, which then count as sent."""
-        news = [notice for notice in notices if notice.serial not in self.knows]
-        if news:
-            self._told.update((notice.subject, notice.serial) for notice in news)
-            self.knows = frozenset(self._told.values())
-        return [notice.message for notice in news]
-
-    def farewells(self) -> list[_Message]:
-        """Return the messages that have the child forget heads."""
-        numbers = [number for number in self.to_forget if self._told.pop(number, None)]
-        self.to_forget, self.knows = [], frozenset(self._told.values())
-        return [_Message(_FORGET, number, [b""]) for number in numbers]
-
-    def start_over(self) -> None:
-        """After a _REFUSAL: count only the heads as sent, whose subjects are their numbers."""
-        self._told = {key: serial for key, serial in self._told.items() if type(key) is int}
-        self.knows = frozenset(self._told.values())
-
-
-class _Loan:
-    """The hub's side of lending one child's wire. `_Lease` is the borrower's."""
-
-    is_open = False  # Callers may take leases.
-    is_muted = False  # It is open, and the hub does not poll the wire: callers read their replies.
-    last_number = 0  # That of the last request which a borrower sent.
-    _number_at_tick = 0
-
-    def __init__(self, child: _Child) -> None:
-        self._child, self._sock, self.crash = child, child.wire.sock, child.crash
-        # Who has the wire: nobody if this is empty, the hub if it holds None, or else a borrower.
-        self.slot: dict[_Socket, tuple[_Request, _Lease] | None] = {self._sock: None}
-
-    def open(self) -> None:
-        self.is_open = True
-        self.slot.clear()
-
-    def claim(self) -> tuple[_Request, _Lease] | None:
-        """Take the wire if nobody has it. Return a borrower's request and lease if one does."""
-        return self.slot.setdefault(self._sock, None)
-
-    def mute(self) -> None:
-        """Leave replies to the borrowers, and look only at each tick whether they still come."""
-        if self.is_open and not (self.is_muted or self._child.closed):
-            self.is_muted, self._number_at_tick = True, self.last_number
-            self._child.watch_wire()
-            _hub.alarms[self.tick] = _deadline(_TICK)
-
-    def tick(self) -> None:
-        _hub.alarms[self.tick] = _deadline(_TICK)
-        if self._number_at_tick == self.last_number:
-            self._child.transfer()
-        self._number_at_tick = self.last_number
-
-    def reclaim(self) -> bool:
-        """Take the wire back, with a lease's request. If a driver has it, a tick will try again."""
-        child = self._child
-        while self.is_open and (claim := self.claim()):
-            request, lease = claim
-            if not lease.revoke():
-                self.mute()
-                return False
-            if self.slot.get(self._sock) is claim:  # Or else it has ended just now.
-                self.slot[self._sock], child.wire.incoming = None, lease.frame
-                if request.begin() or lease.sent[-1]:  # An interrupted caller may cancel it.
-                    child.take_on(request, lease.message, lease.sent)
-                if child.wire.has_begun():  # What the borrower has read raises no more event.
-                    _hub.post(child.transfer)
-        if self.is_open:
-            self.is_open = self.is_muted = False
-            _hub.alarms.pop(self.tick, None)
-            child.write()
-        return True
-
-
-class _Watchdog:
-    """In the hub: times one child's request, and asks the child for its stacks."""
-
-    query: _StackQuery | None = None  # The latest.
-    last_transfer = 0.0  # When data last moved on the wire.
-
-    def __init__(self, child: _Child) -> None:
-        self._child, self.crash = child, child.crash
-
-    def check(self) -> None:
-        """Time the request by the child's own notes, since we may have been busy or stopped."""
-        child, process, request = self._child, self._child.process, self._child.request
-        if request is None or request.timeout is None or child.reason is not None:
-            return
-        number, phase, since = process.progress()
-        if number != request.number:
-            phase, since = _LOADING, 0.0
-        limit = timeout = _seconds(request.timeout)
-        if phase != _RUNNING:
-            since = max(since, self.last_transfer)
-            process.reap()
-            if not process.stopped:
-                limit = max(limit, child.group.load_allowance if phase == _LOADING else _ALLOWANCE)
-        if (now := time.monotonic()) < since + limit:  # It may begin to run at any moment.
-            _hub.alarms[self.check] = min(since + limit, now + max(timeout, 0.01))
+    def run_on(self, child: _Child) -> None:
+        """In the child's thread, once it has been sent: wait for the reply, and end with it."""
+        child.await_reply()
+        frame, group = child.take_reply(), child.group
+        if frame is None:
+            group.on_death(child, self)
+        # A raw reply's owner may take long, and descriptors must not pile up.
+        elif self.outcome or (self.is_raw and (self.upcalls is not None or not frame.file_count)):
+            group.settle(self, frame, None)
         else:
-            self._time_out()
-
-    def _time_out(self) -> None:
-        """Ask the child where it is stuck, and then kill it."""
-        child = self._child
-        child.stop(_TIMED_OUT, 2 * _GRACE)
-        child.process.resume()
-        if not child.process.progress()[0]:  # It has no handler yet.
-            return child.kill()
-        self.query = _StackQuery(child, urgent=True)
-        self.query.takers.append(lambda _: child.kill())
-
-    def fetch_stack(self, answer: _Request) -> None:
-        if self._child.closed:
-            return answer.end("")
-        if self.query is None or not self.query.takers:
-            self.query = _StackQuery(self._child, urgent=False)
-        self.query.takers.append(answer.end)
-
-    def close(self) -> None:
-        _hub.alarms.pop(self.check, None)
-        if self.query is not None:
-            self.query.finish("")
-            self.query = None
+            group.settle(self, *_load_reply(frame))
 
 
 class _Child:
-    """One process, its wire and its request. Only the hub may use it, apart from `_Lease`."""
+    """One process and its thread. Other threads set a flag and `ring`, or use its `loan`."""
 
-    request: _Request | None = None  # What it is doing, unless that was sent on a lease.
-    reason: int | None = None  # Why it is stopping. Once it has one, it gets no more requests.
-    end_wanted = False  # The user has asked for its end, so that is no failure.
-    declared: int | None = None  # The status with which it said it would exit.
-    served = 0  # How many replies the hub has read.
-    holds_place = True  # It counts toward its pool's size.
-    closed = False  # It is dead and reaped.
-    _at_eof = False
+    process: Any = None  # These three come with `open`.
+    wire: Any = None
+    _bell: _Bell | None = None
+    request: Any = None  # What it is doing.
+    reason = 0  # Why it is stopping. Once it has one, it gets no more requests.
+    kill_time = _NEVER
+    served = 0  # How many replies the thread has read.
+    is_wanted_dead = False  # The user has asked for its end, so that is no failure.
+    is_dead = False  # It has been reaped, and all that it had sent has been read.
+    is_lent = False  # Its thread leaves the socket to callers.
+    _reply: _Frame | None = None
+    _declared: int | None = None  # The status with which it said that it would exit.
+    _stack = ""  # Where it was at its timeout.
+    _last_transfer = 0.0  # When data last moved on the wire.
+    _last_borrowed = 0  # The number of the last request that a caller has sent.
+    _is_at_eof = False
 
-    def __init__(self, group: _Group, name: str, index: int = 0) -> None:
-        if sum(len(each.children) for each in list(_hub.groups)) >= _MOST_CHILDREN:
-            raise OSError(errno.EMFILE, f"this system can watch only {_MOST_CHILDREN} children")
-        self.group: _Group = weakref.proxy(group)
-        self.name, self.index = name, index  # The index is its place in a pool.
-        self.process = _Process()
+    def __init__(self, group: _Group, place: object) -> None:
+        self.group: Any = group
+        self.place = place  # Its key in `group.children`.
+        self.briefing = _Briefing()
+        self.to_forget: deque[int] = deque()  # The heads that it is to let go of when it is idle.
+        self._outbox: deque[Any] = deque()  # Messages, each with the running total of its bytes.
+        self._channels: _Dict = {}  # The wires of its upcalls, by their numbers.
+        self._loan: _Dict = {}
+
+    def ring(self) -> None:
+        """Have its thread look at the flags and the queue. Never blocks."""
+        if bell := self._bell:
+            bell.ring()
+
+    def is_free(self) -> bool:
+        """One that is starting counts too, since it will come for a request."""
+        return not self.reason and (self.request is None or not self.served)
+
+    # ---- Starting and ending
+
+    def live(self) -> None:
+        """Be its thread. If that fails, so do the group and all who wait for it."""
+        group = _serving.own = self.group
+        try:
+            group.serve(self)
+        except BaseException as error:
+            failure = RuntimeError(f"the thread that looks after {group.name!r} failed: {error!r}")
+            failure.__cause__ = error
+            _Group.fail(group, failure, seen=self.request is not None)
+            if self.request:
+                self.request.end(error=failure)
+        finally:
+            self.close()
+            del group.children[self.place]
+            self.group = None  # It would hold the group's results in a cycle.
+            group.dispatch()
+
+    def open(self) -> _Dict:
+        """Make its descriptors, and return what it must know of its role."""
+        self.process, self._bell = _Process(), _Bell()
         ours, self._theirs = _private_pair()
-        self.wire, self._fd = _private(_Wire(ours)), ours.fileno()
-        self.channels: dict[int, _Wire] = {}  # The wires of its upcalls, by their numbers.
-        self._outbox: deque[tuple[_Message, list[int]]] = deque()  # Each with its bytes sent.
-        self.briefing, self.loan, self.watchdog = _Briefing(), _Loan(self), _Watchdog(self)
-
-    def crash(self, error: BaseException) -> None:
-        self.group.crash(error)
-
-    # ---- Starting
-
-    def _role(self) -> dict[str, Any]:
+        self.wire = _private(_Wire(ours))
         # The title goes on the command line, which takes only what the locale can spell.
-        encoding = sys.getfilesystemencoding()
-        title = str(self.name)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
-        is_timed, number = self.group.timeout is not None, next(self.group.child_numbers)
-        return {"title": title, "timed": is_timed, "logs": _Logs.forwarded, "number": number}
+        group, encoding = self.group, sys.getfilesystemencoding()
+        title = (
+            str(group.title)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
+        )
+        role = dict(title=title, timed=group.timeout is not None, logs=_Logs.forwarded)
+        return role | {"number": next(group.child_numbers)}
 
     def spawn(self, launch: _Launch, env: Env) -> None:
-        try:
-            self.process.spawn(self._theirs, launch, self._role(), env)
-        except BaseException:
-            self.close()
-            raise
+        role = self.open()
+        self.process.spawn(self._theirs, launch, role, env)
 
-    def fork(self, call: Callable[[], Any]) -> None:
+    def fork(self, call: _Func) -> None:
         """In the caller's thread, which is the one that the copy is to have."""
         _identify_classes()
-        self.process.fork(functools.partial(_serve_forked, self._theirs, call, self._role()))
+        role = self.open()
+        self.process.fork(functools.partial(_serve_forked, self._theirs, call, role))
 
-    def begin(self, first: _Request) -> None:
-        """Take charge of the started process, and give it its first request."""
+    def serve(self, first: _Request) -> None:
+        """Run `first` in the started process, and then requests for as long as there are any."""
         self._theirs.close()  # A copy left here would hide EOF.
         self.process.watch()
-        if self.process.exit_watch is not None:
-            _hub.watch(self.process.exit_watch.fileno(), _READABLE, self._check_exit)
-        self._expect_exit()
         self.run(first)
-
-    # ---- Frames
+        while self.served <= self.group.tasks_each and self._take_request():
+            self._see_through(self.request)
 
     def run(self, request: _Request) -> None:
-        if (message := request.message) is None:  # Another thread has ended it just now.
-            return _hub.post(self.group.advance)
-        self.take_on(request, message, [0])
-        self.write()
+        if self._send(request):
+            self._see_through(request)
+
+    def _see_through(self, request: _Request) -> None:
+        try:
+            request.run_on(self)
+        except BaseException:
+            self.request = request  # For `live` to end.
+            raise
+
+    def stop(self, reason: int, grace: float) -> None:
+        """Give it no more requests, and kill it after `grace`. Only the first reason counts."""
+        if not self.reason:
+            self.reason, self.kill_time = reason, min(self.kill_time, _deadline(grace))
+
+    def cancel(self, kill_time: float) -> None:
+        if not self.reason:
+            self.reason = _CANCELLED
+            self.process.interrupt()
+            self.process.resume()
+        self.is_wanted_dead, self.kill_time = True, min(self.kill_time, kill_time)
+
+    def dismiss(self, deadline: float = _NEVER) -> None:
+        """Tell it that no more requests will come, and wait. It ends when its threads have."""
+        self.stop(_DISMISSED, _THREAD_GRACE if self.group.failure else self.group.ends_by - _now())
+        self.wire.sock.hang_up(socket.SHUT_WR)
+        self.process.resume()
+        while not self.is_dead and _left(deadline):
+            self._turn(deadline)
+
+    def death(self, request: _Request | None) -> ProcDied | ProcTimeout:
+        """Describe how it has ended."""
+        process = self.process
+        label = f"{request.name if request else self.group.title!r} (pid {process.pid})"
+        stack = self._stack + process.new_stacks()
+        if self.reason == _TIMED_OUT:
+            where = f". It was here:\n{stack.rstrip()}" if stack else ""
+            message = f"{label} was killed after its timeout of {self.group.timeout} s{where}"
+            return ProcTimeout(message, process.pid, stack)
+        code = process.exitcode if self._declared is None else self._declared
+        when = "before it returned" if request else "while idle"
+        if not process.progress()[0]:
+            when = "while starting" + (f"; can {sys.executable} run?" if (code or 0) > 0 else "")
+        elif code == -9 and not process.killed:
+            when += "; was it out of memory?"
+        message = f"{label} {_describe_exit(code)} {when}\n{stack}".rstrip()
+        return ProcDied(message, process.pid, stack, code)
+
+    def close(self) -> None:
+        """Kill and reap it if it still lives, and release all that it held."""
+        # The wire is only dropped: a borrower that is in the middle of a call still holds it.
+        process, self.wire, self._bell, self.request = self.process, None, None, None
+        self._outbox.clear()
+        self._channels.clear()
+        vars(self).pop("_theirs", None)
+        if process and not process.is_closed:
+            process.close()
+
+    # ---- Requests
+
+    def _take_request(self) -> bool:
+        """Wait until it has been sent a request, or return False if it is to have no more."""
+        group, pause_ends = self.group, _deadline(self.group.pause)
+        may_lend = group.lends and not self._channels  # Nobody would hear its threads' upcalls.
+        while not (self.request or self.reason):
+            for number in _popping(self.to_forget):
+                if self.briefing.subjects.pop(number, None):
+                    self._post([_Message(_FORGET, number, [b""])])
+            is_open = group.accepting  # Before the look at the queue, or its last would be missed.
+            if group.failure or group.kill_time < _NEVER:
+                return False
+            if any(map(self._send, _popping(group.queue))):
+                break
+            if not is_open:
+                return False
+            if may_lend and not (self._outbox or self.wire.has_begun()):
+                may_lend = False
+                self._lend()
+            elif _left(pause_ends):
+                self._turn(pause_ends)
+            else:
+                group.on_pause()
+        if group.queue:  # A caller may have taken us for free, and so rung no other.
+            group.dispatch()
+        return self.request is not None
+
+    def _send(self, request: _Request) -> bool:
+        """Put a request into the outbox behind its notices, or return False if it has ended."""
+        self.request, notices = request, request.notices
+        if not (message := request.begin()):
+            self.request = None
+            request.end()
+            return False
+        self._post([*self.briefing.news(notices or request.notices), message])
+        if not self.group.retries:
+            request.message = None  # It may hold descriptors whose peers wait for EOF.
+        return True
 
     def _post(self, messages: list[_Message]) -> None:
         for message in messages:
             self._outbox.append((message, [0]))
 
-    def forget_heads(self) -> None:
-        self._post(self.briefing.farewells())
-        self.write()
+    def await_reply(self, deadline: float = _NEVER) -> bool:
+        """Wait until it has replied or died, or return False at the deadline."""
+        self._last_transfer, next_check = _now(), _deadline(self.request.timeout)
+        while not (self._reply or self.is_dead):
+            if self.request.is_aborted:
+                self.stop(_ABORTED, 0)
+            if not _left(deadline):
+                return False
+            self._turn(min(deadline, next_check))  # First, since a reply beats a timeout.
+            if next_check < _NEVER and not self._reply:
+                next_check = self._check_timeout(_seconds(self.request.timeout))
+        return True
 
-    def lend(self) -> None:
-        """Open an idle child's wire to leases."""
-        if not (self.wire.has_begun() or self._outbox):
-            self.loan.open()
+    def take_reply(self) -> _Frame | None:
+        """Return the reply, if there is one. The child is free before its request ends, or else
+        one call after another would make a pool grow.
+        """
+        frame, self._reply, self.request = self._reply, None, None
+        self.served += frame is not None
+        return frame
 
-    def take_on(self, request: _Request, message: _Message | None, sent: list[int]) -> None:
-        """Make `request` ours. A borrower may have sent some or all of its message."""
-        request.child = self
-        self.request, self.watchdog.last_transfer = request, time.monotonic()
-        if not sent[-1]:
-            self._post(self.briefing.news(request.notices))
-        if message is not None:
-            self._outbox.append((message, sent))
-        if request.timeout is not None:
-            _hub.alarms[self.watchdog.check] = _deadline(request.timeout)
+    def _check_timeout(self, timeout: float) -> float:
+        """Kill it if it is overdue, or return when to look again.
 
-    def transfer(self) -> None:
-        """Move frames as far as the socket allows."""
-        if not self.closed and self.loan.reclaim():
-            self.watchdog.last_transfer = time.monotonic()
-            if self._outbox:
-                self.write()
-            self._read()
-            self.group.on_change(self)
+        This goes by the child's own notes, since we may have been busy or stopped.
+        """
+        process, limit = self.process, timeout
+        number, phase, since = process.progress()
+        if number != self.request.number:
+            phase, since = _LOADING, 0
+        if phase != _RUNNING:
+            since = max(since, self._last_transfer)
+            process.reap()
+            if not process.stopped:
+                limit = max(limit, self.group.load_allowance if phase == _LOADING else _ALLOWANCE)
+        if _now() < since + limit:  # It may begin to run at any moment.
+            return min(since + limit, _deadline(max(timeout, 0.01)))
+        if not (self.reason or process.ended):
+            self.stop(_TIMED_OUT, 0)
+            process.resume()
+            self._stack = process.stack(is_urgent=True) if number else ""  # Or it has no handler.
+        return _NEVER
 
-    def write(self) -> None:
-        """Send as much of the outbox as the socket takes now."""
+    # ---- The one place where its thread sleeps
+
+    def _turn(self, deadline: float) -> None:
+        """Act on the flags and write; sleep until something happens; then reap and read."""
+        group, process, sock = self.group, self.process, self.wire.sock
+        if group.last and not (self.reason or _left(group.patience)):
+            group.cancel()
+        if group.kill_time < _NEVER:
+            self.cancel(group.kill_time)
+        if not (process.killed or _left(self.kill_time)):
+            process.kill()
         try:
-            while self._outbox and self._outbox[0][0].write((self.wire.sock,), self._outbox[0][1]):
+            while self._outbox and self._outbox[0][0].write(sock, self._outbox[0][1]):
                 self._outbox.popleft()
         except OSError:
             self._outbox.clear()
             self.stop(_LOST, _GRACE)
-        if self.request is not None and not (self._outbox or self.group.retries):
-            self.request.message = None  # It may hold descriptors whose peers wait for EOF.
-        self.watch_wire()
+        if not process.killed:
+            deadline = min(deadline, self.kill_time)
+        if group.last and not self.reason:
+            deadline = min(deadline, group.patience)
+        if not process.exit_watch:
+            deadline = min(deadline, _deadline(0.002 if self._is_at_eof else 0.1))
+        events = _READABLE | _WRITABLE if self._outbox else _READABLE
+        ready = self._poll(deadline, 0 if self._is_at_eof else events)
+        if ready.pop(sock.fileno(), None) is not None:
+            self._last_transfer = _now()
+        is_dead = bool(ready or not process.exit_watch) and process.reap()
+        while self._read() and is_dead:
+            pass
+        if is_dead:
+            self.is_dead = True
+            self.stop(_LOST, 0)
+            if self.reason != _DISMISSED or self.is_wanted_dead:
+                process.sweep()
+
+    def _poll(self, deadline: float, events: int) -> _Dict:
+        """Wait for the bell, the death, or these events of the socket. Return what has come."""
+        poller, bell = _new_poller(), self._bell
+        assert bell
+        poller.register(bell.near.fileno(), _READABLE)
+        if self.process.exit_watch:
+            poller.register(self.process.exit_watch.fileno(), _READABLE)
+        if events:
+            poller.register(self.wire.sock.fileno(), events)
+        ready = dict(poller.poll(_left(deadline) * 1000))
+        if bell.near.fileno() in ready:
+            bell.hear()
+        return ready
 
     def _read(self) -> bool:
         """Act on the next frame, and return False if none is whole."""
         try:
-            if self._at_eof or not self.wire.read():
+            if self._is_at_eof or not self.wire.read():
                 return False
         except OSError:
-            self._at_eof = True
+            self._is_at_eof = True
             self.stop(_LOST, _GRACE)
-            self.watch_wire()
-            self._expect_exit()
             return False
-        frame, request = self.wire.take(), self.request
-        if frame.kind == _REFUSAL:
-            frame.kind = _ERROR
+        frame = self.wire.take()
+        if frame.kind == _AGAIN:
             self.briefing.start_over()
-        if frame.kind == _UPCALL:
-            _Upcall.route(self, frame)
+        elif frame.kind == _UPCALL:
+            with _Ignoring(
+                OSError, KeyError
+            ):  # Then its wire is closed, and the child's call fails.
+                self._pass_on(frame.decode() or self._channels[frame.number], frame.number)
         elif frame.kind == _EXIT:
-            self.declared = frame.number
+            self._declared = frame.number
             self.stop(_LOST, _GRACE)
-        elif request is not None and self.reason != _TIMED_OUT:
-            self.request, self.served = None, self.served + 1
-            _hub.alarms.pop(self.watchdog.check, None)
-            self.group.on_reply(self, request, frame)
+        elif self.reason != _TIMED_OUT:
+            self._reply = frame
         return True
 
-    def watch_wire(self) -> None:
-        events = _READABLE | _WRITABLE if self._outbox else _READABLE
-        _hub.watch(self._fd, 0 if self.loan.is_muted or self._at_eof else events, self.transfer)
+    def _pass_on(self, wire: _Wire, number: int) -> None:
+        """Give an upcall to a thread that waits for this child, or else to a new one."""
+        group, self._channels[number] = self.group, number and _private(wire)
+        for request in (
+            self.request,
+            *itertools.islice(() if group.retries else group.queue.copy(), 1),
+        ):
+            if (upcalls := request and request.upcalls) is not None and not request.outcome:
+                upcalls.append(wire)
+                request.waiters.ring()
+                if request.upcalls is None:  # Its caller has given up just now.
+                    wire.close()
+                return
+        # In a pool, a call from one child does not hold up the others.
+        if not _start_thread(_serve_upcall, wire, None if group.retries else group):
+            wire.close()
 
-    # ---- Ending
+    # ---- The loan
 
-    def stop(self, reason: int, grace: float) -> None:
-        """Give it no more requests, and kill it after `grace`. Only the first reason counts."""
-        if self.reason is None:
-            self.reason, _hub.alarms[self.kill] = reason, _deadline(grace)
-
-    def dismiss(self, grace: float = _NEVER) -> None:
-        """Tell an idle child that no more requests will come. It ends when its threads have."""
-        self.stop(_DISMISSED, min(grace, self.group.exit_grace()))
-        self.wire.sock.hang_up(socket.SHUT_WR)
-        self.process.resume()
-
-    def step_aside(self) -> None:
-        self.holds_place = False
-        self.group.advance()
-
-    def cancel(self, kill_time: float) -> None:
-        if self.reason is None:
-            self.reason = _CANCELLED
-            self.process.interrupt()
-            self.process.resume()
-        self.end_wanted = True
-        _hub.alarms[self.kill] = min(_hub.alarms.get(self.kill, _NEVER), kill_time)
-
-    def kill(self) -> None:
-        self.process.kill()
-
-    def end_on_request(self, answer: _Request, gently: bool) -> None:
-        self.end_wanted = True
-        if gently:
-            self.process.terminate()
-        else:
-            self.process.kill()
-        answer.end()
-
-    def _expect_exit(self) -> None:
-        if self.process.exit_watch is None:
-            _hub.alarms[self._check_exit] = _deadline(0.002 if self._at_eof else 0.1)
-
-    def _check_exit(self) -> None:
-        """If the process has ended: read what it had sent, tell the group, and let go of it."""
-        if not self.process.reap():
-            return self._expect_exit()
-        if self.process.exit_watch is not None:
-            _hub.watch(self.process.exit_watch.fileno(), 0, self._check_exit)
-        if not self.loan.reclaim():
-            _hub.alarms[self._check_exit] = _deadline(_TICK)
-            return
-        while self._read():
+    def _lend(self) -> None:
+        """Leave the socket to callers, until we are rung or they do not use it for a tick."""
+        self.is_lent = self._loan[self.briefing.knows] = True
+        seen = None
+        while seen != (seen := self._last_borrowed) and not self._poll(_deadline(_TICK), 0):
             pass
-        group = self.group
-        if self.reason != _DISMISSED or self.end_wanted:
-            self.process.sweep()
-            group.on_death(self)
-        self.close()
-        group.children = tuple(child for child in group.children if child is not self)
-        group.advance()
+        while _attempt(self._loan.popitem)[1] and not self.process.reap():
+            time.sleep(0)  # A borrower is in the middle of its step.
+        self.is_lent = False
 
-    def death(self) -> ProcDied | ProcTimeout:
-        """Describe how the child ended."""
-        label = f"{self.request.name if self.request else self.name!r} (pid {self.process.pid})"
-        stack = self.process.new_stacks()
-        if self.reason == _TIMED_OUT:
-            stack = (self.watchdog.query.text if self.watchdog.query else "") + stack
-            where = f". It was here:\n{stack.rstrip()}" if stack else ""
-            message = f"{label} was killed after its timeout of {self.group.timeout} s{where}"
-            return ProcTimeout(message, self.process.pid, stack)
-        code = self.process.exitcode if self.declared is None else self.declared
-        when = "before it returned" if self.request else "while idle"
-        if not self.process.progress()[0]:
-            when = "while starting" + (f"; can {sys.executable} run?" if (code or 0) > 0 else "")
-        elif code == -9 and not self.process.killed:
-            when += "; was it out of memory?"
-        message = f"{label} {_describe_exit(code)} {when}\n{stack}".rstrip()
-        return ProcDied(message, self.process.pid, stack, code)
+    def borrow(self, request: _Request) -> bool:
+        """In a caller's thread: send a small request, if the socket is on offer and the child has
+        all its notices.
+        """
+        loan, knows, wire, step = self._loan, self.briefing.knows, self.wire, functools.partial
+        if not wire or knows not in loan or not knows.issuperset(map(_serial_of, request.notices)):
+            return False
+        steps = [
+            step(setattr, self, "request", request),
+            step(loan.__setitem__, request, knows),
+            step(wire.sock.send, request.message.rest(0), _SEND_FLAGS),
+        ]
+        try:
+            if not _call_if(step(loan.pop, knows, False), _uninterrupted([steps])):
+                return False
+        except OSError as error:
+            if _is_interrupt(error):
+                raise
+            wire.sock.hang_up()  # Its thread takes that for the child's loss.
+        request.lender, self._last_borrowed = self, request.number
+        request.begin()
+        return True
 
-    def close(self) -> None:
-        """Kill and reap the child if it still lives, and release all that it held."""
-        if self.closed:
-            return
-        self.closed, self.request, self.channels = True, None, {}
-        self.loan.claim()
-        self._outbox.clear()
-        self.watchdog.close()
-        for job in self.loan.tick, self._check_exit, self.kill, self.step_aside:
-            _hub.alarms.pop(job, None)
-        _hub.watch(self._fd, 0, self.transfer)
-        if self.process.exit_watch is not None:
-            _hub.watch(self.process.exit_watch.fileno(), 0, self._check_exit)
-        self.process.close()
-        self.wire.close()
-        self._theirs.close()
+    def collect(self, request: _Request, deadline: float, spin: bool) -> bool:
+        """In a caller's thread: end a request with its reply, if that comes in time and is simple."""
+        loan, wire, step = self._loan, self.wire, functools.partial
+        with _Ignoring(OSError, struct.error):
+            if wire and request in loan and wire.sock.wait(deadline, spin=spin):
+                frame = _Frame(data := wire.sock.recv(_SENT_WHOLE, socket.MSG_PEEK)).read_header()
+                size = max(frame.end, _SMALLEST_OTHER)
+                is_plain = not frame.flags or (
+                    frame.flags == _NEEDS_NUMPY and "numpy" in sys.modules
+                )
+                is_simple = frame.kind == _VALUE and len(data) >= size and not frame.file_count
+                # The second look shows that these were the reply's first bytes.
+                if is_simple and (request.is_raw or is_plain) and (knows := loan.get(request)):
+                    request.end(frame if request.is_raw else frame.decode())
+                    steps = [
+                        step(wire.sock.recv, size),
+                        step(setattr, self, "request", None),
+                        step(loan.__setitem__, knows, True),
+                    ]
+                    _last_collected[0] = id(self.group)
+                    return _call_if(step(loan.pop, request, False), _uninterrupted([steps]))
+        return False
 
 
-_OPEN, _DRAINING, _CANCELLING, _CLOSED = range(4)
-_MOST_FILES_WAITING = 32
+_serial_of = operator.attrgetter("serial")
+
+
+def _serve_upcall(wire: _Wire, blocked: object) -> None:
+    """Read a child's call, make it in this thread, and reply. If that is cut short, refuse it."""
+    outer = _serving.blocked
+    try:
+        _serving.blocked = *outer, blocked
+        wire.await_frame()
+        _answer(wire, wire.take(), _run_upcall)
+    except BaseException as error:
+        wire.close()  # The child's call raises ProcConnectionDied.
+        if _is_interrupt(error) or not isinstance(error, OSError | ProcConnectionDied):
+            raise
+    finally:
+        _serving.blocked = outer
 
 
 class _Service:
     """What a handle stands for: a group, or an object in this process."""
 
     name: str
-    state = _OPEN
-    accepting = True  # Any thread may clear this, so that it counts at once. `state` follows.
+    accepting = True  # It takes new work. Any thread may clear this.
+    is_over = False  # Its children are gone.
+    is_foreign = False  # This process is a forked copy of the owner.
     failure: _Failure | None = None  # Why it takes no more work, if an error is the reason.
-    foreign = False  # This process is a forked copy of the owner.
+    finish: _Func  # Closes it, or with `cancel=True` cancels it, and waits for its end.
 
     def check_owner(self) -> None:
-        if self.foreign:
+        if self.is_foreign:
             raise RuntimeError(f"{self.name!r} belongs to the process that this is a fork of")
 
     def check_failure(self) -> None:
-        if self.failure is not None:
+        if self.failure:
             raise self.failure.take()
 
     def check_open(self) -> None:
@@ -9751,183 +9619,132 @@ class _Service:
     def _shut_down(self) -> Exception:
         return RuntimeError(f"{self.name!r} has been shut down, and takes no more work")
 
-    def finish(self, *, cancel: bool = False) -> None:
-        raise NotImplementedError
-
     def conclude(self, *, cancel: bool = False) -> None:
         """Cancel; or else finish, and raise an error that nobody has seen."""
         self.finish(cancel=cancel)
-        if self.failure and not (cancel or self.failure.seen or self.foreign):
+        if self.failure and not (cancel or self.failure.seen or self.is_foreign):
             self.check_failure()
-
-
-class _RequestMaker:
-    """Copies calls into requests for one group. It runs in the callers' threads."""
-
-    def __init__(self, group: _Group) -> None:
-        self._group: _Group = weakref.proxy(group)
-        self.group_ref, self._group_id = weakref.ref(group), id(group)
-        self._timeout = group.timeout
-        self._flags = _TRACKED if group.retries or group.timeout is not None else 0
-        self.follower = _Follower(is_for_life=not group.retries)
-        self._recent = _RecentHeads()
-
-    def crash(self, error: BaseException) -> None:
-        self._group.crash(error)
-
-    def packer(self) -> _Packer:
-        """Return a packer that leaves out what the children have kept from their first request."""
-        packer, kept = _Packer(self._group.buffers), self.follower.kept
-        packer.known_globals, packer.known_classes = kept.globals, (kept.classes,)
-        return packer
-
-    def request(self, kind: int, call: Sequence[Any]) -> _Request:
-        """Copy a (function, args, kwargs) call into a request, in the cheapest right way."""
-        flags = self._flags | _LONE if _hub.last_collected == self._group_id else self._flags
-        _hub.last_collected = 0
-        (func, args, kwargs), context = call, _Context.now()
-        if type(func) is str:
-            notices = self.follower.standing_notices()
-            if notices is not None and (message := _encode_call(call, kind, flags)):
-                return _Request(message, func, self._timeout, (context, *notices))
-        elif head := self._recent.find(self, call, context):
-            message = _encode_call((head.number, args, kwargs), kind, flags | _BY_HEAD)
-            if message is not None:
-                notices = context, *head.reach.notices, head
-                request = _Request(message, _name_of(func), self._timeout, notices)
-                request.keeps = head.sent
-                return request
-        return self._full_request(kind, call, flags, context)
-
-    def _full_request(self, kind: int, call: Any, flags: int, context: _Context) -> _Request:
-        """Pickle the whole call, with its function."""
-        (func, args, kwargs), packer, waiting = call, self.packer(), self._group.queue
-        packer.flags |= flags
-        packer.for_many = bool(waiting)  # It will wait too, so it shares its function's globals.
-        arguments = _Later(functools.partial(self._begin_arguments, args))
-        request = self._wrap(kind, (func, arguments, kwargs), packer, _name_of(func))
-        with _Ignoring(IndexError):
-            if request.message and (last := waiting[-1].message):
-                request.message.share_with(last)
-        if not packer.has_dice:
-            self._recent.consider(self, func, packer.inventory(), context)
-        return request
-
-    def _begin_arguments(self, args: object, pickler: _MessagePickler) -> object:
-        pickler.packer.for_many = False
-        if not _is_plain(args):
-            self.follower.share_members(pickler)
-        return args
-
-    def _wrap(self, kind: int, call: object, packer: _Packer, name: str) -> _Request:
-        """Pickle a call, and return its request with the notices that must go ahead of it."""
-        packer.flags |= self._flags
-        message = _encode(self.follower.enclose(call, packer), packer, kind, next(_numbers))
-        reach = self.follower.keep(packer) if packer.is_first else packer.reach
-        notices = _Context.now(), *self.note_reach(reach).notices
-        request = _Request(message, name, self._timeout, notices)
-        request.keeps = packer.sent
-        return request
-
-    def plain_request(self, kind: int, call: Any, notices: tuple[_Notice, ...]) -> _Request:
-        """Make a request for a call of ours, whose arguments are plain."""
-        message = _encode_call(call, kind, self._flags)
-        return _Request(message, call[0], self._timeout, notices)
-
-    def keep_request(self, call: Sequence[Any], packer: _Packer) -> _Request:
-        """Copy the call that builds each child's object. Later requests leave its globals out."""
-        packer.is_first = True
-        request = self._wrap(_KEEP, call, packer, self._group.name)
-        request.timeout = None
-        return request
-
-    def note_reach(self, reach: _Reach) -> _Reach:
-        if reach.is_large and self._empty_caches not in _hub.alarms:
-            _hub.post(self.expire_caches)
-        return reach
-
-    # ---- In the hub
-
-    def expire_caches(self) -> None:
-        """See to it that the caches are emptied soon: they keep the user's objects alive."""
-        if self.group_ref() in _hub.groups:
-            _hub.alarms.setdefault(self._empty_caches, _deadline(_SPARE_SECONDS))
-
-    def _empty_caches(self) -> None:
-        self._recent.heads.clear()
-        if self.follower.let_go():
-            self.expire_caches()
-
-    def close(self) -> None:
-        _hub.alarms.pop(self._empty_caches, None)
-        self._recent.heads.clear()
-        self.follower.clear()
-
-
-def _encode_call(call: Any, kind: int, flags: int) -> _Message | None:
-    """Copy a call whose function is a name or a number, or return None if it is not plain."""
-    func, args, kwargs = call
-    kinds = list(map(type, args))
-    if not kwargs and _SCALARS.issuperset(kinds):  # The commonest needs no checks.
-        return _Message(kind, next(_numbers), [pickle.dumps(call, 5)], (), flags)
-    if not kwargs and _PlainPickler.numbers.issuperset(kinds):
-        # Such as a simulator's action. Naming a class to `pickle` costs an import on both sides.
-        plain = _PlainPickler.plain_types
-        numbers = [(type(arg).__name__, plain[type(arg)](arg)) for arg in args]
-        return _Message(kind, next(_numbers), [pickle.dumps((func, numbers, None), 5)], (), flags)
-    return _encode_plain(call, kind, next(_numbers), flags)
 
 
 class _Group(_Service):
     """A queue of requests and the children that serve it.
 
     Its two subclasses say how children come: `_SingleGroup` has one for life, and `_PoolGroup`
-    replaces them. Callers append to `queue`, clear `accepting` and `lends`, and set `failure`.
-    All else is the hub's.
+    replaces them. Any thread may change one thing, and then calls `dispatch`.
     """
 
-    lends = True  # Callers may borrow wires. Once this is cleared, they report each one they free.
+    serve: _Func  # Is the life of one child, in its thread.
+    on_death: _Func  # Deals with the request of a child that has ended without a reply.
+    lends = True  # Idle children lend their sockets.
     retries = False  # A request may go to a second child, so it keeps its message.
+    tasks_each = _NEVER  # How many requests a child gets after its first.
     load_allowance = _ALLOWANCE  # The least time that a timeout leaves for loading a request.
-    _files_waiting = 0  # The descriptors in replies that the delivery thread has yet to load.
-    _has_backlog = False  # The hub has left requests in the queue, so it will look there again.
+    kill_time = _NEVER  # Once it is cancelled: when its children are killed.
+    ends_by = _NEVER  # When a dismissed child is killed if it has not ended.
+    last: _Request | None = None  # Follows the queue at an orderly end.
+    patience = _NEVER  # When it is cancelled if that has not begun.
+    pause: float | None = None  # How long a child is idle before it calls `on_pause`.
+    on_pause: _Func
 
     def __init__(self, name: str, timeout: float | None = None, buffers: int = 4) -> None:
         _refuse_gevent()
         if _Here.depth >= _MAX_DEPTH:
             cause = "does a module start a child when it is imported?"
             raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
-        self.name, self.timeout = name, timeout  # The timeout is for each request.
+        self.name = self.title = name  # The latter is its children's.
+        self.timeout = timeout  # For each request.
         self.queue: deque[_Request] = deque()  # The requests that no child has yet.
-        self.children: tuple[_Child, ...] = ()  # It is replaced, so any thread may go through it.
+        self.children: dict[Any, _Child] = {}  # Each from before its thread starts to its end.
         self.child_numbers = itertools.count()
-        self.delivery, self.buffers = _Delivery(self), _BufferPool(buffers)
-        self.maker = _RequestMaker(self)
-        self.ended = _Waiters()  # Those who wait for _CLOSED.
+        self.maker = _RequestMaker(self, _BufferPool(buffers))
+        self.waiters = _Waiters()  # Those who wait for its end.
+        self._settling = _Lock()  # Only children's threads take it, so callbacks run one by one.
 
-    # ---- In the callers' threads
+    # ---- In any thread
+
+    def open(self) -> None:
+        _end_children_at_exit()
+        _groups.add(_forks.call(self, "_after_fork"))
+
+    def _after_fork(self) -> None:
+        self.is_foreign, self.accepting, self.children = True, False, {}
+        _groups.clear()
+        _owed.clear()
 
     def submit(self, request: _Request) -> None:
-        """Send a request if a child is idle, or else queue it. Never waits."""
-        if not self.accepting:
-            self.check_open()
-        if _Exit.has_begun:
-            request.is_owed = request.is_owed and _Exit.takes_on_work()
+        """Send a request if a socket is on offer, or else queue it. Never waits."""
+        self.check_open()
         try:
-            if self.queue or not self.lends or not _Lease.borrow(self, request):
-                self.enqueue(request)
+            if _Exit.takes_on_work():
+                _owed.add(request)
+            if not (self.queue or request.message.files or request.message.size > _SENT_WHOLE):
+                for child in self.children.copy().values():
+                    if child.borrow(request):
+                        return
+            self.queue.append(request)
+            self.dispatch()
         except BaseException:
-            _hub.post(self.advance)
+            request.cancel()  # Nobody will get its future.
             raise
 
-    def enqueue(self, request: _Request) -> None:
-        _Lease.give_back_ours()
-        self.queue.append(request)
-        if not self._has_backlog or self._wants_children():
-            _hub.post(self.advance)
+    def dispatch(self) -> None:
+        """Ring children, add one, or end the group, as its state asks. Never blocks."""
+        children = self.children.copy().values()
+        # The children come before the queue. Or a request that one has just taken counts twice.
+        free = list(filter(_Child.is_free, children))
+        wanted = free[: len(self.queue)] if self.accepting else free
+        for child in children:
+            if child.is_lent or child in wanted or self.kill_time < _NEVER:
+                child.ring()
+        if not (
+            self._grow(len(free)) or children or self.children or self.accepting or self.is_foreign
+        ):
+            self._end()
+
+    def _grow(self, free: int) -> bool:
+        """Add a child if there is work for one, and tell whether there is."""
+        return False
+
+    def _add(self, child: _Child) -> None:
+        """Give a child its place and its thread, unless another has taken that place just now."""
+        # `self.children.setdefault(child.place, child) is child` as a C function.
+        holders = map(self.children.setdefault, [child.place], [child])
+        try:
+            _start_thread_if(
+                map(operator.is_, holders, [child]).__next__, child.live, f"taskproc: {self.title}"
+            )
+        except RuntimeError as error:
+            if not _is_interrupt(error):
+                del self.children[child.place]
+            raise
+
+    def _drop_queue(self) -> None:
+        """End the queued requests with the reason why they will never run."""
+        for request in _popping(self.queue):
+            error: BaseException = self._shut_down()
+            if self.failure:
+                error = self.failure.take() if request.is_awaited else self.failure.error
+            elif self.kill_time < _NEVER:
+                vars(request).setdefault("runs", False)
+                error = ProcDied(f"{self.name!r} was cancelled before this call began")
+            request.end(error=error)
+
+    def _end(self) -> None:
+        try:
+            self._drop_queue()
+            self.maker.clear()
+        finally:
+            self.is_over = True
+            self.waiters.ring()
+            _groups.discard(self)
+
+    def forget(self, number: int) -> None:
+        for child in self.children.copy().values():
+            child.to_forget.append(number)
+            child.ring()
 
     def check_can_wait(self) -> None:
-        if self.foreign or self in _serving.groups:
+        if self.is_foreign or self is _serving.own or self in _serving.blocked:
             self.check_owner()
             raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
 
@@ -9939,34 +9756,19 @@ class _Group(_Service):
     def join(self, timeout: float | None = None) -> None:
         """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
         deadline = _deadline(timeout)
-        if self.is_gone() or self.delivery.ident == _thread.get_ident():
-            return
-        self.check_can_wait()
-        _wait(self.ended, lambda: self.state == _CLOSED, deadline)
-
-    def open(self) -> None:
-        _end_children_at_exit()
-        _forks.call(_hub, "_after_fork").groups.add(self)
-        _hub.wake()
-
-    def is_gone(self) -> bool:
-        """Tell whether the hub has no more to do with this group."""
-        return self.foreign or self.state == _CLOSED
-
-    def disown(self) -> None:
-        self.foreign, self.accepting, self.lends = True, False, False
+        if not (self.is_over or self.is_foreign or self is _serving.own):
+            self.check_can_wait()
+            self.waiters.wait(lambda: self.is_over, deadline)
 
     def close(self) -> None:
         """End the group once its queue is done. Never blocks, so finalizers may call it."""
-        self.accepting = self.lends = False
-        if not self.is_gone():
-            _hub.post(self.advance)
+        self.accepting = False
+        self.dispatch()
 
     def cancel(self, grace: float = _GRACE) -> None:
         """Drop the queue, interrupt the children, and kill them after `grace`. Does not wait."""
-        self.accepting = self.lends = False
-        if not self.is_gone():
-            _hub.post(self._cancel, _deadline(grace))
+        self.kill_time = min(self.kill_time, _deadline(min(grace, 1e9)))
+        self.close()
 
     def finish(self, *, cancel: bool = False, grace: float = _GRACE) -> None:
         """Close or cancel the group and wait for its end. An interrupted wait cancels it."""
@@ -9978,195 +9780,19 @@ class _Group(_Service):
             self.join()
             raise
 
-    # ---- In the hub, the delivery thread or a lease's driver: outcomes
+    # ---- In a child's thread
 
-    def settle(self, request: _Request, frame: _Frame) -> None:
-        if request.raw or request.outcome is not None:
-            request.end(frame)
-        else:
-            self.end_request(request, *_load_reply(frame))
-
-    def end_request(self, request: _Request, value: Any, error: BaseException | None) -> None:
-        if error is not None and request.vital:
-            self.fail(error, seen=request.awaited)
-        request.end(value, error)
+    def settle(self, request: _Request, value: Any, error: BaseException | None) -> None:
+        with self._settling:
+            if error is not None and request.is_vital:
+                self.fail(error, request.is_awaited)
+            request.end(value, error)
 
     def fail(self, error: BaseException, seen: bool = False) -> None:
         """Take no more work, and fail what is queued."""
-        if self.failure is None:
-            self.failure = _Failure(self.name, error, seen)
+        self.failure = self.failure or _Failure(self.name, error, seen)
         self.close()
-
-    # ---- In the hub
-
-    def _in_order(self, job: Callable[..., None], *args: Any) -> None:
-        """Run a job that holds no users' code, but after those that the delivery thread has."""
-        if self.delivery.jobs:
-            self.delivery.put(job, *args)
-        else:
-            job(*args)
-
-    def on_reply(self, child: _Child, request: _Request, frame: _Frame) -> None:
-        """End a request with its reply: here if it is plain, or else in the delivery thread."""
-        if request.vital and frame.kind == _ERROR:
-            child.dismiss(_THREAD_GRACE)  # It must not go on while the error is being loaded.
-        is_plain = not frame.flags or (frame.flags == _NEEDS_NUMPY and "numpy" in sys.modules)
-        if request.raw and request.upcalls is None and frame.file_count:
-            request.raw = False  # Its owner may take long, and descriptors must not pile up.
-        if request.raw or (is_plain and frame.kind == _VALUE):
-            self._in_order(self.settle, request, frame)
-        else:
-            self.load_later(frame, self.settle, request, frame)
-
-    def load_later(self, frame: _Frame, job: Callable[..., None], *args: Any) -> None:
-        """Give the delivery thread a job that loads `frame`, and so closes its descriptors."""
-        self.delivery.put(job, *args)
-        if frame.file_count:
-            self._files_waiting += frame.file_count
-            self.delivery.put(_hub.post, self._files_loaded, frame.file_count)
-
-    def _files_loaded(self, count: int) -> None:
-        self._files_waiting -= count
-        if self.queue:
-            self.advance()
-
-    def forget(self, number: int) -> None:
-        for child in self.children:
-            child.briefing.to_forget.append(number)
-        self.advance()
-
-    def list_owed(self, answer: _Request) -> None:
-        """Answer with the unfinished requests that our exit waits for."""
-        self.lends = False
-        requests = list(self.queue.copy())
-        for child in self.children:
-            claim = None if child.loan.reclaim() else child.loan.slot.get(child.wire.sock)
-            requests += filter(None, [claim[0] if claim else child.request])
-        answer.end([each for each in requests if each.is_owed and each.outcome is None])
-        self.advance()
-
-    def _cancel(self, kill_time: float) -> None:
-        self.state = max(self.state, _CANCELLING)
-        for child in self.children:
-            child.cancel(kill_time)
-        self.advance()
-
-    def advance(self) -> None:
-        """Bring the group in line with its state. Any change may be followed by this alone."""
-        if not self.accepting:
-            self.state = max(self.state, _DRAINING)
-        self._has_backlog = False  # Before the look at the queue, or a request could be missed.
-        if self.failure is not None or self.state >= _CANCELLING:
-            self._drop_queue()
-        for child in self.children:
-            self._assign(child)
-        self._has_backlog = bool(self.queue) and all(child.request for child in self.children)
-        self._provide()
-        self._check_end()
-
-    def on_change(self, child: _Child) -> None:
-        """Do the same after one child's frames."""
-        if not self.lends:
-            return self.advance()
-        had_backlog, self._has_backlog = self._has_backlog, False
-        self._assign(child)
-        self._has_backlog = had_backlog and bool(self.queue) and child.request is not None
-        self._provide()
-
-    def _assign(self, child: _Child) -> None:
-        """Give an idle child its next request, or lend it, or dismiss it."""
-        is_wanted = self.queue or child.briefing.to_forget or not self.lends
-        if child.loan.is_open and not (is_wanted and child.loan.reclaim()):
-            return
-        if child.request is not None:
-            return
-        if child.briefing.to_forget and child.reason is None:
-            child.forget_heads()
-        if child.reason is None and self.queue and self._files_waiting >= _MOST_FILES_WAITING:
-            return  # Until the delivery thread has caught up.
-        if child.reason is None and (request := self._next_request()):
-            child.run(request)
-        elif child.reason is not None or self.state != _OPEN:
-            child.dismiss()
-        elif self.lends:
-            child.lend()
-
-    def _next_request(self) -> _Request | None:
-        while self.queue and self.failure is None:
-            request = self.queue.popleft()
-            if request.outcome is None and request.begin():
-                return request
-            request.end()
-        return None
-
-    def _drop_queue(self) -> None:
-        """End the queued requests with the reason why they will never run."""
-        while self.queue:
-            request = self.queue.popleft()
-            error: BaseException = self._shut_down()
-            if self.failure is not None:
-                error = self.failure.take() if request.awaited else self.failure.error
-            elif self.state == _CANCELLING:
-                request.cancel()
-                error = ProcDied(f"{self.name!r} was cancelled before this call began")
-            self._in_order(request.end, None, error)
-
-    def _check_end(self) -> None:
-        if self.delivery.jobs:  # A callback may yet submit.
-            return
-        if self.state in (_DRAINING, _CANCELLING) and not (self.children or self._wants_children()):
-            self._close()
-
-    def _close(self) -> None:
-        try:
-            self._drop_queue()
-            self._release()
-        finally:
-            self.state = _CLOSED
-            _hub.groups.discard(self)
-            self.ended.ring()
-
-    def _release(self) -> None:
-        self.buffers.close()
-        self.maker.close()
-
-    def crash(self, error: BaseException) -> None:
-        """End the group after an error of our own, by as few steps as will do."""
-        failure = RuntimeError(f"the thread that looks after {self.name!r} failed: {error!r}")
-        failure.__cause__ = error
-        self.accepting = self.lends = False
-        self.failure = self.failure or _Failure(self.name, failure)
-        children, self.children = self.children, ()
-        for child in children:
-            claim = child.loan.claim()  # A borrower may be reading.
-            request = claim[0] if claim else child.request
-            child.close()
-            if request is not None:
-                request.end(error=self.failure.take() if request.awaited else failure)
-        self._close()
-
-    # ---- The policy
-
-    def exit_grace(self) -> float:
-        return _NEVER if self.failure is None else _THREAD_GRACE
-
-    def _wants_children(self) -> bool:
-        """Tell whether a child is to be started for the queue. Any thread may ask."""
-        return False
-
-    def _provide(self) -> None:
-        """Add requests or children."""
-
-    def on_death(self, child: _Child) -> None:
-        """Deal with the request of a child that has ended, other than in good order."""
-        raise NotImplementedError
-
-
-def _value_of(request: _Request) -> Any:
-    value, error = request.outcome or (None, None)
-    if error is not None:
-        raise error
-    return value
+        self._drop_queue()
 
 
 def _new_launch() -> _Launch:
@@ -10185,173 +9811,128 @@ def _new_launch() -> _Launch:
 
 
 class _SingleGroup(_Group):
-    """A group with one child for life. The handles that use it differ only in this data."""
+    """A group with one child for life. The handles that use it differ only in its data."""
 
     first: _Request  # Its failure ends the group.
-    last: _Request | None = None  # Follows the queue at an orderly end.
-    child: _Child | None = None  # It stays after its end, for its pid and its exit code.
-    ends_by = _NEVER  # When the child is killed if it has been dismissed and has not ended.
+    child: Any = None  # It stays after its end, for its pid and its exit code.
     calls_report_death = True  # So a death between calls is no error for `with` to raise.
-    idle_message: _Message | None = None  # Is sent whenever the child has been idle for 30 ms.
-    on_result: Callable[[_Request, Any], None] | None = None  # Takes values in place of requests.
-    on_release: Callable[[], None] | None = None  # The hub calls it at the group's end.
+    on_end: _Func = _do_nothing
 
     @classmethod
     def for_one_call(cls, name: str, timeout: float | None = None) -> _SingleGroup:
         """Return a group that makes its first call and ends."""
         group = cls(name, timeout)
-        group.accepting = group.lends = False
+        group.accepting = group.maker.is_lasting = False
         # Whoever times one call wants a limit for a stuck import and a stuck exit too.
-        group.load_allowance, group.ends_by = 0.0, _deadline(timeout)
+        group.load_allowance, group.ends_by = 0, _deadline(timeout)
         return group
 
     # ---- In the callers' threads
 
     @property
-    def pid(self) -> int:
-        return self.child.process.pid if self.child else 0
+    def pid(self) -> Any:
+        return self.child and self.child.process and self.child.process.pid
 
     def start(self, first: _Request, env: Env, forked_call: Any = None) -> None:
         """Start the child and give it its first request. After a failure, `cancel` must follow."""
-        self.first, first.name, first.vital = first, self.name, True
-        first.awaited, first.is_owed = first.raw, False
-        launch = _new_launch()
+        self.first, first.name, first.is_vital, first.is_awaited = (
+            first,
+            self.name,
+            True,
+            first.is_raw,
+        )
+        self._spawning, self._started = (_new_launch(), env), _Request()
+        self.child = _Child(self, 0)
         self.open()
-        if forked_call is not None:
-            self.child = _Child(self, self.name)
+        if forked_call:
             self.child.fork(forked_call)
-        _hub.ask(self._start, launch, env)
+        self._add(self.child)
+        self._started.wait()
+        _unwrap(self._started.outcome)
 
     def call(self, *call: Any) -> Any:
         """Call a method of the child's object, and wait for it."""
         self.check_can_wait()
         request = self.maker.request(_METHOD, call)
-        request.raw, request.upcalls = True, []
-        return self.attend(request, submit=True)
+        request.is_raw, request.upcalls = True, deque()
+        return self.attend(request)
 
-    def attend(self, request: _Request, *, submit: bool) -> Any:
-        """Serve a raw request's upcalls until its outcome can be returned or raised.
+    def attend(self, request: _Request) -> Any:
+        """Submit a raw request, and serve its upcalls until its outcome can be returned or raised.
 
         The reply is loaded in this thread, which may hold the import lock of its classes' module.
         """
+        upcalls = request.upcalls
         try:
-            if submit:
+            if request is not self.first:
                 self.submit(request)
-                _Lease.collect(self, request, _NEVER, spin=True)
-            if request.outcome is None or request.upcalls:
-                self._serve_upcalls(request)
-        except BaseException:
-            if not self.foreign:
-                _hub.post(self._abandon, request)
+                request.collect(_TICK, spin=True)
+            if upcalls or not request.outcome:
+                self._serve_upcalls(request, upcalls)
+        except BaseException:  # After Ctrl-C the call runs on, and nobody waits for it.
+            request.upcalls = None
+            _owed.discard(request)
+            for wire in _popping(upcalls):
+                wire.close()
             raise
-        return _open_reply(_value_of(request))
+        return _unwrap(request.load())
 
-    def _serve_upcalls(self, request: _Request) -> None:
-        while request.outcome is None or request.upcalls:
-            _wait(request.waiters, lambda: request.outcome or request.upcalls)
-            if request.upcalls:
-                request.upcalls[0].serve()
-                del request.upcalls[0]
+    def _serve_upcalls(self, request: _Request, upcalls: Any) -> None:
+        while not request.outcome or upcalls:
+            request.waiters.wait(lambda: request.outcome or upcalls)
+            if upcalls:
+                _serve_upcall(upcalls[0], self)
+                del upcalls[0]
 
     def wait_ready(self, timeout: float | None) -> None:
         if not self.wait_for(self.first, timeout):
             raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
         self.check_failure()
 
-    def take_error(self) -> BaseException | None:
+    def take_error(self) -> Any:
         """Return the first call's error, if it has one, and count it as seen."""
-        return self.failure.take() if self.failure else (self.first.outcome or (None, None))[1]
+        return self.failure.take() if self.failure else self.first.outcome and self.first.outcome[1]
 
-    def close_soon(self) -> None:
-        """Close the group, and cancel it if an unwanted call holds that up. Never blocks."""
-        self.close()
-        if not self.is_gone():
-            _hub.post(self._start_patience)
+    def _end(self) -> None:
+        if self.child:  # It is still open if its start was interrupted.
+            self.child.close()
+        self.on_end()
+        super()._end()
 
-    def end_request(self, request: _Request, value: Any, error: BaseException | None) -> None:
-        if self.on_result is not None and error is None and self.failure is None:
-            self.on_result(request, value)
-            value = None
-        super().end_request(request, value, error)
+    # ---- In the child's thread
 
-    # ---- In the hub
+    def serve(self, child: _Child) -> None:
+        if not child.process:
+            self._started.end(*_attempt(child.spawn, *self._spawning))
+        self._started.end()
+        if self._started.outcome[1] is None:
+            child.serve(self.first)
+            if self.last and not (child.reason or self.failure or self.kill_time < _NEVER):
+                last, self.last = self.last, None
+                child.run(last)
+            child.dismiss()
+            if child.reason != _DISMISSED:
+                self.on_death(child, None)
+        self.accepting = False
 
-    def _abandon(self, request: _Request) -> None:
-        """The caller has stopped waiting, as after Ctrl-C. The call runs on, and nobody reads its
-        reply. Our exit will not wait for it, and its calls to the parent run in new threads.
-        """
-        upcalls, request.upcalls, request.is_owed = request.upcalls, None, False
-        for upcall in upcalls or ():
-            upcall.serve_in_new_thread()
-
-    def _start_patience(self) -> None:
-        if self.state != _CLOSED:
-            _hub.alarms.setdefault(self._lose_patience, _deadline(_GRACE / 2))
-
-    def _lose_patience(self) -> None:
-        if self.last is not None:  # Once that has begun, `finally` blocks may take their time.
-            self.cancel()
-
-    def exit_grace(self) -> float:
-        return min(self.ends_by - time.monotonic(), super().exit_grace())
-
-    def _provide(self) -> None:
-        if self.idle_message is None:
-            return
-        if self.accepting and not any(child.request for child in self.children):
-            _hub.alarms.setdefault(self._send_idle_message, _deadline(0.03))
-        else:
-            _hub.alarms.pop(self._send_idle_message, None)
-
-    def _send_idle_message(self) -> None:
-        if self.accepting and not self.queue:
-            request = _Request(self.idle_message, f"{self.name}, with no input")
-            request.vital, request.awaited, request.is_owed = True, False, False
-            self.queue.append(request)
-        self.advance()
-
-    def _start(self, answer: _Request, launch: _Launch, env: Env) -> None:
-        try:
-            if self.state != _OPEN:  # Our exit has cancelled it.
-                raise self._shut_down()
-            if self.child is None:
-                self.child = _Child(self, self.name)
-                self.child.spawn(launch, env)
-        except Exception as error:
-            return answer.end(error=error)
-        self.children = (self.child,)
-        self.child.begin(self.first)
-        answer.end()
-
-    def _next_request(self) -> _Request | None:
-        request = super()._next_request()
-        if request is None and self.state == _DRAINING and self.failure is None:
-            request, self.last = self.last, None
-        return request
-
-    def on_death(self, child: _Child) -> None:
+    def on_death(self, child: _Child, request: _Request | None) -> None:
         """End the child's request with ProcDied or ProcTimeout, and fail the later ones."""
-        error, request = child.death(), child.request
+        later = error = child.death(request)
+        if request:
+            request.is_vital &= not child.is_wanted_dead
         # A vital request reports the death as its own outcome, and a finished group lost nothing.
-        is_covered = request.vital if request else not (self.accepting or self.queue)
-        if not (is_covered or child.end_wanted):
-            later = error
+        is_covered = request.is_vital if request else not (self.accepting or self.queue)
+        if not (is_covered or child.is_wanted_dead or self.failure):
             if isinstance(error, ProcTimeout):
                 label = f"{self.name!r} (pid {self.pid})"
                 text = f"{label} timed out in an earlier call, and was killed at its timeout"
                 later = ProcDied(text, self.pid, error.stack, child.process.exitcode)
-            self._in_order(self.fail, later, self.calls_report_death)
-        if request is not None:
-            request.vital = request.vital and not child.end_wanted
-            self._in_order(self.end_request, request, None, error)
-
-    def _release(self) -> None:
-        super()._release()
-        if self.child is not None:  # It is still open if its start was interrupted.
-            self.child.close()
-        _hub.alarms.pop(self._lose_patience, None)
-        if self.on_release is not None:
-            self.on_release()
+            self.failure, self.accepting = (
+                _Failure(self.name, later, self.calls_report_death),
+                False,
+            )
+        if request:
+            self.settle(request, None, error)
 
 
 # ---- Our own exit
@@ -10363,50 +9944,37 @@ def _was_interrupted() -> bool:
 
 
 class _Exit:
-    """Decides which of the work that comes during our exit is waited for."""
+    """Waits for the work that has been accepted, and for what its callbacks add to it."""
 
     has_begun = False
-    last_work = 0  # A number that changes whenever some is.
 
     @classmethod
-    def takes_on_work(cls) -> bool:
+    def takes_on_work(cls) -> object:
         """A daemon thread could go on for ever, so its work counts only if it runs a callback."""
-        is_owed = bool(_serving.groups) or not threading.current_thread().daemon
-        if is_owed:
-            cls.last_work = next(_numbers)
-        return is_owed
+        return (
+            not cls.has_begun
+            or _serving.own
+            or _serving.blocked
+            or not threading.current_thread().daemon
+        )
 
-
-def _finish_work_of(group: _Group) -> bool:
-    """Wait for one group's owed work and its callbacks, and tell whether there was any."""
-    owed = _hub.ask(group.list_owed)
-    for request in owed:
-        request.wait()
-    if group.delivery.jobs:
-        group.delivery.put((last := _Request()).end)
-        last.wait()
-    return bool(owed)
-
-
-def _finish_work() -> None:
-    """Wait for the work that has been accepted, and for what its callbacks add to it."""
-    _Exit.has_begun, seen = True, None
-    while seen != _Exit.last_work:
-        seen = _Exit.last_work
-        if any([_finish_work_of(group) for group in list(_hub.groups)]):
-            seen = None
+    @classmethod
+    def finish_work(cls) -> None:
+        cls.has_begun = True
+        while _owed and not _was_interrupted():
+            for request in _owed.copy():
+                request.waiters.wait(lambda: request not in _owed, _deadline(0.1))  # noqa: B023
 
 
 def _before_joining_threads() -> None:
     """The first step of our exit, before Python waits for threads and runs `atexit` handlers."""
     try:
-        if not _was_interrupted():
-            _finish_work()
+        _Exit.finish_work()
     except KeyboardInterrupt:
         _end_children(interrupted=True)
         raise
     # A process that `multiprocessing` has forked may run no `atexit` handlers.
-    is_theirs = getattr(sys.modules.get("multiprocessing"), "parent_process", lambda: None)()
+    is_theirs = getattr(sys.modules.get("multiprocessing"), "parent_process", _do_nothing)()
     if is_theirs and sum(not thread.daemon for thread in threading.enumerate()) <= 1:
         _end_children()
 
@@ -10414,24 +9982,23 @@ def _before_joining_threads() -> None:
 def _end_children(interrupted: bool = False) -> None:
     """Wait for the work that is owed, unless we were interrupted; then end every child."""
     try:
-        if not (interrupted or _was_interrupted()):
-            _finish_work()
+        if not interrupted:
+            _Exit.finish_work()
     finally:
-        groups, deadline = list(_hub.groups), _deadline(_GRACE + 0.5)
+        _owed.clear()
+        groups, deadline = _groups.copy(), _deadline(_GRACE + 0.5)
         for group in groups:
             group.cancel()
         for group in groups:
-            group.join(deadline - time.monotonic())
-        for ref in _Failure.alive.valuerefs():
-            if failure := ref():
-                failure.report()
+            group.join(deadline - _now())
+        for failure in filter(None, map(operator.call, _Failure.alive.valuerefs())):
+            failure.report()
 
 
 @functools.cache
 def _end_children_at_exit() -> None:
     atexit.register(_end_children)
     with _Ignoring(RuntimeError):  # Our exit has begun.
-        # Only this private hook runs before `atexit`'s handlers. `concurrent.futures` uses it too.
         threading._register_atexit(_before_joining_threads)  # type: ignore[attr-defined]
 
 
@@ -10483,7 +10050,7 @@ class _Handle:
             return "not started"
         if self._group.failure:
             return "failed"
-        return "ended" if self._group.state == _CLOSED else "running"
+        return "ended" if self._group.is_over else "running"
 
 
 def _started(group: GroupT | None) -> GroupT:
@@ -10494,13 +10061,8 @@ def _started(group: GroupT | None) -> GroupT:
 
 
 def _forked_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
-    dice = _seeds_for_fork(target, [*args, *kwargs.values()])
-
-    def call() -> Any:
-        dice.deal(0)
-        return target(*args, **kwargs)
-
-    return call
+    dice = _dice_for_fork(target, args, kwargs)
+    return lambda: _call_with_dice([_Dice(*dice)], 0, functools.partial(target, **kwargs), args)
 
 
 class ExecingProcess(_Handle, Generic["T"]):
@@ -10548,7 +10110,7 @@ class ExecingProcess(_Handle, Generic["T"]):
         else:
             request = group.maker.request(_CALL, self._call)
         if attended:
-            request.raw, request.upcalls = True, []
+            request.is_raw, request.upcalls = True, deque()
         forked_call = _forked_call(target, args, kwargs) if self._fork else None
         self._start_group(group, request, self._env, forked_call)
         self._call = None
@@ -10561,10 +10123,8 @@ class ExecingProcess(_Handle, Generic["T"]):
         group, deadline = _started(self._group), _deadline(timeout)
         if not group.wait_for(group.first, timeout):
             raise TimeoutError(f"{self.name!r} has no result after {timeout} s")
-        group.join(min(_GRACE, deadline - time.monotonic()))  # Its threads may keep it for longer.
-        if (error := group.take_error()) is not None:
-            raise error
-        result: T = _value_of(group.first)
+        group.join(min(_GRACE, deadline - _now()))  # Its threads may keep it for longer.
+        result: T = _unwrap((group.first.outcome[0], group.take_error()))
         return result
 
     def join(self, timeout: float | None = None) -> None:
@@ -10573,15 +10133,15 @@ class ExecingProcess(_Handle, Generic["T"]):
 
     def is_alive(self) -> bool:
         """Tell whether the child has been started and has not ended."""
-        return self._group is not None and _started(self._group).state != _CLOSED
+        return self._group is not None and not _started(self._group).is_over
 
     def terminate(self) -> None:
         """Send SIGTERM to the child, without waiting for its end."""
-        self._ask_child("end_on_request", True)
+        self._doomed().terminate()
 
     def kill(self) -> None:
         """Kill the child and what it started, without waiting for its end."""
-        self._ask_child("end_on_request", False)
+        self._doomed().kill()
 
     def cancel(self, grace: float = 1.0) -> None:
         """Raise KeyboardInterrupt in the child, and wait for its end.
@@ -10593,13 +10153,12 @@ class ExecingProcess(_Handle, Generic["T"]):
 
     def stack(self) -> str:
         """Return the live child's Python stacks, or "" if they cannot be had within a second."""
-        return self._ask_child("watchdog.fetch_stack") or ""
+        return _started(self._group).child.process.stack()  # type: ignore[no-any-return]
 
-    def _ask_child(self, method: str, *args: Any) -> Any:
-        group = _started(self._group)
-        if group.child is None or group.state == _CLOSED:
-            return None
-        return _hub.ask(operator.attrgetter(method)(group.child), *args)
+    def _doomed(self) -> Any:
+        child = _started(self._group).child
+        child.is_wanted_dead = True
+        return child.process
 
     @property
     def pid(self) -> int | None:
@@ -10609,7 +10168,7 @@ class ExecingProcess(_Handle, Generic["T"]):
     @property
     def exitcode(self) -> int | None:
         """The exit status: -N after signal N, and None while it runs or if it is unknown."""
-        return self._group.child.process.exitcode if self._group and self._group.child else None
+        return self._group.child.process.exitcode if self._group and self.pid else None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self._status()}, pid={self.pid}>"
@@ -10664,9 +10223,9 @@ def async_call(  # type: ignore[misc]
     group = _SingleGroup.for_one_call(process.name, timeout)
     try:
         process._start(group, attended=True)
-        return group.attend(group.first, submit=False)
+        return group.attend(group.first)
     finally:
-        if group in _hub.groups:
+        if group in _groups:
             group.finish(cancel=group.first.outcome is None)
 
 
@@ -10682,7 +10241,7 @@ def _task_group(name: str, wire: _Wire) -> _SingleGroup:
         if ours := weak_wire():
             _cut_off(ours.sock)
 
-    wire.find_cause, group.on_release = find_cause, cut_off
+    wire.find_cause, group.on_end = find_cause, cut_off
     return group
 
 
@@ -10848,89 +10407,98 @@ def must_not_be_in_fork(func: Callable[P, T]) -> Callable[P, T | None]:
 # ---- Futures
 
 
-class _Observers:
-    """Those who wait for a future other than through `result()`."""
+class _Observer:
+    """Is a future's `_condition` and its `_waiters`, as `concurrent.futures.wait` uses them.
 
-    announced = False  # The waiters have been told.
+    That function needs the state to stand still from `acquire` to `release`. A real lock could be
+    left held by Ctrl-C, so we show each thread the state as it was at its own `acquire`.
+    """
 
-    def __init__(self) -> None:
-        self.lock = _Lock()
-        self.waiters: list[Any] = []  # Those of `concurrent.futures.wait` and `as_completed`.
-        self.callbacks: deque[Callable[[Any], object]] = deque()
+    def __init__(self, future: Any) -> None:
+        self._future, self._callbacks = future, future._request.callbacks
 
-    def can_tell_at_once(self) -> bool:
-        """Tell whether the hub could tell them all, with no users' code and without blocking.
+    def acquire(self) -> None:
+        self._future._request.collect(0, spin=True)  # That is quicker than waking its thread.
+        self.release()
+        self._future._seen[_thread.get_ident()] = self._future._state
 
-        An interrupt in `concurrent.futures.wait` can leave any of these locks held for good.
-        """
-        if self.callbacks or not self.lock.acquire(blocking=False):
-            return False
-        self.lock.release()
-        locks = [waiter.event._cond._lock for waiter in self.waiters]
-        locks += [waiter.lock for waiter in self.waiters if hasattr(waiter, "lock")]
-        return not any(lock.locked() for lock in locks)
+    def release(self, *_: object) -> None:
+        self._future._seen.pop(_thread.get_ident(), None)
+
+    __enter__, __exit__ = acquire, release
+
+    def append(self, waiter: object) -> None:
+        if self._future._state in ("PENDING", "RUNNING"):
+            self._callbacks.appendleft((_tell_waiter, waiter, self._future))
+            if self._future._request.outcome:  # It may have ended without seeing that.
+                self.remove(waiter, _tell_waiter)
+
+    def remove(self, waiter: object, then: Any = None) -> None:
+        with _Ignoring(ValueError, IndexError):  # It has been told.
+            self._callbacks.remove((_tell_waiter, waiter, self._future))
+            if then:
+                then(waiter, self._future)
+
+
+def _tell_waiter(waiter: Any, future: Any) -> None:
+    if future.cancelled():
+        waiter.add_cancelled(future)
+    elif future._exception is None:
+        waiter.add_result(future)
+    else:
+        waiter.add_exception(future)
+
+
+def _run_callback(callback: _Func, future: object) -> None:
+    try:
+        callback(future)
+    except BaseException as error:
+        if not _serving.own and (_is_interrupt(error) or not isinstance(error, Exception)):
+            raise  # In a child's thread, nobody would see it.
+        logger = sys.modules["logging"].getLogger("concurrent.futures")
+        logger.exception("exception calling callback for %r", future)
 
 
 @_shown_as("Future")
 class _FutureMethods:
-    """A future that reads its request's outcome and takes no lock, so no interrupt can harm it.
+    """A future that reads its request's outcome and takes no lock, so no interrupt can harm it."""
 
-    `concurrent.futures.wait` and asyncio use a future's private attributes. The properties below
-    serve them: under `_condition`, `_state` changes only together with the call of `_waiters`.
-    """
-
-    _observers: _Observers | None = None
-
-    def __init__(self, group: _Group, request: _Request) -> None:
+    def __init__(self, group: Any, request: _Request) -> None:
         self._group, self._request = group, request
-        self._is_lone = bool(request.message and request.message.flags & _LONE)
+        self._is_lone = request.message and request.message.flags & _LONE
+        self._seen: _Dict = {}  # See `_Observer`.
 
     def done(self) -> bool:
-        return self._request.outcome is not None or self._request.is_cancelled()
+        self._request.collect(0)
+        return self._request.outcome is not None or self.cancelled()
 
     def running(self) -> bool:
-        return self._request.has_begun() and self._request.outcome is None
+        return self._request.runs is True and not self.done()
 
     def cancelled(self) -> bool:
-        return self._request.is_cancelled()
+        return self._request.runs is False
 
     def cancel(self) -> bool:
-        request = self._request
-        try:
-            if not request.cancel():
-                return False
-            request.on_end = None  # As in the standard library, the callbacks run in this thread.
-            request.end()
-            self._publish()
-        except BaseException:
-            if request.is_cancelled():
-                self._group.delivery.put(request.end)
-                self._group.delivery.put(self._publish)
-            raise
-        return True
+        return self._request.cancel()
 
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        request = self._request
-        deadline = _NEVER if timeout is None else _deadline(timeout)
-        if request.lease is not None:
-            _Lease.collect(self._group, request, deadline, self._is_lone)
-        if request.outcome is None and not request.is_cancelled():
+    def exception(self, timeout: float | None = None) -> Any:
+        request, deadline = self._request, _deadline(timeout)
+        request.collect(_TICK if timeout is None else min(_TICK, _left(deadline)), self._is_lone)
+        if not (request.outcome or request.runs is False):
             if timeout is None:
                 self._group.check_can_wait()
             if not request.wait(deadline):
                 raise TimeoutError
-        if request.outcome is None or request.is_cancelled():
+        if request.runs is False:
             raise _futures().CancelledError
         return request.outcome[1]
 
     def result(self, timeout: float | None = None) -> Any:
         try:
-            if (error := self.exception(timeout)) is not None:
-                raise error
-            return self._result
+            self.exception(timeout)
+            return _unwrap(self._request.outcome)
         finally:
             del self  # An exception's traceback would hold the future that holds it.
-            error = None
 
     def __await__(self) -> Generator[Any, None, Any]:
         """If the wait is cancelled, a pool aborts the task, and a worker drops a queued call.
@@ -10940,28 +10508,22 @@ class _FutureMethods:
         import asyncio
 
         loop, is_done = asyncio.get_running_loop(), asyncio.Event()
-
-        def tell_loop(_future: object) -> None:
-            with _Ignoring(RuntimeError):  # It has been closed.
-                loop.call_soon_threadsafe(is_done.set)
-
         try:
-            if not self.done():
-                self.add_done_callback(tell_loop)
-                yield from is_done.wait().__await__()
+            # The loop may have been closed by then.
+            self.add_done_callback(lambda _: _attempt(loop.call_soon_threadsafe, is_done.set))
+            yield from is_done.wait().__await__()
         except asyncio.CancelledError:
-            if not (self.cancel() or self.done()) and isinstance(self._group, _PoolGroup):
-                _hub.post(self._group.abort, _Request(), self._request)
+            if not (self.cancel() or self.done()) and self._group.retries:
+                self._group.abort(self._request)
             raise
         return self.result()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
         if self.done():
-            self._run_callback(fn)
-        else:
-            self._observe().callbacks.append(fn)
-            if self.done():  # It may have been published before our callback was there.
-                self._group.delivery.put(self._publish)
+            return _run_callback(fn, self)
+        self._request.callbacks.append((_run_callback, fn, self))
+        if self._request.outcome:  # It may have ended without seeing that.
+            self._request.end()
 
     def set_result(self, result: object) -> None:
         self._set_outcome(result, None)
@@ -10969,101 +10531,25 @@ class _FutureMethods:
     def set_exception(self, exception: BaseException | None) -> None:
         self._set_outcome(None, exception)
 
-    def _set_outcome(self, value: object, error: BaseException | None) -> None:
+    def _set_outcome(self, *outcome: Any) -> None:
         if self.done():
             raise _futures().InvalidStateError(repr(self))
-        self._request.end(value, error)
+        self._request.end(*outcome)
 
-    def _observe(self) -> _Observers:
-        """Return the observers, and see to it that they are told when the request ends."""
-        observers: _Observers = self._observers or vars(self).setdefault("_observers", _Observers())
-        request = self._request
-        if request.outcome is None and request.on_end is None:
-            request.on_end = functools.partial(self._on_end, observers)
-            _Lease.leave_to_hub(self._group, request)
-            if request.outcome is not None:  # It ended without seeing `on_end`.
-                self._group.delivery.put(self._publish)
-        return observers
-
-    def _on_end(self, observers: _Observers) -> None:
-        """Tell the observers from this thread if that is safe, or else from the delivery thread."""
-        me, delivery = _thread.get_ident(), self._group.delivery
-        if me == delivery.ident:
-            self._publish()
-        elif me == _hub.ident and observers.can_tell_at_once():
-            self._request.on_end = None
-            self._announce(observers)
-        else:
-            delivery.put(self._publish)
-
-    def _publish(self) -> None:
-        self._request.on_end = None  # It holds this future in a cycle.
-        if (observers := self._observers) is not None:
-            self._announce(observers)
-            while callback := next(_popping(observers.callbacks), None):
-                self._run_callback(callback)
-
-    def _announce(self, observers: _Observers) -> None:
-        with observers.lock:
-            if not observers.announced:
-                observers.announced = True
-                self._tell(observers.waiters)
-
-    def _tell(self, waiters: list[Any]) -> None:
-        for waiter in waiters:
-            if self.cancelled():
-                waiter.add_cancelled(self)
-            elif self._exception is None:
-                waiter.add_result(self)
-            else:
-                waiter.add_exception(self)
-
-    def _run_callback(self, callback: Callable[[Any], object]) -> None:
-        try:
-            callback(self)
-        except BaseException as error:
-            is_ours = _thread.get_ident() == self._group.delivery.ident  # Nobody else would see it.
-            if not is_ours and (_is_interrupt(error) or not isinstance(error, Exception)):
-                raise
-            logger = sys.modules["logging"].getLogger("concurrent.futures")
-            logger.exception("exception calling callback for %r", self)
+    # `concurrent.futures.wait`, `as_completed` and `repr` use these.
+    _condition = _waiters = property(_Observer)
+    _result = property(lambda self: self._request.outcome[0])
+    _exception = property(lambda self: self._request.outcome[1])
 
     @property
-    def _condition(self) -> Any:
-        # A quick task's reply is here sooner than the hub could wake to pass it on.
-        if self._request.lease is not None:
-            _Lease.collect(self._group, self._request, deadline=0.0, spin=True)
-        observers = self._observe()
-        if self.done():
-            self._announce(observers)
-        return observers.lock
-
-    @property
-    def _state(self) -> str:
-        if self._observe().announced:
-            return "CANCELLED_AND_NOTIFIED" if self.cancelled() else "FINISHED"
-        return "RUNNING" if self._request.has_begun() else "PENDING"
-
-    @property
-    def _waiters(self) -> Any:
-        return self._observe().waiters
-
-    @property
-    def _result(self) -> Any:
-        return (self._request.outcome or (None, None))[0]
-
-    @property
-    def _exception(self) -> Any:
-        return (self._request.outcome or (None, None))[1]
-
-
-def _popping(items: deque[T]) -> Iterator[T]:
-    """Take items from the left until there are none, though other threads take some too."""
-    while True:
-        try:
-            yield items.popleft()
-        except IndexError:
-            return
+    def _state(self) -> Any:
+        states = {None: "PENDING", False: "CANCELLED_AND_NOTIFIED", True: "RUNNING"}
+        state = (
+            "FINISHED"
+            if self._request.outcome and self._request.runs
+            else states[self._request.runs]
+        )
+        return self._seen.get(_thread.get_ident(), state)
 
 
 @functools.cache
@@ -11088,16 +10574,9 @@ def _with_base(methods: type, base: type) -> type:
 def _submit(group: _Group, kind: int, call: Sequence[Any]) -> Any:
     """Return the future of a call. A call that cannot be pickled costs only that future."""
     group.check_open()
-    try:
-        request = group.maker.request(kind, call)
-    except Exception as error:
-        if _is_interrupt(error):
-            raise
-        request = _Request()
-        request.end(error=error)
-    future = _future_class()(group, request)
-    if request.outcome is None:
-        group.submit(request)
+    request, error = _attempt(group.maker.request, kind, call)
+    future = _future_class()(group, request or _Request())
+    group.submit(request) if request else future.set_exception(error)
     return future
 
 
@@ -11131,11 +10610,7 @@ class _InProcess(_Service):
 
     def call_later(self, *call: Any) -> Future[Any]:
         self.check_open()
-        request = _Request()
-        try:
-            request.end(self.call(*call))
-        except Exception as error:
-            request.end(error=error)
+        (request := _Request()).end(*_attempt(self.call, *call))
         future: Future[Any] = _future_class()(self, request)
         return future
 
@@ -11145,7 +10620,7 @@ class _InProcess(_Service):
             return self._loop.finish(getattr(self._producers, step)(*args))
 
     def close(self) -> None:
-        self.accepting, self.state = False, _CLOSED
+        self.accepting, self.is_over = False, True
         with contextlib.closing(self._loop):
             self._producers.close_all()
 
@@ -11220,9 +10695,9 @@ class Worker(_Handle, Generic["T"]):
             self._group = _InProcess(name, factory, args)
         else:
             group = _SingleGroup(name, timeout)
-            last = group.last = group.maker.plain_request(_STREAM, ("close_all", (), {}), ())
-            last.name, last.vital, last.awaited = "close", True, False
-            first = group.maker.keep_request((factory, args, {}), group.maker.packer())
+            last = group.last = group.maker.plain_request(_STREAM, ("close_all", (), {}))
+            last.name, last.is_vital, last.is_awaited = "close", True, False
+            first = group.maker.first_request(factory, args)
             self._start_group(group, first, env)
 
     @property
@@ -11280,9 +10755,7 @@ class Worker(_Handle, Generic["T"]):
         group = self._group
         if isinstance(group, _InProcess):
             return group.call_later(method, args, kwargs)
-        if (
-            _serving.groups and group.delivery.ident != _thread.get_ident()
-        ):  # A callback may submit.
+        if group in _serving.blocked:
             group.check_can_wait()
         future: Future[Any] = _submit(group, _METHOD, (method, args, kwargs))
         return future
@@ -11297,9 +10770,8 @@ class Worker(_Handle, Generic["T"]):
         """
         _check_count("max_pending", operator.index(max_pending))
         self._group.check_open()
-        if isinstance(self._group, _InProcess):
-            return _InProcessStream(self, method, args)
-        return _Stream(self, method, args, max_pending, owns_worker=False)
+        kind = _InProcessStream if isinstance(self._group, _InProcess) else _Stream
+        return kind(self, (method, args), max_pending, owns_worker=False)
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Wait until the object is built. Raises the factory's error, or TimeoutError."""
@@ -11331,121 +10803,134 @@ class Worker(_Handle, Generic["T"]):
 # ---- stream
 
 
-_MOST_PENDING = 1024  # Each item that a stream asks for ahead costs a request.
+class _Results(Generic["T"]):
+    """An iterator that any thread may read, and that loses nothing to an interrupt."""
+
+    _name: str  # That of the function which makes the results.
+    _ending: Any = None  # The error with which they end.
+    _refill: _Func  # Puts results into `_ready`, or raises. The last step has no call in it.
+
+    def __init__(self) -> None:
+        self._ready: deque[Any] = deque()
+        self._lock = _Lock()
+        self._taker = map(deque.popleft, itertools.repeat(self._ready))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        while True:
+            try:
+                for result in self._taker:  # After a call, an interrupt could come and lose it.
+                    return result  # type: ignore[no-any-return]
+            except IndexError:
+                pass
+            with self._lock:
+                if not self._ready:
+                    self._refill()
+
+    def _as_error(self, error: BaseException) -> BaseException:
+        """Return an item's error as it is to be raised. StopIteration would pass for our end."""
+        if not isinstance(error, StopIteration):
+            return error
+        wrapped = RuntimeError(f"{self._name} raised StopIteration")
+        wrapped.__cause__ = error
+        return wrapped
+
+    def _raise_ending(self) -> NoReturn:
+        """The error waits until now, so that an interrupt cannot make the results look complete."""
+        error, self._ending = self._ending, None
+        raise StopIteration if error is None else error
+
+    def __getstate__(self) -> NoReturn:
+        raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
 
 
 @_shown_as("Stream")
-class _Stream(Generic["T"]):
+class _Stream(_Results["T"]):
     """The iterator that `stream` and `Worker.stream` return. Any thread may read it."""
 
     _is_open = False  # There may be more items.
 
-    def __init__(
-        self, worker: Any, method: Any, args: Sequence[Any], max_pending: int, owns_worker: bool
-    ) -> None:
+    def __init__(self, worker: Any, call: Any, max_pending: int, owns_worker: bool) -> None:
+        super().__init__()
         self._worker, self._owns_worker = worker, owns_worker  # A dropped worker would end.
-        self._group: _SingleGroup = worker._group
-        self._lock, self._number = _Lock(), next(_numbers)
-        self._limit = min(operator.index(max_pending), _MOST_PENDING)
+        self._group, self._name, self._number = worker._group, worker._group.name, next(_numbers)
+        self._limit = min(max_pending, 1024)  # Each item that it asks for ahead costs a request.
         self._pending: deque[_Request] = deque()  # One for each item that has not been read.
-        first = self._group.maker.request(_STREAM, ("open", (self._number, method, args), {}))
+        self._open(call)
+
+    def _open(self, call: Any) -> None:
+        first = self._group.maker.request(_STREAM, ("open", (self._number, *call), {}))
         self._notices = first.notices  # All items see the globals as they are now.
         self._closing = self._request("close")  # Made now, since a finalizer cannot pickle.
         self._is_open = True
         self._ask(first)
         self._ask_ahead(self._limit)
 
-    def _request(self, step: str) -> _Request:
+    def _request(self, step: str) -> Any:
         return self._group.maker.plain_request(_STREAM, (step, (self._number,), {}), self._notices)
 
     def _ask(self, request: _Request) -> None:
-        """Submit the request for one more item."""
-        request.name, request.raw, request.is_owed = self._group.name, True, False
-        try:
-            self._pending.append(request)
-            self._group.submit(request)
-            _Lease.leave_to_hub(self._group, request)
-        except BaseException as error:
-            if not _is_interrupt(error):  # The worker has ended, which comes after earlier items.
-                return request.end(error=error)
-            if request.cancel():  # It may not have been queued, so the reader is to skip it.
-                request.end()
-            raise
+        request.name, request.is_raw = self._name, True
+        self._pending += [request]  # With no call in between, no interrupt can part these two.
+        self._group.queue += [request]
 
     def _ask_ahead(self, count: int) -> None:
-        while len(self._pending) < count and self._is_open:
+        while len(self._pending) < count and self._is_open and self._group.accepting:
             self._ask(self._request("next"))
+        self._group.dispatch()
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> T:
-        taken = None
-        try:
-            with self._lock:
-                items: list[T] = self._first_items()
-                self._ask_ahead(self._limit + 1)
-                if self._pending:
-                    taken = self._pending[0]  # No call comes between these two lines.
-                    del self._pending[0]
-        except BaseException:
-            if taken is not None:  # An interrupt must not cost the item.
-                self._pending.appendleft(taken)
-            raise
-        return items[0]
-
-    def _first_items(self) -> Any:
-        """Return the next item in a list, and leave it pending. At the end, close and raise."""
-        request = self._await_first()
-        try:
-            items: Any = _value_of(request) if request else []
-            items = _open_reply(items) if request and request.raw else items
-        except BaseException as error:
-            if _is_interrupt(error):
-                raise
-            self._stop()
-            self._await_end(quietly=True)
-            if isinstance(error, StopIteration):  # It would pass for our own end.
-                raise RuntimeError(f"{self._group.name} raised StopIteration") from error
-            raise
-        if not items:
-            self.close()
-            raise StopIteration
+    def _next_items(self) -> Any:
+        """Wait for the first pending request, and return its item in a list. At the end, none."""
+        self._ask_ahead(1)
+        request = next(iter(self._pending.copy()), None)
+        if request:
+            self._group.wait_for(request)
+        if not self._is_open:  # Another thread has closed it.
+            return []
+        items = _unwrap(request.load()) if request else self._group.check_open()
+        self._ask_ahead(self._limit + 1 if items else 0)
         return items
 
-    def _await_first(self) -> _Request | None:
-        """Wait for the first pending request, or return None if the stream is closed."""
-        while self._is_open:
-            self._ask_ahead(1)
-            with _Ignoring(IndexError):  # Another thread has closed the stream.
-                request = self._pending[0]
-                self._group.wait_for(request)
-                if not request.is_cancelled() or not self._group.accepting:
-                    return request if self._is_open else None
-                del self._pending[0]
-        return None
+    def _refill(self) -> None:
+        if self._is_open:
+            items, error = _attempt(self._next_items)
+            self._ending = error if error is None else self._as_error(error)
+            if items:
+                self._ready += items
+                if self._pending:
+                    del self._pending[0]
+                return
+        self._stop()
+        self._await_end(quietly=self._ending is not None)
+        self._raise_ending()
 
     def _stop(self) -> None:
         """Drop the items that nobody will read, and have the generator closed. Never blocks."""
-        was_open, self._is_open = self._is_open, False
+        group = self._group
+        if self._owns_worker:
+            # An item that is being made is interrupted, but `finally` blocks may take their time.
+            group.patience, group.accepting = min(group.patience, _deadline(_GRACE / 2)), False
+            group.child.ring()
+        elif self._is_open:
+            group.queue += [self._closing]  # Here, so that no later call can overtake it.
+        self._is_open = False
+        self._ready.clear()
         for request in _popping(self._pending):
-            if request.cancel():
-                request.end()
-        if was_open and self._owns_worker:
-            self._group.close_soon()
-        elif was_open and not self._group.is_gone():
-            self._group.queue.append(self._closing)  # Here, so that no later call can overtake it.
-            _hub.post(self._group.advance)
+            request.cancel()
+        group.dispatch()
 
     def _await_end(self, *, quietly: bool = False) -> None:
         """Wait until the generator is closed. Unless `quietly`, raise that step's error."""
+        group = self._group
         if self._owns_worker:
-            return self._group.finish() if quietly else self._group.conclude()
-        if self._worker is not None and not self._group.is_gone():
-            self._group.wait_for(self._closing)
+            group.finish() if quietly else group.conclude()
+        elif self._worker and not (group.is_over or group.is_foreign):
+            group.wait_for(self._closing)
             self._worker = None
-            if not quietly and self._group.accepting:
-                _value_of(self._closing)
+            if not quietly and group.accepting:
+                _unwrap(self._closing.outcome)
 
     def close(self) -> None:
         """Run the generator's `finally` blocks, and wait for that."""
@@ -11457,50 +10942,34 @@ class _Stream(Generic["T"]):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._stop()
-        if kind is not None and self._owns_worker:
-            self._group.finish(cancel=True)
-        elif kind is None or issubclass(kind, Exception):  # After Ctrl-C, nothing is waited for.
+        # After Ctrl-C, a worker that lives on is not waited for.
+        if self._owns_worker or kind is None or issubclass(kind, Exception):
             self._await_end(quietly=kind is not None)
 
-    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    def __del__(self, _exiting: _Func = sys.is_finalizing) -> None:
         if self._is_open and not _exiting():
             self._stop()
 
-    def __getstate__(self) -> NoReturn:
-        raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
-
     def __repr__(self) -> str:
         state = "failed" if self._group.failure else "running" if self._is_open else "ended"
-        return f"<stream {self._group.name!r} {state}, pid={self._group.pid}>"
+        return f"<stream {self._name!r} {state}, pid={self._group.pid}>"
 
 
 @_shown_as("Stream")
 class _InProcessStream(_Stream["Any"]):
     """The same for `in_process=True`, where each item is made when it is read."""
 
-    def __init__(self, worker: Any, method: Any, args: Sequence[Any]) -> None:
-        self._worker, self._group, self._number = worker, worker._group, next(_numbers)
-        self._step: tuple[Any, ...] = "open", self._number, method, args
-        self._owns_worker, self._is_open = False, True
+    def _open(self, call: Any) -> None:
+        self._step, self._is_open = ("open", self._number, *call), True
 
-    def __next__(self) -> Any:
+    def _next_items(self) -> Any:
         step, self._step = self._step, ("next", self._number)
-        try:
-            items = self._worker._group.produce(*step) if self._is_open else []
-        except StopIteration as error:
-            raise RuntimeError(f"{self._group.name} raised StopIteration") from error
-        if not items:
-            self._stop()
-            raise StopIteration
-        return items[0]
+        return self._group.produce(*step)
 
     def _stop(self) -> None:
-        was_open, self._is_open = self._is_open, False
+        was_open, self._is_open, self._worker = self._is_open, False, None
         if was_open and self._group.accepting:
-            self._worker._group.produce("close", self._number)
-
-    def _await_end(self, *, quietly: bool = False) -> None:
-        pass
+            self._group.produce("close", self._number)
 
 
 def stream(
@@ -11525,7 +10994,7 @@ def stream(
     worker = Worker(
         functools.partial, func, *args, name=name, env_update=env_update, timeout=timeout
     )
-    return _Stream(worker, "__call__", (), count, owns_worker=True)
+    return _Stream(worker, ("__call__", ()), count, owns_worker=True)
 
 
 # ---- BackgroundTask
@@ -11535,19 +11004,20 @@ def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) ->
     return functools.partial(process_fn, _Here.loop.finish(init_fn(*init_args)))
 
 
-def _input_request(group: _SingleGroup, args: Sequence[Any]) -> _Request:
-    request = group.maker.request(_METHOD, ("__call__", args, {}))
-    request.name, request.vital, request.awaited = group.name, True, False
+def _input_request(
+    request: _Request, results: Any, waiters: _Waiters, keeps_none: bool
+) -> _Request:
+    """Have a request's value join the results, and its failure end the task."""
+
+    def keep() -> None:
+        value, error = request.outcome
+        if error is None and (keeps_none or value is not None):
+            results.append(value)
+            waiters.ring()
+
+    request.is_vital, request.is_awaited = True, False
+    request.callbacks.append([keep])
     return request
-
-
-def _keep_result(
-    results: deque[Any], readers: _Waiters, first_number: int, request: _Request, value: Any
-) -> None:
-    is_input = request.number != first_number and not request.name.endswith(", with no input")
-    if is_input or value is not None:
-        results.append(value)
-        readers.ring()
 
 
 class BackgroundTask(_Handle):
@@ -11585,15 +11055,22 @@ class BackgroundTask(_Handle):
         """
         self._check_unstarted()
         group = _SingleGroup(self._name)
-        first = group.maker.keep_request((_background_step, self._recipe, {}), group.maker.packer())
+        first = group.maker.first_request(_background_step, self._recipe)
         self._results: deque[Any] = deque()
         self._inputs: deque[_Request] = deque()  # The last ones, as far as `put` may wait for them.
         self._put_lock = _Lock()
-        group.calls_report_death = False
-        group.on_result = functools.partial(_keep_result, self._results, group.ended, first.number)
+        group.calls_report_death = group.lends = False
         if exec_empty:
-            group.idle_message = _input_request(group, ()).message
-            group.lends = False  # The hub has to see each input in order to time the pauses.
+            message = group.maker.plain_request(_METHOD, ("__call__", (), {})).message
+            name, queue, outlet = (
+                f"{self._name}, with no input",
+                group.queue,
+                (self._results, group.waiters),
+            )
+            group.pause = 0.03
+            group.on_pause = lambda: queue.append(
+                _input_request(_Request(message, name), *outlet, False)
+            )
         self._start_group(group, first, self._env)
 
     def put(self, *args: Any) -> None:
@@ -11603,8 +11080,9 @@ class BackgroundTask(_Handle):
             if group.accepting and len(self._inputs) >= self._max_pending:
                 group.wait_for(self._inputs[0])
                 self._inputs.popleft()
-            group.submit(request := _input_request(group, args))
-            _Lease.leave_to_hub(group, request)
+            request = group.maker.request(_METHOD, ("__call__", args, {}))
+            request.name = self._name
+            group.submit(_input_request(request, self._results, group.waiters, True))
             if self._max_pending < _NEVER:
                 self._inputs.append(request)
 
@@ -11612,7 +11090,7 @@ class BackgroundTask(_Handle):
         """Return the next result. Raises queue.Empty if none comes in time, or the task is over."""
         group, deadline = _started(self._group), _deadline(timeout if block else 0)
         while True:
-            is_over = group.state == _CLOSED or not _left(deadline)
+            is_over = group.is_over or not _left(deadline)
             failure = group.failure  # Read first, since the earlier results come before it.
             with _Ignoring(IndexError):  # Another thread may have been quicker.
                 return self._results.popleft()
@@ -11621,7 +11099,7 @@ class BackgroundTask(_Handle):
             if is_over:
                 raise queue.Empty
             group.check_can_wait()
-            _wait(group.ended, lambda: self._results or group.state == _CLOSED, deadline)
+            group.waiters.wait(lambda: self._results or group.is_over, deadline)
 
     def get_nowait(self) -> Any:
         """Return the next result if there is one, or raise queue.Empty."""
@@ -11656,10 +11134,8 @@ class BackgroundTask(_Handle):
 # ---- Pool
 
 
-def _initialize(initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
-    with _mirror.initializing(_Here.first_dice or _Dice()):
-        if initializer is not None:
-            _Here.loop.finish(initializer(*args))
+def _initialize(initializer: Any, args: Any) -> None:
+    _Here.loop.finish(initializer(*args))  # What it returns is not kept, and so never closed.
 
 
 def _thread_caps(workers: int, given: Env) -> dict[str, str]:
@@ -11673,586 +11149,454 @@ def _thread_caps(workers: int, given: Env) -> dict[str, str]:
     return {name: str(share) for name in names if name not in given}
 
 
-def _broken_pool_class() -> Any:
-    with _Ignoring(RuntimeError):  # This module cannot be imported once our exit has begun.
-        return _rebuild_import("concurrent.futures.process").BrokenProcessPool
-    return _futures().BrokenExecutor
-
-
 class _PoolGroup(_Group):
     """A group that starts children as work comes, and replaces those that it loses."""
 
     retries = True
-    _greeting: _Request  # The model of each child's first request, which runs the initializer.
-    _launch: _Launch | None = None  # The same for all children.
-    _proven = False  # Some child has come through the greeting.
-    _breaking = False  # Some child has failed in it, and the error is on its way.
+    greeting: Any = None  # The model of each child's first request, which runs the initializer.
+    drops_items = False  # The items of maps that have not begun are cancelled.
+    _launch: Any = None  # The same for all children.
+    _is_proven = False  # Some child has come through the greeting.
     _lost_in_a_row = 0  # How many children have died in it since one came through.
     _was_warmed = False  # `wait_ready` has been called.
-    drops_items = False  # The items of maps that have not begun are cancelled.
 
     def __init__(self, size: int, timeout: float | None, env_for: Any, tasks_each: float) -> None:
         super().__init__("Pool", timeout, buffers=2 * size + 2)
-        self.size = size  # `max_workers`.
+        self.size, self.title, self.tasks_each = size, "pool worker", tasks_each
+        self.lends = tasks_each == _NEVER  # A child's thread has to see each task to count it.
         self._env_for = env_for  # `env_update`: a mapping, or a function of a child's index.
-        self.tasks_each = tasks_each  # `max_tasks_per_child`, or infinity.
-        self._broken_class = _broken_pool_class()
-        self._awaiting_env: set[int] = set()  # The indices of children that are about to start.
-        self._warm_ups: list[_Request] = []  # They end when all children are ready.
-        self.lends = tasks_each == _NEVER  # The hub has to see each task in order to count it.
+        self._broken_class = _futures().BrokenExecutor
+        with _Ignoring(RuntimeError):  # This module cannot be imported once our exit has begun.
+            self._broken_class = _rebuild_constant(
+                "concurrent.futures.process", "BrokenProcessPool"
+            )
+        self._warm_ups: deque[_Request] = deque()  # They end when all children are ready.
 
-    def prepare(self, initializer: Callable[..., object] | None, args: Sequence[Any]) -> None:
-        packer = _Packer()
-        packer.for_many = True
-        self._greeting = self.maker.keep_request((_initialize, (initializer, args), {}), packer)
-
-    def enqueue(self, request: _Request) -> None:
-        self._launch = self._launch or _new_launch()
-        super().enqueue(request)
+    # ---- In any thread
 
     def wait_ready(self, timeout: float | None) -> None:
         self.check_open()
         self.check_can_wait()
-        self._launch = self._launch or _new_launch()
-        _hub.post(self._warm_up, answer := _Request())
+        self._was_warmed = True
+        self._warm_ups.append(answer := _Request())
+        self.dispatch()
         if not answer.wait(_deadline(timeout)):
             raise TimeoutError(f"the pool's workers are not all ready after {timeout} s")
         self.check_open()
-        _value_of(answer)
-
-    def _warm_up(self, answer: _Request) -> None:
-        self._warm_ups.append(answer)
-        self._was_warmed = True
-        self._end_warm_ups() if self.state == _CLOSED else self.advance()
-
-    def _check_warm(self) -> None:
-        ready = sum(child.served > 0 and child.reason is None for child in self.children)
-        if ready >= self.size or not self.accepting:
-            self._end_warm_ups()
+        _unwrap(answer.outcome)
 
     def _end_warm_ups(self, error: BaseException | None = None) -> None:
-        while self._warm_ups:
-            self._warm_ups.pop().end(error=error)
+        for answer in _popping(self._warm_ups):
+            answer.end(error=error)
 
-    def abort(self, answer: _Request, request: _Request) -> None:
-        """In the hub: end a request that has begun, and answer whether it was in time."""
-        child, error = request.child, _futures().CancelledError()
-        if child is not None and not child.closed and not child.loan.reclaim():
-            _hub.alarms[functools.partial(self.abort, answer, request)] = _deadline(_TICK)
-            return
-        if child is not None and child.request is request and request.outcome is None:
-            child.request = None
-            child.stop(_ABORTED, 0.0)
-            request.end(error=error)
-        elif request in self.queue.copy():  # It was waiting for another try.
-            request.end(error=error)
-        answer.end(request.outcome is not None and request.outcome[1] is error)
-        self.advance()
+    def abort(self, request: _Request) -> bool:
+        """End a request that has begun, and tell whether that was in time."""
+        request.is_aborted = not request.outcome
+        for child in self.children.copy().values():
+            child.ring()
+        request.end(error=(error := _futures().CancelledError()))
+        return request.outcome[1] is error
 
-    # ---- Starting children
-
-    def _places_taken(self) -> set[int]:
-        return {child.index for child in self.children if child.holds_place} | self._awaiting_env
-
-    def _has_room(self) -> bool:
-        if len(self.children) + len(self._awaiting_env) < self.size:
-            return True
-        return self.tasks_each != _NEVER and len(self._places_taken()) < self.size
-
-    def _wants_children(self) -> bool:
-        has_room = not self.children or self._has_room()
-        return bool(self.queue) and has_room and self.state < _CANCELLING
-
-    def _provide(self) -> None:
-        """Start at most one child, so that the hub's other work need not wait for many."""
+    def _grow(self, free: int) -> bool:
+        children = self.children.copy()
         if self._warm_ups:
-            self._check_warm()
-        if self._was_warmed and self.state == _DRAINING and not self.queue:
-            for child in self.children:  # No task has asked for these, and they may be stuck.
+            ready = [child for child in children.values() if child.served and not child.reason]
+            if len(ready) >= self.size or not self.accepting:
+                self._end_warm_ups()
+        if self._was_warmed and not (self.accepting or self.queue):
+            for child in children.values():  # No task has asked for these, and they may be stuck.
                 if not child.served:
-                    child.cancel(_deadline(_GRACE))
-        if not (self.queue or self._warm_ups) or not self._has_room():
-            return
-        starting = sum(not child.served for child in self.children) + len(self._awaiting_env)
-        waiting = sum(request.weight for request in self._first_in_queue(starting + 1))
-        is_needed = waiting > starting or self._warm_ups
-        if not is_needed or self._breaking or self.state >= _CANCELLING:
-            return
-        taken = self._places_taken()
-        index = next(index for index in itertools.count() if index not in taken)
-        self._awaiting_env.add(index)
-        if callable(self._env_for):
-            self.delivery.put(self._ask_for_env, index)
-        else:
-            _hub.post(self._spawn, index, self._env_for)
+                    child.is_wanted_dead, child.kill_time = (
+                        True,
+                        min(child.kill_time, _deadline(_GRACE)),
+                    )
+                    child.ring()
+        place = next(itertools.filterfalse(children.__contains__, range(self.size)), None)
+        if (
+            place is None
+            or self.failure
+            or self.is_over
+            or self.is_foreign
+            or self.kill_time < _NEVER
+        ):
+            return False
+        if not self._warm_ups and sum(request.weight() for request in self.queue.copy()) <= free:
+            return False
+        self._launch = self._launch or _new_launch()
+        if error := _attempt(self._add, _Child(self, place))[1]:  # No thread is to be had.
+            self._refuse(error, 0 if children else None)
+        return error is None
 
-    def _first_in_queue(self, count: int) -> list[_Request]:
-        # By index, since an iterator fails when another thread appends.
-        return [self.queue[index] for index in range(min(count, len(self.queue)))]
+    def _refuse(self, error: BaseException, count: int | None) -> None:
+        """A child could not be started, which costs `count` requests."""
+        self._end_warm_ups(error)
+        for request in itertools.islice(filter(_Request.weight, _popping(self.queue)), count):
+            request.end(error=error)
 
-    def _ask_for_env(self, index: int) -> None:
-        try:
-            _hub.post(self._spawn, index, _check_env(self._env_for(index)))
-        except Exception as error:
+    def _end(self) -> None:
+        self.greeting = None  # It may hold descriptors.
+        super()._end()
+
+    # ---- In a child's thread
+
+    def serve(self, child: _Child) -> None:
+        self.dispatch()  # There may be work for more.
+        if not ((greeting := self.greeting) and self._spawn(child)):
+            return
+        first = _Request(greeting.message, self.title, greeting.notices)
+        first.is_vital, first.is_awaited = True, False
+        child.serve(first)
+        if child.served > self.tasks_each:  # Its threads must not hold up its successor for long.
+            child.dismiss(_deadline(_THREAD_GRACE))
+            self.children[child] = child
+            del self.children[child.place]
+            child.place = child
+            self.dispatch()
+        child.dismiss()
+
+    def _spawn(self, child: _Child) -> bool:
+        env, error = self._env_for, None
+        if callable(env):
+            env, error = _attempt(lambda: _check_env(self._env_for(child.place)))
+        if error is None:
+            caps = _thread_caps(self.size, self._launch.environ | env)
+            _, error = _attempt(child.spawn, self._launch, caps | env)
+            if isinstance(error, OSError):
+                child.reason = _LOST
+                child.close()
+                has_others = any(each.served for each in self.children.copy().values())
+                self._refuse(error, not has_others)
+                time.sleep(0.1 * has_others)  # We try again after that.
+                return False
+        if error is not None:
             self.fail(error)
+        return error is None
 
-    def _spawn(self, index: int, env: Env) -> None:
-        """Start a child, and give it the greeting."""
-        self._awaiting_env.discard(index)
-        is_needed = self.queue or self._warm_ups
-        if self._launch is None or self.failure or self.state >= _CANCELLING or not is_needed:
-            return self.advance()
-        try:
-            child = _Child(self, "pool worker", index)
-            caps = _thread_caps(self.size, {**self._launch.environ, **env})
-            child.spawn(self._launch, {**caps, **env})
-        except OSError as error:
-            self._end_warm_ups(error)
-            if self.children:  # They do the work, and we try again after their next reply.
-                return
-            self._fail_next(error)
-        except Exception as error:
-            self._break(error)
-        else:
-            self.children += (child,)
-            first = _Request(self._greeting.message, child.name)
-            first.notices, first.vital, first.awaited = self._greeting.notices, True, False
-            first.is_owed = False
-            child.begin(first)
-        self.advance()
-
-    def _fail_next(self, error: BaseException) -> None:
-        if request := self._next_request():
-            self._in_order(request.end, None, error)
-
-    def _break(self, cause: BaseException) -> None:
-        self._breaking = True
-        self._in_order(self.fail, cause)
+    def settle(self, request: _Request, value: Any, error: BaseException | None) -> None:
+        super().settle(request, value, error)
+        if request.is_vital and error is None:
+            self._is_proven, self._lost_in_a_row = True, 0
+            self.dispatch()
 
     def fail(self, error: BaseException, seen: bool = False) -> None:
         broken = self._broken_class(f"a worker could not start: {type(error).__name__}: {error}")
         broken.__cause__ = error
         super().fail(broken, seen)
 
-    # ---- Replies and deaths
-
-    def on_reply(self, child: _Child, request: _Request, frame: _Frame) -> None:
-        """Note how a greeting went, retire a child that has done its share, and pass it on."""
-        if request.vital and frame.kind == _ERROR:
-            self._breaking = True
-        elif request.vital:
-            self._proven, self._lost_in_a_row = True, 0
-        elif child.served > self.tasks_each:  # The greeting counts as one.
-            child.dismiss()
-            _hub.alarms[child.step_aside] = _deadline(_THREAD_GRACE)
-        if isinstance(request, _Batch):
-            request.on_reply(frame)
-        else:
-            super().on_reply(child, request, frame)
-
-    def on_death(self, child: _Child) -> None:
-        """Decide what a death costs: nothing, the child's request, one item, or the pool."""
-        if (request := child.request) is None or (child.end_wanted and request.vital):
-            return
-        error: BaseException = child.death()
-        began = child.process.progress()[0] == request.number
-        if request.vital:
+    def on_death(self, child: _Child, request: _Request) -> None:
+        """Decide what a death costs: nothing, the child's request, or the pool."""
+        error = child.death(request)
+        has_begun = child.process.progress()[0] == request.number
+        if child.is_wanted_dead or request.outcome:
+            request.end(error=_futures().CancelledError())
+        elif request.is_vital:
             # A kill from outside says nothing about the initializer, unless it never succeeds.
             self._lost_in_a_row += 1
             code = getattr(error, "exitcode", None)
-            is_killed = code in (-9, -15) and (self._proven or not began)
-            if not (is_killed or code == -signal.SIGINT):
-                self._break(error)
+            if not (
+                code == -signal.SIGINT or (code in (-9, -15) and (self._is_proven or not has_begun))
+            ):
+                self.fail(error)
             elif self._lost_in_a_row >= 10:
-                self._end_warm_ups(error)
-                self._fail_next(error)
-        elif child.end_wanted:
-            self._in_order(request.end, None, _futures().CancelledError())
-        elif not began and child.reason != _TIMED_OUT and request.retries <= self.size:
-            # It was dead or stopped before it read the task, which has not run at all.
-            request.retries, request.child = request.retries + 1, None
+                self._refuse(error, 1)
+        elif not has_begun and child.reason != _TIMED_OUT and request.retries <= self.size:
+            request.retries += 1  # The child was dead before it read the task, which has not run.
             self.queue.appendleft(request)
-        elif isinstance(request, _Batch):
-            request.on_death(error)
         else:
-            self._in_order(request.end, None, error)
-
-    def _release(self) -> None:
-        super()._release()
-        self._greeting = _Request()  # It may hold descriptors.
-        self._end_warm_ups()
+            self.settle(request, None, error)
 
 
 # ---- Pool.map and Pool.imap
 #
-#   the caller's thread          the hub                          a worker
-#   _MapInput draws and    -->   _Map cuts a _Batch for each -->  _BatchRun
-#   copies the items             worker that is free                 |
-#   _MapResults loads and  <--   _Map.finished   <-- the reply, or the journal if none comes
+#   the caller's thread          a child's thread                 a worker
+#   _MapInput draws and    -->   _Map cuts a _Batch when    -->   _BatchRun
+#   copies the items             the child is free                   |
+#   _MapResults loads and  <--   _Map.finished   <--   the journal, and then the batch's outcome
 #   yields the results
 #
-# The function goes to each worker once, as a `_Head`: a pickle that the worker keeps. Batches are
-# sized by how long earlier ones took.
-# A worker stops when its batch has had twice `_BATCH_SECONDS`. What it leaves undone then, or when
-# it dies, goes back to the map.
+# The function goes to each worker once, as a `_Head`. One empty batch waits in the pool's queue.
+# Its taker cuts as many items as earlier ones did in `_BATCH_SECONDS`, and queues the next. What a
+# worker leaves undone, because it is told to stop, meets an error or dies, goes back to the map.
 #
 # A worker crashes in item 7 of a batch with the items 5 to 9:
 #
 # 1. It has written the results of 5 and 6 into the journal in its scratch file, which outlives it.
-# 2. The hub sees the death, and `_PoolGroup.on_death` calls `_Batch.on_death`. (A batch that a
-#    dead worker had not yet read goes to another, a few times at most, with no item blamed.)
-# 3. That reads the journal and hands on those two results, then ProcDied as the outcome of item 7.
-#    It gives 8 and 9 back to the map, which puts a new batch at the front of the pool's queue.
-# 4. `_PoolGroup._provide` starts a new worker, and whichever is free first gets 8 and 9.
+# 2. Its thread sees the death, and `_PoolGroup.on_death` ends the batch with ProcDied. (A batch
+#    that a dead worker had not yet read goes to another, a few times at most.)
+# 3. `_Batch.end` hands on those two results, and then its own outcome as that of item 7. It gives
+#    8 and 9 back to the map, which puts a new batch at the front of the pool's queue.
+# 4. `dispatch` starts a new worker, and whichever is free first gets 8 and 9.
 # 5. The reader gets 5 and 6, and then the error, with a note that names item 7. `imap` goes on from
 #    there. `map` ends, and cancels the items that have not begun.
 
-_BATCH_SECONDS, _BATCH_ITEMS, _BATCH_FILES = 0.02, 8192, 16
+_BATCH_SECONDS, _BATCH_ITEMS, _BATCH_BYTES, _BATCH_FILES = 0.02, 8192, 1 << 20, 16
 _WINDOW_ITEMS, _WINDOW_BYTES = 1 << 16, 64 << 20  # How far `imap` goes on behind a long item.
 
 
-class _Outcome:
-    """A result or an error that needs no more loading."""
-
-    def __init__(self, value: Any, error: BaseException | None) -> None:
-        self.value, self.error = value, error
-
-
-def _load_outcome(entry: Any, frame: _Frame) -> _Outcome:
-    """Load what a worker made of one item. `frame` has its descriptors."""
-    if type(entry) is not list:
-        return entry if type(entry) is _Outcome else _Outcome(entry, None)
-    try:
-        if entry[0] is None:
-            return _Outcome(None, _unpack_error(frame, *entry[2]))
-        return _Outcome(frame.load(entry[0]), None)
-    except BaseException as error:
-        if _is_interrupt(error):
-            raise
-        _add_note(error, _NOT_LOADED)
-        return _Outcome(None, error)
-
-
-def _item_size(item: Any) -> int:
-    return item[2] if type(item) is list else _size_if_immutable(item) or 0
+def _item_size(item: Any) -> Any:
+    return item[2] if type(item) is list else _size_if_immutable(item)
 
 
 class _Map:
     """The items of one map that have been drawn, and their results until those are read.
 
-    The caller appends to `drawn` and takes from `finished`. The rest is the hub's.
+    The caller appends to `drawn` and takes from `finished`. The children's threads do the rest,
+    under `lock`.
     """
+
+    heads: Any = ()  # The function's, then those of the items' classes.
+    notices: Any = ()  # All that a child needs for the items so far.
+    is_afresh = False  # Each chunk needs its own copy of the heads.
+    has_sizes = False  # Some item is more than a scalar.
+    length = 1  # Of the next batch.
+    wanted = 0  # The position that the reader needs next.
+    # Each total has one writer at a time, so their differences need no lock.
+    bytes_drawn = bytes_cut = bytes_finished = bytes_read = 0
+    queued: Any = None  # The `_Batch` in the pool's queue, which is yet to get its items.
+    is_closed = False  # The reader wants no more.
+    is_owed: object = True  # Our exit waits for the items that have been drawn.
+    failure: BaseException | None = None  # Why the remaining items will never run.
+    unread: _Failure | None = None  # The first item's error, until one is raised.
+    _next_position = 0  # That of `drawn[0]`.
 
     def __init__(self, group: _PoolGroup, name: str, is_spread: bool, chunksize: int | None):
         """Without a `chunksize` it is an `imap`: lazy, and with one copy of the globals."""
-        self.group, self.name, self.crash = group, name, group.crash
+        self.group, self.name = group, name
         self.is_lazy, self.chunksize = chunksize is None, chunksize or 1
         self.is_spread = is_spread  # Each item is a tuple of arguments.
-        self.is_afresh = False  # Each chunk needs its own copy of the heads.
-        self.heads: tuple[_Head, ...] = ()  # The function's, then those of the items' classes.
-        self.notices: tuple[_Notice, ...] = ()
         self.drawn: deque[Any] = deque()  # An item that is pickled also has its size and inventory.
-        self.has_sizes = False  # Some item is more than a scalar.
-        # By their first position: results, their size, and whether they need no loading.
-        self.finished: dict[int, tuple[list[Any], int, bool]] = {}
-        self.running: set[_Batch] = set()  # The batches that workers have.
-        self.waiters = _Waiters()
-        self.length = 1  # Of the next batch.
-        self.wanted = 0  # The position that the reader needs next.
-        # Each total has one writer, so their differences need no lock.
-        self.bytes_drawn = self.bytes_cut = self.bytes_finished = self.bytes_read = 0
-        self.is_queued = False  # The pool's queue holds a `_Batch` that is yet to get its items.
-        self.is_closed = False  # The reader wants no more.
-        self.is_owed = True  # Our exit waits for the items that have been drawn.
-        self.failure: BaseException | None = None  # Why the remaining items will never run.
-        self.unread: _Failure | None = None  # The first item's error, until one is raised.
-        self._next_position = 0  # That of `drawn[0]`.
-        self._returned: dict[int, list[Any]] = {}  # Items to send again, by their first position.
+        self.returned: _Dict = {}  # Items to send again, by their first position.
+        self.finished: _Dict = {}  # By their first position: results, and their size.
+        self.running: _Set = set()  # The batches that have items.
+        self.waiters, self.lock = _Waiters(), _Lock()
 
     def backlog(self) -> int:
-        return len(self.drawn) + sum(map(len, self._returned.copy().values()))
+        return len(self.drawn) + sum(map(len, self.returned.copy().values()))
 
-    def offer(self) -> None:
-        """In the caller's thread: have the pool come for the items that wait."""
-        if not self.is_queued and self.failure is None and self.backlog():
-            batch = _Batch(self)
+    def offer(self, is_urgent: bool = False) -> None:
+        """Have the pool come for the items that wait. A second batch in the queue does no harm."""
+        if not (self.queued or self.failure or self.is_closed) and self.backlog():
+            batch, queue = _Batch(self), self.group.queue
             try:
-                self.is_queued = True
-                self.group.enqueue(batch)
+                self.queued = batch
+                if self.is_owed:
+                    _owed.add(batch)
+                queue.appendleft(batch) if is_urgent else queue.append(batch)
             except BaseException:
-                self.is_queued = False  # A second batch in the queue does no harm.
-                _hub.post(self.group.advance)
+                self.queued = None
+                _owed.discard(batch)
                 raise
+        self.group.dispatch()
 
-    def cut(self) -> tuple[int, list[Any]]:
+    def cut(self) -> tuple[int, _List]:
         """Take the next batch's items, and return them with the position of the first."""
-        self.is_queued = False  # Before the look at the items, or one in between would wait.
+        self.queued = None  # Before the look at the items, or one in between would wait.
         if self.group.drops_items and self.backlog():
             self.fail(_futures().CancelledError())
-        start = min(self._returned, default=self._next_position)
+        start = min(self.returned, default=self._next_position)
         is_far_ahead = self.bytes_finished - self.bytes_read > _WINDOW_BYTES and start > self.wanted
-        if self.is_closed or self.failure is not None or (self.is_lazy and is_far_ahead):
+        if self.is_closed or self.failure or (self.is_lazy and is_far_ahead):
             return start, []
-        if self._returned:
-            items = self._returned.pop(start)
-            count = self._count(start, len(items), items)
-            self.give_back(start + count, items[count:])
-            items = items[:count]
-        else:
-            count = self._count(start, len(self.drawn), self.drawn)
-            items = list(map(deque.popleft, itertools.repeat(self.drawn, count)))
-            self._next_position += count
+        returned = self.returned.pop(start, None)
+        source = returned or self.drawn
+        items = list(map(deque.popleft, itertools.repeat(source, self._count(start, source))))
+        if returned is None:
+            self._next_position += len(items)
             self.bytes_cut += sum(map(_item_size, items)) if self.has_sizes else 0
-        if self.backlog():  # An `imap` may be endless, so it takes turns with the other work.
-            self._requeue(first=not self.is_lazy)
+        elif returned:
+            self.returned[start + len(items)] = returned
+        self.offer(is_urgent=not self.is_lazy)  # An `imap` may be endless, so it takes turns.
         return start, items
 
-    def _count(self, start: int, available: int, items: Sequence[Any]) -> int:
+    def _count(self, start: int, items: Any) -> int:
         """Return how many of the items make the next batch. It ends with a chunk."""
         # Toward the end the batches shrink, to a millisecond, so that the workers end together.
-        share = max(self.backlog() // (2 * self.group.size), self.length // 20, 1)
-        count = min(self.length, share, available) if self.group.tasks_each == _NEVER else 1
-        size, files = 0, set[_File]()
-        for index in range(min(count, available) if self.has_sizes else 0):
-            item = items[index]
-            size += _item_size(item)
+        available, share = (
+            len(items),
+            max(self.backlog() // (2 * self.group.size), self.length // 20, 1),
+        )
+        count = min(self.length if self.group.lends else 1, share, available)
+        size, files = 0, set[object]()
+        for index in range(count if self.has_sizes else 0):
+            size += _item_size(item := items[index])
             files.update(item[1] if type(item) is list else ())
             if size > _BATCH_BYTES or len(files) >= _BATCH_FILES:
                 count = index + 1
                 break
         return min(_aligned(start + count, self.chunksize) - start, available)
 
-    def _requeue(self, first: bool) -> None:
-        if not self.is_queued:
-            self.is_queued = True
-            queue = self.group.queue
-            queue.appendleft(_Batch(self)) if first else queue.append(_Batch(self))
-
-    def give_back(self, start: int, items: list[Any]) -> None:
-        if items:
-            self._returned[start] = items
-            self._requeue(first=True)
-
-    def learn(self, count: int, seconds: float, size: int = 0) -> None:
-        """Size the next batches by what `count` items have taken."""
-        fullness = max(seconds / _BATCH_SECONDS, 2 * size / _JOURNAL_BYTES, 1 / 32)
-        self.length = max(1, min(_BATCH_ITEMS, int(count / fullness)))
-
-    def deliver(self, start: int, results: list[Any], size: int) -> None:
-        """Hand the results from position `start` on to the reader."""
-        if not results or self.is_closed:
-            return
-        is_loaded = {list, _Outcome}.isdisjoint(map(type, results))
-        if self.unread is None and not is_loaded:
-            self._note_first_error(start, results)
-        self.bytes_finished += size
-        self.finished[start] = results, size, is_loaded
-        self.waiters.ring()
-
-    def _note_first_error(self, start: int, results: list[Any]) -> None:
-        """Keep the first error among these results, to be printed if nobody reads the map."""
-        for position, entry in enumerate(results, start):
-            error = entry.error if type(entry) is _Outcome else None
-            if type(entry) is list and entry[0] is None:  # Loading it would run users' code.
-                summary, text, _ = entry[2]
-                error = RemoteError(summary)
-                error.__cause__ = _RemoteTraceback(text)
-            if error is not None:
-                self.unread = _Failure(f"{self.name}, item {position}", error)
-                return
-
     def fail(self, error: BaseException) -> None:
-        if self.failure is None:
-            self.failure = error
+        self.failure = self.failure or error
         self.waiters.ring()
-
-    def close(self) -> None:
-        """Let go of the items that have not begun, and of the function."""
-        self.heads = self.notices = ()
-        self.drawn.clear()
-        self._returned.clear()
-        self.finished.clear()
 
 
 class _Batch(_Request):
     """A request for some items of a map. It gets them only when a worker is free for it."""
 
-    def __init__(self, map_: _Map) -> None:
-        super().__init__(None, map_.name, map_.group.timeout)
-        self._map, self.crash = map_, map_.crash
-        self._start = 0  # The position of `_items[0]`.
-        self._items: list[Any] = []  # Those that the worker may run.
-        self._delivered = 0  # How many of them have had their results handed on.
+    is_raw = True
+    _items: Any = ()  # Those that the worker may run, from `_start` on.
+    _journal: Any = None  # The results that its worker has noted, once that is over.
+    _start = _handed_on = 0  # The latter counts their results that the reader has been given.
 
-    @property
-    def weight(self) -> int:  # type: ignore[override]
+    def __init__(self, map_: _Map) -> None:
+        super().__init__(None, map_.name)
+        self._map, self.timeout = map_, map_.group.timeout
+
+    def weight(self) -> int:
         # More may follow an item that has just been drawn, but a worker is not started on a guess.
-        # It is never 0, or with no worker left, nobody would take this out of the queue.
         return 1 if self._items else max(1, -(-self._map.backlog() // self._map.chunksize))
 
-    @property
-    def is_owed(self) -> bool:  # type: ignore[override]
-        return self._map.is_owed and not self._map.is_closed
-
-    def begin(self) -> bool:
-        if not self._items:  # Or else it is on its second try.
-            self._start, self._items = self._map.cut()
-            if self._items:
-                self._prepare()
-        return bool(self._items)
-
-    def _prepare(self) -> None:
-        """Make the message for the items, and set the alarm for when they are overdue."""
-        map_, items = self._map, self._items
-        map_.running.add(self)
-        places: dict[_File, int] = {}
-
-        def for_the_wire(item: list[Any]) -> list[Any]:
-            return [item[0], [places.setdefault(file, len(places)) for file in item[1]]]
-
-        if map_.has_sizes:
-            items = [for_the_wire(item) if type(item) is list else item for item in items]
-        until = _deadline(2 * _BATCH_SECONDS)
+    def begin(self) -> Any:
+        map_ = self._map
+        if self._items:  # It is on its second try.
+            return self.message
+        with map_.lock:
+            map_.running.add(self)
+            self._start, self._items = map_.cut()
+        heads, places, items = map_.heads, dict[object, int](), self._items
+        self.notices, self.number = (*map_.notices, *heads), next(_numbers)
+        if map_.has_sizes:  # A pickled item names its descriptors by their places in the batch.
+            items = [
+                [each[0], [places.setdefault(file, len(places)) for file in each[1]]]
+                if type(each) is list
+                else each
+                for each in items
+            ]
         options = map_.is_spread, map_.chunksize, map_.is_afresh, self.timeout is not None
-        payload = [head.number for head in map_.heads], self._start, items, until, options
-        self.number, self.notices = next(_numbers), (*map_.notices, *map_.heads)
-        parts = [pickle.dumps(payload, 5)]
-        self.message = _Message(_BATCH, self.number, parts, list(places), _TRACKED | _NEEDS_CODE)
-        if len(items) > map_.chunksize:
-            _hub.alarms[self.take_back] = until + _BATCH_SECONDS / 2
+        data = pickle.dumps(([head.subject for head in heads], self._start, items, *options), 5)
+        self.message = _Message(_BATCH, self.number, [data], list(places), _TRACKED | _NEEDS_CODE)
+        return items and not map_.is_closed and self.message
 
-    def _journal(self) -> list[Any]:
-        if self.child is None or self.child.process.progress()[0] != self.number:
-            return []
-        return self.child.process.journal()
+    def run_on(self, child: _Child) -> None:
+        map_, process, began = self._map, child.process, _now()
+        if len(self._items) > map_.chunksize and not child.await_reply(began + 2 * _BATCH_SECONDS):
+            # It is overdue, so give the other workers the items behind the one that runs. None can
+            # run twice. We set the stop and then read the count, and the worker does the reverse.
+            # So it begins no chunk after the one that the count shows.
+            process.stop_batch(self.number)
+            results = process.journal(self.number)
+            self._hand_on(
+                results, _aligned(self._start + len(results) + 1, map_.chunksize) - self._start
+            )
+        child.await_reply()
+        frame, (number, phase, ended) = child.take_reply(), process.progress()
+        self._journal, self._is_finished = (
+            process.journal(self.number),
+            (number, phase) == (self.number, _FINISHED),
+        )
+        # A message's padding tells how much of it is in buffers.
+        self._size = len(marshal.dumps(self._journal)) + (
+            frame.end << 12 * bool(frame.file_count) if frame else 0
+        )
+        fullness = max((ended - began) / _BATCH_SECONDS, 2 * self._size / _JOURNAL_BYTES, 1 / 32)
+        map_.length = max(1, min(_BATCH_ITEMS, int(len(self._journal) / fullness)))
+        if frame is None:
+            child.group.on_death(child, self)
+        else:  # Unread results must not use up our descriptors.
+            self.end(*_load_reply(frame) if frame.file_count else (frame, None))
 
-    def _hand_on(self, results: list[Any], size: int) -> None:
-        news = results[self._delivered :]
-        self._map.deliver(self._start + self._delivered, news, size)
-        self._delivered += len(news)
-
-    def _keep_only(self, count: int) -> None:
-        self._map.give_back(self._start + count, self._items[count:])
-        self._items = self._items[:count]
-
-    def take_back(self) -> None:
-        """The batch is overdue, so give the other workers the items behind the one that runs.
-
-        No item can run twice. The worker counts a result and then looks at the clock, so once the
-        time is up it begins no chunk after the one that its count shows.
-        """
-        results = self._journal()
-        self._hand_on(results, 0)
-        self._map.learn(len(results), 2 * _BATCH_SECONDS)
-        end = _aligned(self._start + len(results) + 1, self._map.chunksize)
-        self._keep_only(end - self._start)
-        self._map.group.advance()
-
-    def on_reply(self, frame: _Frame) -> None:
-        """Hand the results on, and give back the items that the worker had no time for."""
-        try:
-            payload = pickle.loads(frame.payload())
-        except MemoryError as error:
-            return self.on_death(error)
-        if frame.kind == _ERROR:  # No item has begun. The first bears the blame.
-            payload = [[None, [], payload]], _NEVER, 0
-        results, seconds, buffered_bytes = payload
-        size = frame.end + buffered_bytes
-        self._map.learn(len(results), seconds, size)
-        self._keep_only(len(results))
-        if frame.file_count:  # Unread results must not use up our descriptors, so load it now.
-            _hub.alarms.pop(self.take_back, None)
-            self._map.group.load_later(frame, self._load_last, results, frame, size)
-        else:
-            self._conclude(results, size)
-
-    def _load_last(self, results: list[Any], frame: _Frame, size: int) -> None:
-        with contextlib.closing(frame):
-            results[-1] = _load_outcome(results[-1], frame)
-        _hub.post(self._conclude, results, size)
-
-    def on_death(self, error: BaseException) -> None:
-        """Keep the results in the journal, blame the next item, and give back the rest."""
-        results = self._journal()
-        progress = self.child.process.progress() if self.child else (0, _LOADING, 0.0)
-        had_finished = progress[:2] == (self.number, _FINISHED)  # Then no item is to blame.
-        if not had_finished and len(results) < len(self._items):
-            results.append(_Outcome(None, error))
-        self._keep_only(len(results))
-        self._conclude(results, 0)
-
-    def _conclude(self, results: list[Any], size: int) -> None:
-        _hub.alarms.pop(self.take_back, None)
-        self._hand_on(results, size)
-        self.end()
+    def _hand_on(self, results: _List, count: int, size: int = 0) -> None:
+        """Give the reader the results that are new, and the map all but `count` of our items."""
+        map_, news = self._map, results[self._handed_on :]
+        with map_.lock:
+            if news and not map_.is_closed:
+                map_.bytes_finished += size
+                map_.finished[self._start + self._handed_on] = (
+                    news,
+                    size,
+                    {list, _Request}.isdisjoint(map(type, news)),
+                )
+            if self._items[count:]:
+                map_.returned[self._start + count] = deque(self._items[count:])
+                map_.offer(is_urgent=True)
+        self._handed_on, self._items = len(results), self._items[:count]
+        map_.waiters.ring()
 
     def end(self, value: Any = None, error: BaseException | None = None) -> None:
-        """An error here is the pool's and not an item's, so it ends the map."""
-        if error is not None:
-            self._map.is_queued = False
-        if error is not None and (self._items or self._map.backlog()):
-            self._map.fail(_futures().CancelledError() if self.is_cancelled() else error)
-            _hub.post(self._drop_alarm)
+        """Hand on the journal, and then our own outcome unless the worker had finished."""
+        map_, results, self._journal = self._map, self._journal, None
+        if results is not None:
+            if not self._is_finished and len(results) < len(self._items):
+                self._note_error(self._start + len(results), value, error)
+                results.append(last := _Request())
+                last.end(value, error)
+            self._hand_on(results, len(results), self._size)
+        elif error is not None:  # It is the pool's, and not an item's.
+            map_.queued = None
+            if self._items or map_.backlog():
+                map_.fail(_futures().CancelledError() if self.runs is False else error)
+        map_.running.discard(self)
+        map_.waiters.ring()
         super().end()
-        if self._items:
-            self._map.running.discard(self)
-            self._map.waiters.ring()
 
-    def _drop_alarm(self) -> None:
-        _hub.alarms.pop(self.take_back, None)
+    def _note_error(self, position: int, frame: Any, error: BaseException | None) -> None:
+        """Keep the map's first error, to be printed if nobody reads it."""
+        if type(frame) is _Frame and frame.kind == _ERROR:  # Loading it would run users' code.
+            summary, text, _ = pickle.loads(frame.payload())
+            error = RemoteError(summary)
+            error.__cause__ = _RemoteTraceback(text)
+        if not (error is None or self._map.unread or self._map.is_closed):
+            self._map.unread = _Failure(f"{self.name}, item {position}", error)
 
 
 class _MapInput:
     """Draws the items of one map and copies each at once, in the caller's thread."""
 
-    def __init__(self, map_: _Map, func: object, source: Iterator[Any]) -> None:
-        self._map, self._group = map_, map_.group
-        self.source: Iterator[Any] | None = source  # None at its end.
-        self.count = 0  # How many items have been drawn.
-        self.error: BaseException | None = None  # What ended the source early.
+    count = 0  # How many items have been drawn.
+    error: BaseException | None = None  # What ended the source early.
+
+    def __init__(self, map_: _Map, func: object, source: Any) -> None:
+        self._map, self._maker = map_, map_.group.maker
+        self.source = source  # None at its end.
         self._known = _Inventory()  # What the heads have brought, so the items leave it out.
-        self._known.globals.update(self._group.maker.follower.kept.globals)
-        self._told: dict[object, _Notice] = {}  # By subject. The first counts for the whole map.
-        self._told_at_last_item = 0
-        self._add_notices([_Context.now()])
+        self._known.globals |= self._maker.kept.globals
+        self._settings: _Dict = {}  # The first look at each counts for the whole map.
+        map_.notices = (_Context.now(),)
         self._add_head(func)
-        sent = map_.heads[0].sent
-        watch = _watch_function(func, sent, budget=2000)
-        # Whether an item could hold a list, dict or array that the function holds too.
-        self._may_share_data = watch.has_data or watch.is_blind
-        sets_state = any(_facts_of(each.__code__).sets_state for each in watch.functions)
-        may_change = self._may_share_data or sets_state or bool(sent.classes)
-        map_.is_afresh = may_change and not map_.is_lazy
+        head = map_.heads[0]
+        functions = [each for each in head.sent.met.values() if type(each) is types.FunctionType]
+        may_change = (
+            head.has_data
+            or head.sent.classes
+            or any(_scan(each.__code__).changes for each in functions)
+        )
+        map_.is_afresh = bool(may_change) and not map_.is_lazy
 
     def _packer(self) -> _Packer:
-        packer = self._group.maker.packer()
-        packer.known_globals = self._known.globals
-        packer.known_classes = (*packer.known_classes, self._known.classes)
+        packer = self._maker.packer(self._maker.buffers)
+        packer.known_globals, packer.known_settings = self._known.globals, self._settings
+        packer.known_classes = *packer.known_classes, self._known.classes
         return packer
 
     def _add_head(self, obj: object) -> None:
-        head = _Head(self._group.maker, obj, self._packer(), thorough=True)
-        self._known.globals.update(head.sent.globals)
-        self._known.classes.update(head.sent.classes)
-        self._add_notices(head.reach.notices)
+        head = _Head(self._maker, obj, self._packer(), thorough=True)
+        self._known.globals |= head.sent.globals
+        self._known.classes |= head.sent.classes
+        self._add_settings(head.packer)
         self._map.heads += (head,)
 
-    def _add_notices(self, notices: Iterable[_Notice]) -> None:
-        for notice in notices:
-            self._told.setdefault(notice.subject, notice)
-        if len(self._told) > len(self._map.notices):
-            self._map.notices = tuple(self._told.values())
+    def _add_settings(self, packer: Any) -> None:
+        if (
+            packer.settings.reach.variables
+            and (key := frozenset(packer.sent.met)) not in self._settings
+        ):
+            self._settings[key] = packer.settings
+            self._map.notices = self._map.notices[:1] + tuple(reversed(self._settings.values()))
 
     def close(self) -> None:
-        self.source, self._known, self._told = None, _Inventory(), {}
+        self.source, self._known, self._settings = None, _Inventory(), {}
 
     def draw(self, count: int, until: float = _NEVER) -> None:
         """Draw up to `count` items, or until that time. Raises only an interrupt."""
         try:
             if self.source is not None:
-                self._group.check_open()
-                self._map.is_owed = not _Exit.has_begun or _Exit.takes_on_work()
-                self._draw(self.source, count - self._draw_numbers(self.source, count), until)
+                self._map.group.check_open()
+                self._map.is_owed = _Exit.takes_on_work()
+                if type(self.source) is type(iter(range(0))):  # These need no copy and no clock.
+                    numbers = list(itertools.islice(self.source, count))
+                    self._map.drawn += numbers
+                    self.count, count = self.count + len(numbers), count - len(numbers)
+                self._draw(count, until)
         except BaseException as error:
             self.source, self.error = None, error
             if _is_interrupt(error):  # It may have come between drawing an item and keeping it.
@@ -12261,161 +11605,134 @@ class _MapInput:
         finally:
             self._map.offer()
 
-    def _draw_numbers(self, source: Iterator[Any], count: int) -> int:
-        """Draw from a `range` in C, since its items need neither a copy nor a clock."""
-        if type(source) is not type(iter(range(0))):
-            return 0
-        numbers = list(itertools.islice(source, count))
-        self._map.drawn.extend(numbers)
-        self.count += len(numbers)
-        return len(numbers)
-
-    def _draw(self, source: Iterator[Any], count: int, until: float) -> None:
-        """Draw and copy up to `count` items. The hub may send each as soon as it is there."""
-        map_, now, is_timed = self._map, time.monotonic, until != _NEVER
-        chunk: list[Any] = []  # The hub is to see whole chunks only.
+    def _draw(self, count: int, until: float) -> None:
+        """Draw and copy up to `count` items. A child's thread may send each once it is there."""
+        map_, is_timed, drawn = self._map, until != _NEVER, 0
+        chunk: _List = []  # That thread is to see whole chunks only.
         keep = map_.drawn.append if map_.chunksize == 1 else chunk.append
-        most_bytes = 2 * self._group.size * _BATCH_BYTES if map_.is_lazy else _NEVER
-        drawn = 0
+        most_bytes = 2 * map_.group.size * _BATCH_BYTES if map_.is_lazy else _NEVER
         try:
-            for item in itertools.islice(source, count):
+            for item in itertools.islice(self.source, count):
                 is_scalar = type(item) in _SCALARS
                 keep(item if is_scalar else self._copy(item))
                 drawn += 1
                 if chunk and len(chunk) == map_.chunksize:
-                    map_.drawn.extend(chunk)
+                    map_.drawn += chunk
                     chunk.clear()
-                if not map_.is_queued:  # Now, since the source may take long over the next item.
+                if not map_.queued:  # Now, since the source may take long over the next item.
                     map_.offer()
-                if is_timed and now() > until:
-                    return
-                if not is_scalar and map_.bytes_drawn - map_.bytes_cut > most_bytes:
+                if (is_timed and _now() > until) or (
+                    not is_scalar and map_.bytes_drawn - map_.bytes_cut > most_bytes
+                ):
                     return
             if drawn < count:
                 self.source = None
         finally:
-            map_.drawn.extend(chunk)
+            map_.drawn += chunk
             self.count += drawn
 
     def _copy(self, item: Any) -> Any:
         """Return an item as it travels. If it cannot be pickled, loading it raises that."""
         self._map.has_sizes = True
-        size = _size_if_immutable(item)
-        if size is None:
-            try:
-                item = self._pickle(item)
-            except Exception as error:
-                if _is_interrupt(error):
-                    raise
-                item = self._pickle(_Step(_rebuild_error, error))
-            size = item[2]
-        self._map.bytes_drawn += size
+        if _size_if_immutable(item) is None:
+            item, error = _attempt(self._pickle, item)
+            item = item or self._pickle(_Step(_rebuild_error, error))
+        self._map.bytes_drawn += _item_size(item)
         return item
 
-    def _pickle(self, item: object) -> list[Any]:
+    def _pickle(self, item: object) -> _List:
         """Return [pickle, descriptors, size, what must live until it is loaded] for an item."""
-        is_apart = not self._may_share_data or type(item) in _PlainPickler.numbers
+        head = self._map.heads[0]
+        is_apart = not head.has_data or type(item) in _PlainPickler.numbers
         if is_apart and (plain := _pack_plain(item)):
             return [plain[0], (), len(plain[0]), None]
-        packer = self._packer()
-        self._map.heads[0].lend_to(packer)
-        if self._may_share_data:
+        packer = (
+            self._packer()
+        )  # It refers to the head's objects, so that they keep their identity.
+        packer.references, packer.shells = head.memo, head.packer.pickler._shells
+        packer.members = head.packer.settings.reach.members
+        if head.has_data:
             packer.pickler_class = _ItemPickler
-        thorough = len(self._told) != self._told_at_last_item  # Until the items name nothing new.
-        self._told_at_last_item = len(self._told)
-        data = b"".join(packer.pack(self._group.maker.follower.enclose(item, packer, thorough)))
-        self._add_notices(packer.reach.notices)
-        classes = packer.sent.classes if packer.sent else {}
-        if classes and len(self._map.heads) < 32:  # So that later items can leave them out.
-            self._add_head(list(classes.values()))
+        data = b"".join(self._maker.pack(packer, item, thorough=True))
+        self._add_settings(packer)
+        if (classes := packer.inventory().classes) and len(self._map.heads) < 32:
+            self._add_head(list(classes.values()))  # So that later items can leave them out.
             self._map.is_afresh = not self._map.is_lazy
         return [data, packer.files, len(data) + packer.buffered_bytes, packer.sent]
 
 
 @_shown_as("MapResults")
-class _MapResults(Generic["T"]):
+class _MapResults(_Results["T"]):
     """The iterator over a map's results. It goes on after an item's error."""
 
     _map: Any = None
+    _is_ordered, _returns_errors = True, False
+    _deadline = _NEVER  # For `map`'s timeout.
+    _position = _taken = 0  # That of `_unloaded[0]`, and how many results have left `finished`.
 
-    def __init__(self, pool: object, map_: _Map, items: _MapInput) -> None:
-        self._pool = pool  # A dropped pool would shut down.
-        self._map, self._input = map_, items
-        self.is_ordered, self.returns_errors = True, False
-        self._lock = _Lock()
-        self._ready: deque[Any] = deque()  # Results that need no loading. Any thread may take one.
-        self._unloaded: deque[Any] = deque()  # Results from `_position` on.
-        self._position = self._taken = 0  # The second counts all that has left `_map.finished`.
-        self.deadline = _NEVER  # For `map`'s timeout.
-        self._frame = _Frame(0)  # To load results that have no descriptors.
+    def __init__(self, pool: Any, func: object, sources: _List, chunksize: int | None) -> None:
+        super().__init__()
+        self._pool, self._name = pool, _name_of(func)  # A dropped pool would shut down.
+        map_ = _Map(pool._group, self._name, len(sources) != 1, chunksize)
+        self._input = _MapInput(
+            map_, func, zip(*sources, strict=False) if map_.is_spread else sources[0]
+        )
+        self._map, self._unloaded = map_, deque[object]()
+        self._frame = _Frame(b"")  # To load the results in a journal.
         self._frame.flags = _NEEDS_CODE
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> T:
-        try:
-            return self._ready.popleft()  # type: ignore[no-any-return]
-        except IndexError:
-            pass
-        with self._lock:
-            outcome = self._next_outcome()
-        if (error := outcome.error) is None:
-            return outcome.value  # type: ignore[no-any-return]
-        if self.returns_errors:
-            return error  # type: ignore[return-value]
-        try:
-            if isinstance(error, StopIteration):  # It would pass for our own end.
-                raise RuntimeError(f"{self._map.name} raised StopIteration") from error
-            raise error
-        finally:
-            del error, outcome  # The traceback would hold them in a cycle, and us with them.
-
-    def _next_outcome(self) -> _Outcome:
-        """Wait for the next result, and load it."""
-        while True:
-            with _Ignoring(IndexError):
-                return _Outcome(self._ready.popleft(), None)
-            if self._unloaded:
-                break
-            self._take_batch()
-        outcome = _load_outcome(self._unloaded[0], self._frame)
-        if outcome.error is not None:
-            _add_note(outcome.error, f"It came from item {self._position} of the map.")
-            if self._map.unread is not None:
+    def _refill(self) -> None:
+        """Wait for more results, and load the next if it needs that."""
+        if not self._unloaded:
+            return self._take_batch()
+        entry = self._unloaded[0]
+        value, error = entry.load() if type(entry) is _Request else (entry, None)
+        if type(entry) is list:
+            value, error = _load_result(self._frame.load, entry[0])
+        if error is not None:
+            _add_note(error, f"It came from item {self._position} of the map.")
+            if self._map.unread:
                 self._map.unread.seen = True
+            value = error if self._returns_errors else self._as_error(error)
+        # From here on there is no call, so no interrupt can lose the result.
         self._position += 1
-        self._unloaded.popleft()
-        return outcome
+        del self._unloaded[0]
+        if error is None or self._returns_errors:
+            self._ready += [value]
+            return None
+        try:
+            raise value
+        finally:
+            del entry, value, error  # The traceback would hold them in a cycle, and us with them.
 
     def _take_batch(self) -> None:
         """Wait for more results, or raise what ends the map: StopIteration, at best."""
         map_, is_waiting = self._map, False
         while True:
             self._check_end()
-            if map_.is_lazy:
-                self._draw_ahead(is_waiting)
+            # Not for long, since results that are ready must not wait for a slow source.
+            self._input.draw(count, _deadline(_BATCH_SECONDS)) if (
+                count := self._room(is_waiting)
+            ) > 0 else map_.offer()
             if (start := self._first_finished()) is not None:
                 break
             if is_waiting:
                 map_.group.check_can_wait()
-                if not _wait(map_.waiters, self._has_news, self.deadline):
+                if not map_.waiters.wait(self._has_news, self._deadline):
                     raise TimeoutError
             is_waiting = True
         results, size, is_loaded = map_.finished[start]
-        ready, unloaded = deque(results if is_loaded else ()), deque(() if is_loaded else results)
-        count = len(results)
-        # No call from here to the end of the block, so no interrupt can split it.
+        target, count = self._ready if is_loaded else self._unloaded, len(results)
+        # No call until the last line, so no interrupt can split these steps.
         del map_.finished[start]
-        self._ready, self._unloaded, self._position = ready, unloaded, start
-        self._taken += count
+        target += results
+        self._position, self._taken = start, self._taken + count
         map_.bytes_read += size
-        map_.wanted = self._taken if self.is_ordered else -1
-
+        map_.wanted = self._taken if self._is_ordered else -1
         map_.offer()
 
-    def _first_finished(self) -> int | None:
-        if self.is_ordered:
+    def _first_finished(self) -> Any:
+        if self._is_ordered:
             return self._taken if self._taken in self._map.finished else None
         return next(iter(self._map.finished.copy()), None)
 
@@ -12429,53 +11746,54 @@ class _MapResults(Generic["T"]):
     def _check_end(self) -> None:
         if self._is_at_end():
             is_short = self._taken < self._input.count or self._input.source is not None
-            error = self._map.failure if is_short else self._input.error
-            was_closed = self._map.is_closed
+            if not self._map.is_closed:
+                self._ending = self._map.failure if is_short else self._input.error
             self.close()
-            raise StopIteration if error is None or was_closed else error
+            self._raise_ending()
 
     def _has_news(self) -> bool:
-        is_ready = self._first_finished() is not None or self._is_at_end()
-        return is_ready or (self._map.is_lazy and self._room(True) > 0)
+        return self._first_finished() is not None or self._is_at_end() or self._room(True) > 0
 
-    def _room(self, is_waiting: bool) -> int:
+    def _room(self, is_waiting: bool) -> Any:
         """Return how many items to draw now: enough to keep the workers busy, within the window."""
         map_ = self._map
         backlog, enough = map_.backlog(), 2 * min(map_.group.size, 1024) * map_.length
         is_heavy = map_.bytes_drawn - map_.bytes_cut > map_.group.size * _BATCH_BYTES
-        if self._input.source is None or is_heavy or 2 * backlog > enough or map_.failure:
+        if (
+            not map_.is_lazy
+            or self._input.source is None
+            or is_heavy
+            or 2 * backlog > enough
+            or map_.failure
+        ):
             return 0
         window = _WINDOW_ITEMS if is_waiting else min(2 * enough, _WINDOW_ITEMS)
         return min(enough - backlog, window - (self._input.count - self._taken))
 
-    def _draw_ahead(self, is_waiting: bool) -> None:
-        if (count := self._room(is_waiting)) > 0:
-            # Not for long, since results that are ready must not wait for a slow source.
-            self._input.draw(count, _deadline(_BATCH_SECONDS))
-        self._map.offer()
-
     def close(self) -> None:
         """Cancel the items that have not begun."""
-        map_ = self._map
-        if not map_.is_closed:
-            map_.is_closed, self._pool = True, None
-            self._ready, self._unloaded = deque(), deque()
-            self._input.close()
-            map_.waiters.ring()
-            map_.close() if map_.group.is_gone() else _hub.post(map_.close)
+        map_, self._pool = self._map, None
+        map_.is_closed = True
+        self._input.close()
+        # New ones, since a child's thread may be in the middle of cutting a batch.
+        map_.heads, map_.notices, map_.drawn, map_.returned, map_.finished = (), (), deque(), {}, {}
+        self._ready.clear()
+        self._unloaded.clear()
+        _owed.difference_update(map_.running.copy(), [map_.queued])
+        map_.waiters.ring()
 
-    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self._map is not None and self._map.is_lazy and not _exiting():
+    def __del__(self, _exiting: _Func = sys.is_finalizing) -> None:
+        if self._map and self._map.is_lazy and not _exiting():
             self.close()
 
     def __repr__(self) -> str:
-        return f"<results of {self._map.name!r}, {self._input.count} items drawn>"
+        return f"<results of {self._name!r}, {self._input.count} items drawn>"
 
-    def until_error(self, is_buffered: bool) -> Iterator[T]:
+    def _until_error(self, is_buffered: bool) -> Iterator[T]:
         """Yield as `Executor.map` does. Until its first step, dropping this cancels nothing."""
         try:
             while not is_buffered:
-                yield from map(deque.popleft, itertools.repeat(self._ready, len(self._ready)))
+                yield from itertools.islice(self._taker, len(self._ready))
                 yield next(self)
             for count in itertools.count():
                 result = next(self)
@@ -12528,7 +11846,9 @@ class _PoolMethods(_Handle):
         env_for = env_update if callable(env_update) else _check_env(env_update)
         self._max_workers = int(max_workers or _usable_cpus())  # Dask reads this attribute.
         group = _PoolGroup(self._max_workers, task_timeout, env_for, max_tasks_per_child or _NEVER)
-        group.prepare(initializer, tuple(initargs))
+        group.greeting = group.maker.first_request(
+            _initialize, (initializer or int, tuple(initargs) if initializer else ())
+        )
         self._group = group
         group.open()
 
@@ -12558,19 +11878,17 @@ class _PoolMethods(_Handle):
         _check_count("buffersize", buffersize)
         deadline, sources = _deadline(timeout), list(map(iter, iterables))
         self._group.check_open()
-        try:
-            items, results = self._start_map(fn, sources, chunksize)
-        except Exception as error:
-            if _is_interrupt(error):
-                raise
-            # As with `submit`, a function that cannot be pickled fails in its tasks.
-            failing = _Step(functools.partial, _rebuild_error, error)
-            items, results = self._start_map(failing, sources, chunksize)
-        results.deadline = deadline
-        items.draw(sys.maxsize if buffersize is None else buffersize * chunksize)
-        if items.error is not None:
-            raise items.error
-        return results.until_error(is_buffered=buffersize is not None)
+        results, error = _attempt(_MapResults, self, fn, sources, chunksize)
+        if (
+            error is not None
+        ):  # As with `submit`, a function that cannot be pickled fails in its tasks.
+            results = _MapResults(
+                self, _Step(functools.partial, _rebuild_error, error), sources, chunksize
+            )
+        results._deadline = deadline
+        results._input.draw(sys.maxsize if buffersize is None else buffersize * chunksize)
+        _unwrap((None, results._input.error))
+        return results._until_error(is_buffered=buffersize is not None)  # type: ignore[no-any-return]
 
     def imap(
         self,
@@ -12591,17 +11909,9 @@ class _PoolMethods(_Handle):
         _check_callable("fn", fn)
         sources = list(map(iter, iterables))
         self._group.check_open()
-        _, results = self._start_map(fn, sources, None)
-        results.is_ordered, results.returns_errors = ordered, return_exceptions
+        results: MapResults[T] = _MapResults(self, fn, sources, None)
+        results._is_ordered, results._returns_errors = ordered, return_exceptions
         return results
-
-    def _start_map(
-        self, func: object, sources: list[Iterator[Any]], chunksize: int | None
-    ) -> tuple[_MapInput, _MapResults[Any]]:
-        is_spread = len(sources) != 1
-        map_ = _Map(self._group, _name_of(func), is_spread, chunksize)
-        items = _MapInput(map_, func, zip(*sources, strict=False) if is_spread else sources[0])
-        return items, _MapResults(self, map_, items)
 
     def wait_ready(self, timeout: float | None = None) -> None:
         """Start all the workers, and wait until their initializers have returned.
@@ -12617,9 +11927,9 @@ class _PoolMethods(_Handle):
         """
         if getattr(future, "_group", None) is not _started(self._group) and not future.done():
             raise ValueError("this future does not belong to this pool")
-        if future.cancel():
-            return True
-        return not future.done() and _hub.ask(self._group.abort, vars(future)["_request"])
+        return future.cancel() or (
+            not future.done() and self._group.abort(vars(future)["_request"])
+        )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and end the workers when it is done; with `wait`, block until then.
@@ -12627,11 +11937,11 @@ class _PoolMethods(_Handle):
         `cancel_futures` cancels the futures that have not started.
         """
         self._group.accepting = False
-        if cancel_futures and not self._group.foreign:
+        if cancel_futures and not self._group.is_foreign:
             self._group.drops_items = True
-            queued = [request for request in self._group.queue.copy() if type(request) is _Request]
-            for request in [request for request in queued if request.cancel()]:
-                request.end()
+            for request in self._group.queue.copy():
+                if type(request) is _Request:
+                    request.cancel()
         if wait:
             self._group.finish()
         else:
@@ -12729,7 +12039,7 @@ def _main() -> None:
     control, lifeline = map(_inherit_socket, settings["sockets"])
     sys.path[:], sys.argv = settings["path"], settings["argv"]
     _Here.depth, _Here.top = settings["family"]
-    _Here.hash_seed, _mirror.pinned = settings["hash seed"], settings["pinned"]
+    _Here.hash_seed, _followed.pinned = settings["hash seed"], settings["pinned"]
     sys.setrecursionlimit(settings["recursion limit"])
     module, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     package, _, leaf = settings["name"].rpartition(".")
