@@ -239,6 +239,17 @@ def no_leaks():
         time.sleep(0.002)
 
 
+@pytest.fixture(autouse=True)
+def no_collector_callbacks():
+    """Set aside the callback that hypothesis leaves. A signal's handler can run inside it, in the
+    middle of any test, and Python drops the error that the handler raises there.
+    """
+    callbacks = gc.callbacks.copy()
+    gc.callbacks.clear()
+    yield
+    gc.callbacks.extend(callbacks)
+
+
 @pytest.fixture(params=["native", "portable"] if sys.platform == "linux" else ["native"])
 def system(request, monkeypatch):
     """Run a test with Linux's features, and again with every fallback; children follow suit."""
@@ -3111,7 +3122,7 @@ def test_value_that_would_lose_its_meaning_raises_and_changes_nothing(old, use, 
     assert store.read() == {"other": 1, "value": old}
 
 
-# ==== The plain loop's answer =====================================================================
+# ==== Settings ====================================================================================
 
 
 def each_way(func):
@@ -3122,6 +3133,232 @@ def each_way(func):
     with BackgroundTask(int, [], lambda _: func()) as task:
         task.put()
     return [*found, *task, async_call(func), *taskproc.stream(lambda: [func()])]
+
+
+# ---- A script's globals
+
+
+def test_globals_belong_to_the_child_only_if_its_initializer_or_tasks_claim_them(scripts):
+    source = """
+        MODEL, CACHE, LAZY, RATE = None, {}, None, 1
+        class Settings: depth = 1
+        def init():
+            global MODEL
+            MODEL = "loaded"
+            CACHE["warm"] = True
+        def task():
+            global LAZY
+            LAZY = (LAZY or 0) + 1
+            return MODEL, CACHE, LAZY, RATE, Settings.depth, helper()
+        helper = lambda: "old"
+        with taskproc.Pool(1, initializer=init) as pool:
+            print(*pool.submit(task).result())
+            RATE, Settings.depth, helper = 2, 2, lambda: "new"
+            print(*pool.submit(task).result())
+        print(MODEL, CACHE, LAZY)
+    """
+    expected = [
+        "loaded {'warm': True} 1 1 1 old",
+        "loaded {'warm': True} 2 2 2 new",
+        "None {} None",
+    ]
+    assert scripts.run(source).splitlines() == expected
+
+
+def test_deleted_global_leaves_the_child_and_a_returned_function_overwrites_no_current_one(scripts):
+    source = """
+        RATE, sum = 1, lambda _: "shadowed"
+        def task(schedule):
+            return RATE, schedule(), sum([3])
+        with taskproc.Pool(1) as pool:
+            schedule = pool.submit(lambda: lambda: RATE).result()
+            print(*pool.submit(task, schedule).result())
+            RATE = 2
+            del sum
+            print(*pool.submit(task, schedule).result(), pool.submit(schedule).result())
+    """
+    assert scripts.run(source).splitlines() == ["1 1 shadowed", "2 2 3 1"]
+
+
+@cases("kind", [Worker, Pool])
+def test_global_that_the_initializer_or_factory_owns_is_not_sent_again(library, kind):
+    module = library("def load(): return TABLE\ndef task(*_): return TABLE", importable=False)
+    module.TABLE = Counted()
+    with Worker(module.load) if kind is Worker else Pool(1, initializer=module.load) as handle:
+        handle.submit(lambda *_: None).result()
+        times = module.TABLE.times
+        assert [handle.submit(module.task).result() for _ in range(3)] == [0] * 3
+    assert module.TABLE.times == times
+
+
+def test_new_worker_has_the_global_that_is_no_longer_sent(library):
+    module = library(
+        "TABLE = [1]\ndef load(): TABLE.append(2)\ndef task(_): return TABLE", importable=False
+    )
+    with Pool(1, initializer=module.load, max_tasks_per_child=1) as pool:
+        assert list(pool.map(module.task, range(3))) == [[1, 2]] * 3
+
+
+@cases("handle", ["Worker(warm_up)", "Pool(1, initializer=warm_up)"])
+def test_redefined_function_or_class_replaces_the_one_that_the_initializer_used(scripts, handle):
+    source = f"""
+        STATE = []
+        def scale(): return "old"
+        class Model: version = "old"
+        def warm_up(): STATE.append(scale() + Model.version)
+        def task(*_): return scale(), Model.version, *STATE
+        with taskproc.{handle} as handle:
+            print(*handle.submit(task).result())
+            def scale(): return "new"
+            print(*handle.submit(task).result())
+            class Model: version = "new"
+            print(*handle.submit(task).result())
+    """
+    assert scripts.run(source).splitlines() == [
+        "old old oldold",
+        "new old oldold",
+        "new new oldold",
+    ]
+
+
+def test_function_that_is_submitted_again_and_again_follows_every_change(scripts):
+    scripts.write("package/__init__.py", "")
+    scripts.write("package/late.py", "")
+    source = """
+        import types, typing, package
+        SCALE, PAIR, Alias = 1, (1, 2), int
+        def helper(): return SCALE
+        def other(): return -SCALE
+        def task(x: "Alias" = 0, *, y=0):
+            try:
+                value = helper()
+            except NameError:
+                value = "deleted"
+            hints = typing.get_type_hints(task)
+            seen = value, PAIR, x, y, hints, task.__doc__, task.__qualname__, vars(task), len("ab")
+            return repr((seen, hasattr(package, "late") and package.late.__name__))
+        changes = '''
+            SCALE = 1.0
+            SCALE = True
+            del SCALE
+            SCALE = [1]
+            SCALE.append(2)
+            SCALE = types.ModuleType("made")
+            SCALE = 2
+            PAIR = (1, [])
+            PAIR[1].append(2)
+            PAIR = ()
+            helper.__code__ = other.__code__
+            def helper(): return "new"
+            task.__defaults__ = (5,)
+            task.__kwdefaults__["y"] = 6
+            Alias = float
+            task.__doc__ = "text"
+            task.__qualname__ = "renamed"
+            task.note = 1
+            del task.note
+            import package.late
+            len = repr; list(pool.map(task, [0])); del len
+        '''
+        with taskproc.Pool(1) as pool:
+            for change in changes.strip().splitlines():
+                for _ in range(4):
+                    assert pool.submit(task).result() == task(), change
+                exec(change.strip())
+                assert pool.submit(task).result() == task(), change
+        print(task())
+    """
+    assert "'renamed', {}, 2), 'package.late')" in scripts.run(source)
+
+
+def test_class_that_comes_home_leaves_its_methods_globals_in_the_child(library):
+    source = """
+        DEVICE = None
+        class Heavy:
+            def __reduce__(self): raise SystemExit("the global was pickled")
+        class Report:
+            def device(self): return DEVICE
+        def task():
+            global DEVICE
+            DEVICE = Heavy()
+            return Report()
+    """
+    module = library(source, importable=False)
+    with Pool(1) as pool:
+        report = pool.submit(module.task).result()
+    assert type(report) is module.Report and report.device() is None
+
+
+def plugin(label):
+    """Return a function from a new namespace, which keeps what it made on its first call."""
+    source = f"""
+        import sys, weakref
+        STATE = None
+        def run(*_):
+            global STATE
+            if STATE is None:
+                STATE = {{{label!r}}}
+                vars(sys).setdefault("states", []).append(weakref.ref(STATE))
+            return set(STATE)
+    """
+    exec(textwrap.dedent(source), names := {"__name__": "plugin"})
+    return names["run"]
+
+
+@cases("kind", [Worker, Pool])
+def test_namespaces_of_one_name_are_never_mixed_up(kind):
+    with one_child(kind) as handle:
+        for label in range(100):
+            assert handle.submit(plugin(label)).result() == {label}
+            gc.collect(1)  # The next one may get its address.
+
+
+@cases("kind", [Worker, Pool])
+def test_child_lets_go_of_the_namespaces_that_we_have_dropped(kind):
+    def alive(*_):
+        gc.collect()
+        return [state() for state in sys.states if state()]
+
+    with one_child(kind) as handle:
+        kept = plugin("kept")
+        assert handle.submit(kept).result() == {"kept"}
+        assert all(handle.submit(plugin(label)).result() for label in range(5))
+        gc.collect()
+        eventually(lambda: handle.submit(alive).result() == [{"kept"}])
+
+
+def test_script_global_that_a_task_assigned_gives_way_to_the_parents_next_value(library):
+    source = "X = [1]\ndef read(): return X\ndef assign():\n global X\n X = 'child'"
+    module = library(source, importable=False)
+    with Pool(1) as pool:
+        for value in [2], [3], 4, None:
+            pool.submit(module.assign).result()
+            assert [pool.submit(module.read).result() for _ in range(4)] == ["child"] * 4
+            module.X = value
+            assert pool.submit(module.read).result() == value
+
+
+def test_workers_method_sees_its_class_and_the_scripts_globals_as_they_are_now(library):
+    source = """
+        GAIN = {"x": 1}
+        class Sim:
+            offset, steps = 0, 0
+            def step(self):
+                Sim.steps += 1
+                return GAIN["x"], self.offset, self.steps
+    """
+    module = library(source, importable=False)
+    with Worker(module.Sim) as worker:
+        assert worker.proxy.step() == (1, 0, 1)
+        module.GAIN["x"], module.Sim.offset = 2, 5
+        assert worker.proxy.step() == (2, 5, 2)
+        exec("def step(self): return LATER", vars(module))
+        module.Sim.step = module.step
+        for module.LATER in "new", "newer":
+            assert worker.proxy.step() == module.LATER
+
+
+# ---- Modules
 
 
 def test_modules_setting_follows_into_every_kind_of_child(library):
@@ -3349,6 +3586,51 @@ def test_module_is_imported_in_the_folder_where_the_worker_started(library, tmp_
         assert pool.submit(module.here).result() == os.getcwd()
 
 
+def test_patch_follows_with_the_scripts_globals_and_one_that_cannot_travel_raises(
+    library, monkeypatch
+):
+    module = library("def price(): return 100\ndef bill(): return 2 * price()")
+    script, lock = library("def price(): return PRICE", importable=False), threading.Lock()
+    with Pool(1) as pool:
+        with monkeypatch.context() as patch:
+            patch.setattr(module, "price", script.price)
+            for script.PRICE in 1, 2:
+                assert pool.submit(module.bill).result() == 2 * script.PRICE
+            patch.setattr(module, "price", lambda: lock.locked())
+            message = r"library_0\.price is not as this child has it, and cannot travel"
+            with pytest.raises(pickle.PicklingError, match=message):
+                pool.submit(module.bill).result()
+        assert pool.submit(module.bill).result() == 200
+
+
+def test_workers_run_the_code_that_we_have_before_and_after_a_reload(library):
+    source = "import enum\nclass Mode(enum.Enum): {0} = 1\ndef look(): return list(Mode), '{0}'"
+    module = library(source.format("OLD"))
+    with Pool(1) as pool:
+        assert pool.submit(module.look).result() == module.look()
+        Path(module.__file__).write_text(source.format("NEWER"))
+        importlib.reload(module)
+        assert pool.submit(module.look).result() == module.look() == ([module.Mode.NEWER], "NEWER")
+    Path(module.__file__).write_text(source.format("NEWER").replace("'NEWER'", "'on disk'"))
+    assert async_call(module.look) == module.look()
+
+
+def test_installed_package_that_makes_the_pool_is_the_users_own(scripts):
+    source = """
+        import threading, taskproc
+        class Config:
+            def __init__(self): self.lr, self.lock = 1, threading.Lock()
+        cfg = Config()
+        def step(): return cfg.lr
+        def main():
+            cfg.lr = 10
+            print(taskproc.async_call(step))
+    """
+    scripts.write("site-packages/app.py", source)
+    program = "sys.path.append('site-packages'); import app; app.main()"
+    assert scripts.run(program + "; print(taskproc.async_call(app.step))").split() == ["10", "1"]
+
+
 def test_nothing_is_looked_at_that_no_task_names(library):
     module = library("def double(x): return 2 * x.data")
     user = library("import library_0\ndef task(x): return library_0.double(x).real", False)
@@ -3357,6 +3639,8 @@ def test_nothing_is_looked_at_that_no_task_names(library):
     assert secret.times == 0
 
 
+# ---- Large values and references
+
 LARGE = """
     import numpy
     TABLE = numpy.arange(4_000_000)
@@ -3364,18 +3648,26 @@ LARGE = """
 """
 
 
-def test_large_table_is_sent_only_after_a_change(library, monkeypatch):
-    fetches, fetch = [], taskproc._Token.fetch.__func__
-    counted = functools.wraps(fetch)(lambda *args: (fetches.append(1), fetch(*args))[1])
-    monkeypatch.setattr(taskproc._Token, "fetch", classmethod(counted))
-    module = library(LARGE)
+def test_large_table_is_sent_only_after_a_change(library):
+    source = """
+        import numpy
+        PICKLINGS = []
+        class Tag:
+            def __reduce__(self):
+                PICKLINGS.append(1)
+                return Tag, ()
+        def make(fill): return numpy.array([Tag(), *[fill] * 200_000])
+        TABLE = make(0)
+        def look_up(n): return TABLE[n]
+    """
+    module = library(source)
     with Pool(1) as pool:
-        assert (list(pool.map(module.look_up, [5])), fetches) == ([5], [])
+        assert (list(pool.map(module.look_up, [5])), module.PICKLINGS) == ([0], [])
         module.TABLE[5] = -1
         assert list(pool.map(module.look_up, [5])) == [-1]
-        module.TABLE = np.ones(4_000_000)
+        module.TABLE = module.make(1)
         assert [pool.submit(module.look_up, 5).result() for _ in range(5)] == [1] * 5
-    assert len(fetches) == 2
+    assert len(module.PICKLINGS) == 2
 
 
 def test_large_table_is_compared_once_and_is_freed_with_its_name(library):
@@ -3421,6 +3713,8 @@ def test_modules_shared_array_and_connection_are_the_parents(library):
     assert module.COUNTS[0] == 3
     vars(module).clear()
 
+
+# ---- State that belongs to each process
 
 PER_PROCESS = """
     import os, sqlite3
@@ -3476,101 +3770,26 @@ STATEFUL = """
 
 @cases("importable", [True, False])
 @cases("kind", [Worker, Pool])
-def test_initializers_state_stays_and_a_change_on_both_sides_is_an_error(library, kind, importable):
+def test_initializers_state_stays_though_the_parent_fills_its_own(library, kind, importable):
     module = library(STATEFUL, importable)
     with Worker(module.set_up) if kind is Worker else Pool(1, initializer=module.set_up) as handle:
         module.STATE["epoch"], module.SCALE = 1, 2
         assert handle.submit(module.look).result() == (["child"], {"epoch": 1, "model": 1}, 2)
         module.LOG.append("parent")
         for _ in range(2):
-            with pytest.raises(RuntimeError, match=r"library_0\.LOG was changed.*assign a new"):
-                handle.submit(module.look).result()
-        module.LOG = ["new"]
-        assert handle.submit(module.look).result()[0] == ["new"]
+            assert handle.submit(module.look).result()[0] == ["child"]
 
 
-def test_pool_tasks_change_stays_until_the_parent_changes_that_value(library):
+def test_list_that_tasks_fill_belongs_to_each_process(library):
     module = library("LOG = []\ndef note(x): LOG.append(x); return LOG")
     with Pool(1) as pool:
         assert [pool.submit(module.note, n).result() for n in range(2)] == [[0], [0, 1]]
         module.note("parent")
-        assert pool.submit(module.note, 2).result() == ["parent", 2]
+        assert pool.submit(module.note, 2).result() == [0, 1, 2]
+    assert module.LOG == ["parent"]
 
 
-def test_script_global_that_a_task_assigned_gives_way_to_the_parents_next_value(library):
-    source = "X = [1]\ndef read(): return X\ndef assign():\n global X\n X = 'child'"
-    module = library(source, importable=False)
-    with Pool(1) as pool:
-        for value in [2], [3], 4, None:
-            pool.submit(module.assign).result()
-            assert [pool.submit(module.read).result() for _ in range(4)] == ["child"] * 4
-            module.X = value
-            assert pool.submit(module.read).result() == value
-
-
-def test_workers_method_sees_its_class_and_the_scripts_globals_as_they_are_now(library):
-    source = """
-        GAIN = {"x": 1}
-        class Sim:
-            offset, steps = 0, 0
-            def step(self):
-                Sim.steps += 1
-                return GAIN["x"], self.offset, self.steps
-    """
-    module = library(source, importable=False)
-    with Worker(module.Sim) as worker:
-        assert worker.proxy.step() == (1, 0, 1)
-        module.GAIN["x"], module.Sim.offset = 2, 5
-        assert worker.proxy.step() == (2, 5, 2)
-        exec("def step(self): return LATER", vars(module))
-        module.Sim.step = module.step
-        for module.LATER in "new", "newer":
-            assert worker.proxy.step() == module.LATER
-
-
-def test_patch_follows_with_the_scripts_globals_and_one_that_cannot_travel_raises(
-    library, monkeypatch
-):
-    module = library("def price(): return 100\ndef bill(): return 2 * price()")
-    script, lock = library("def price(): return PRICE", importable=False), threading.Lock()
-    with Pool(1) as pool:
-        with monkeypatch.context() as patch:
-            patch.setattr(module, "price", script.price)
-            for script.PRICE in 1, 2:
-                assert pool.submit(module.bill).result() == 2 * script.PRICE
-            patch.setattr(module, "price", lambda: lock.locked())
-            with pytest.raises(pickle.PicklingError, match=r"library_0\.price is other code"):
-                pool.submit(module.bill).result()
-        assert pool.submit(module.bill).result() == 200
-
-
-def test_workers_run_the_code_that_we_have_before_and_after_a_reload(library):
-    source = "import enum\nclass Mode(enum.Enum): {0} = 1\ndef look(): return list(Mode), '{0}'"
-    module = library(source.format("OLD"))
-    with Pool(1) as pool:
-        assert pool.submit(module.look).result() == module.look()
-        Path(module.__file__).write_text(source.format("NEWER"))
-        importlib.reload(module)
-        assert pool.submit(module.look).result() == module.look() == ([module.Mode.NEWER], "NEWER")
-    Path(module.__file__).write_text(source.format("NEWER").replace("'NEWER'", "'on disk'"))
-    assert async_call(module.look) == module.look()
-
-
-def test_installed_package_that_makes_the_pool_is_the_users_own(scripts):
-    source = """
-        import threading, taskproc
-        class Config:
-            def __init__(self): self.lr, self.lock = 1, threading.Lock()
-        cfg = Config()
-        def step(): return cfg.lr
-        def main():
-            cfg.lr = 10
-            print(taskproc.async_call(step))
-    """
-    scripts.write("site-packages/app.py", source)
-    program = "sys.path.append('site-packages'); import app; app.main()"
-    assert scripts.run(program + "; print(taskproc.async_call(app.step))").split() == ["10", "1"]
-
+# ---- Any program
 
 PROGRAM = """
     import os
@@ -3626,6 +3845,8 @@ def test_any_program_of_changes_and_tasks_gives_the_plain_calls_answer(
             else:
                 assert dice.choice(ways)() == look(), number
 
+
+# ---- Random numbers
 
 GENERATORS = {
     "Generator": ("rng = numpy.random.default_rng(0)", "rng.random()"),
@@ -3718,6 +3939,9 @@ def test_task_that_names_no_generator_leaves_ours_alone():
     assert np.random.rand() == np.random.RandomState(0).rand()
 
 
+# ---- Surroundings
+
+
 def surroundings():
     mask = os.umask(0o22)
     os.umask(mask)
@@ -3804,6 +4028,47 @@ def test_task_has_torchs_default_dtype_and_grad_mode(scripts):
 
 def test_children_at_any_depth_agree_on_hashes():
     assert async_call(hash, "key") == async_call(async_call, hash, "key")
+
+
+def test_running_worker_imports_from_a_path_folder_that_was_made_later(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(folder := tmp_path / "later")
+    with Worker(importlib.util.find_spec, "no_such_module") as worker:
+        worker.wait_ready()
+        folder.mkdir()
+        (folder / "latecomer.py").write_text("def answer(_): return 42")
+        importlib.invalidate_caches()
+        try:
+            assert worker.call(importlib.import_module("latecomer").answer) == 42
+        finally:
+            del sys.modules["latecomer"]
+
+
+def test_later_worker_gets_the_present_folder_and_environment_and_the_first_argv(
+    tmp_path, monkeypatch
+):
+    def look():
+        return os.getcwd(), os.getenv("PHASE"), os.getenv("ADDED"), list(sys.argv)
+
+    with Pool(1, max_tasks_per_child=1) as pool:
+        monkeypatch.setenv("PHASE", "first")
+        assert pool.submit(look).result() == (first := look())
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setenv("PHASE", "second")
+        monkeypatch.setenv("ADDED", "1")
+        monkeypatch.setattr(sys, "argv", ["other"])
+        assert [pool.submit(look).result() for _ in range(2)] == [(*look()[:3], first[3])] * 2
+
+
+def test_module_added_to_the_path_after_the_start_is_found(library):
+    with Pool(1) as pool:
+        pool.submit(int).result()
+        assert pool.submit(library("def f(): return 4").f).result() == 4
+
+
+def test_initializer_is_found_on_the_path_that_the_pool_was_made_with(library):
+    with Pool(1, initializer=library("def f(): ...").f) as pool:
+        del sys.path[0]
+        assert pool.submit(abs, -1).result() == 1
 
 
 # ==== Process =====================================================================================
@@ -4219,12 +4484,13 @@ def test_multiprocessing_works_inside_and_around_us(scripts, method):
     assert scripts.run(source, "-Wignore").split() == ["1", "2", "0"]
 
 
-def test_failure_of_our_own_thread_fails_those_who_wait(monkeypatch):
+def test_failure_of_our_own_thread_fails_those_who_wait(monkeypatch, pipe):
     with Worker(int) as worker:
-        worker.wait_ready()
-        running, queued = worker.submit(lambda _: hang()), worker.submit(echo)
-        monkeypatch.setattr(worker._group, "_provide", lambda *_: fail(MemoryError("injected")))
-        worker.close(wait=False)
+        running = worker.submit(lambda _: (pipe[1].send("running"), pipe[1].recv()))
+        queued = worker.submit(echo)
+        assert pipe[0].recv(PATIENCE) == "running"
+        monkeypatch.setattr(taskproc._Child, "_read", lambda _: fail(MemoryError("injected")))
+        pipe[0].send("go")
         for future in running, queued:
             with pytest.raises(RuntimeError, match="injected"):
                 future.result(PATIENCE)
@@ -4552,20 +4818,19 @@ def test_storm_of_signals_reaches_the_caller_and_spares_a_second_thread(scripts,
     assert scripts.run(source) == "ok"
 
 
-def test_reply_left_by_an_interrupted_call_is_not_taken_for_the_next(monkeypatch):
-    def settle(request, frame):
-        real(request, frame)
-        if threading.current_thread() is threading.main_thread():
-            raise Alarm
+def test_reply_left_by_an_interrupted_call_is_not_taken_for_the_next():
+    def action():
+        futures.append(worker.submit("get", None, "first"))
+        futures[-1].result()
 
-    with Worker(int) as worker:
-        real = worker._group.settle
-        with monkeypatch.context() as patch, pytest.raises(Alarm):
-            patch.setattr(worker._group, "settle", settle)
-            while True:  # Until this thread is the one that reads a reply.
-                (first := worker.submit(lambda _: "first")).result()
-        second = worker.submit(lambda _: "second")
-        assert (first.result(), second.result()) == ("first", "second")
+    def check():
+        assert worker.submit("get", None, "second").result(PATIENCE) == "second"
+        while futures:
+            assert futures.pop().result(PATIENCE) == "first"
+
+    futures = []
+    with Worker(dict) as worker:
+        interrupt_everywhere(action, check)
 
 
 @posix
@@ -4668,14 +4933,6 @@ def test_what_a_timeout_kills_leaves_no_zombie_to_a_containers_first_process(scr
         print(ours.wait())
     """
     assert scripts.run(source) == "7"
-
-
-def test_more_children_than_the_system_can_watch_are_refused(monkeypatch):
-    monkeypatch.setattr(taskproc, "_MOST_CHILDREN", 1)
-    with Worker(dict) as worker:
-        with pytest.raises(OSError, match="only 1 children"):
-            Worker(dict)
-        assert worker.call(len) == 0
 
 
 def test_stack_right_after_the_start_does_no_harm():
@@ -5475,7 +5732,7 @@ def test_cancelled_futures_hold_no_memory(pipe, kind):
 
 
 @linux
-def test_idle_workers_share_two_threads_hold_five_descriptors_each_and_use_no_cpu():
+def test_idle_workers_hold_one_thread_and_five_descriptors_each_and_use_no_cpu():
     def threads():
         return set(Path("/proc/self/task").iterdir())
 
@@ -5486,14 +5743,14 @@ def test_idle_workers_share_two_threads_hold_five_descriptors_each_and_use_no_cp
 
     others, descriptors = threads(), len(open_files())
     with contextlib.ExitStack() as stack:
-        workers = [stack.enter_context(Worker(list)) for _ in range(24)]
-        assert [future.result() for future in [w.submit(len) for w in workers]] == [0] * 24
-        with within(3):
-            eventually(lambda: len(threads() - others) <= 2)
-        assert len(open_files()) - descriptors <= 5 * 24 + 5
+        workers = [stack.enter_context(Worker(list)) for _ in range(100)]
+        assert [future.result() for future in [w.submit(len) for w in workers]] == [0] * 100
+        eventually(lambda: len(threads() - others) <= 100)
+        assert len(open_files()) - descriptors <= 5 * 100 + 5
         eventually(lambda: switches() == (time.sleep(0.3), switches())[1])
         for worker in workers:
             worker.close(wait=False)
+    eventually(lambda: threads() <= others)
 
 
 @linux
@@ -5727,6 +5984,9 @@ def test_bad_input_to_workers_raises():
 # ==== Workers: Pool ===============================================================================
 
 
+# ---- Failures
+
+
 @with_fallbacks
 def test_each_failure_in_a_sweep_costs_only_its_own_future(pipe):
     with Pool(2, task_timeout=3) as pool:
@@ -5815,34 +6075,6 @@ def test_broken_pools_error_is_the_standard_librarys():
                 use()
 
 
-def test_submit_does_not_wait_while_a_worker_starts(monkeypatch):
-    def slow_start(*args, real=subprocess.Popen.__init__, **options):
-        starting.set()
-        in_time.append(submitted.wait(PATIENCE / 4))
-        real(*args, **options)
-
-    starting, submitted, in_time = threading.Event(), threading.Event(), []
-    monkeypatch.setattr(subprocess.Popen, "__init__", slow_start)
-    with Pool(2) as pool:
-        futures = [pool.submit(abs, 0)]
-        assert starting.wait(PATIENCE)
-        futures += [pool.submit(abs, -n) for n in range(1, 5)]
-        submitted.set()
-    assert [future.result() for future in futures] == list(range(5)) and all(in_time)
-
-
-@linux
-@with_gil
-def test_pool_of_a_billion_workers_costs_nothing(scripts):
-    source = """
-        import resource
-        resource.setrlimit(resource.RLIMIT_DATA, (500 << 20, 500 << 20))
-        with taskproc.Pool(10**9) as pool:
-            print(pool.submit(abs, -1).result(), *pool.map(abs, [-2, -3]))
-    """
-    assert scripts.run(source) == "1 2 3"
-
-
 def test_worker_that_cannot_be_started_costs_one_future(monkeypatch):
     with Pool(1) as pool:
         with monkeypatch.context() as patch:
@@ -5860,234 +6092,39 @@ def test_workers_that_are_always_killed_while_starting_cost_one_future(scripts):
         assert "running" in repr(pool)
 
 
-def test_globals_belong_to_the_child_only_if_its_initializer_or_tasks_claim_them(scripts):
+@linux
+@with_gil
+def test_worker_at_its_limit_of_descriptors_or_memory_reports_that(scripts):
     source = """
-        MODEL, CACHE, LAZY, RATE = None, {}, None, 1
-        class Settings: depth = 1
-        def init():
-            global MODEL
-            MODEL = "loaded"
-            CACHE["warm"] = True
-        def task():
-            global LAZY
-            LAZY = (LAZY or 0) + 1
-            return MODEL, CACHE, LAZY, RATE, Settings.depth, helper()
-        helper = lambda: "old"
-        with taskproc.Pool(1, initializer=init) as pool:
-            print(*pool.submit(task).result())
-            RATE, Settings.depth, helper = 2, 2, lambda: "new"
-            print(*pool.submit(task).result())
-        print(MODEL, CACHE, LAZY)
+        import resource
+        def use_files():
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            sys.kept = []
+            while True:
+                sys.kept.append(os.dup(0))
+        def use_memory():
+            resource.setrlimit(resource.RLIMIT_AS, (256 << 20,) * 2)
+            sys.kept = None
+            while True:
+                sys.kept = sys.kept, bytes(100)
+        for task in use_files, use_memory:
+            with taskproc.Pool(1) as pool:
+                print(type(pool.submit(task).exception()).__name__)
     """
-    expected = [
-        "loaded {'warm': True} 1 1 1 old",
-        "loaded {'warm': True} 2 2 2 new",
-        "None {} None",
-    ]
-    assert scripts.run(source).splitlines() == expected
+    assert scripts.run(source).split() == ["OSError", "MemoryError"]
 
 
-def test_deleted_global_leaves_the_child_and_a_returned_function_overwrites_no_current_one(scripts):
-    source = """
-        RATE, sum = 1, lambda _: "shadowed"
-        def task(schedule):
-            return RATE, schedule(), sum([3])
-        with taskproc.Pool(1) as pool:
-            schedule = pool.submit(lambda: lambda: RATE).result()
-            print(*pool.submit(task, schedule).result())
-            RATE = 2
-            del sum
-            print(*pool.submit(task, schedule).result(), pool.submit(schedule).result())
-    """
-    assert scripts.run(source).splitlines() == ["1 1 shadowed", "2 2 3 1"]
+@posix
+def test_sigint_to_a_worker_that_is_starting_does_not_break_the_pool(pipe):
+    with Pool(1, initializer=lambda: (pipe[1].send(os.getpid()), pipe[1].recv())) as pool:
+        future = pool.submit(abs, -1)
+        os.kill(pipe[0].recv(PATIENCE), signal.SIGINT)
+        pipe[0].recv(PATIENCE)
+        pipe[0].send("go")
+        assert future.result(PATIENCE) == 1
 
 
-@cases("kind", [Worker, Pool])
-def test_global_that_the_initializer_or_factory_owns_is_not_sent_again(library, kind):
-    module = library("def load(): return TABLE\ndef task(*_): return TABLE", importable=False)
-    module.TABLE = Counted()
-    with Worker(module.load) if kind is Worker else Pool(1, initializer=module.load) as handle:
-        handle.submit(lambda *_: None).result()
-        times = module.TABLE.times
-        assert [handle.submit(module.task).result() for _ in range(3)] == [0] * 3
-    assert module.TABLE.times == times
-
-
-def test_new_worker_has_the_global_that_is_no_longer_sent(library):
-    module = library(
-        "TABLE = [1]\ndef load(): TABLE.append(2)\ndef task(_): return TABLE", importable=False
-    )
-    with Pool(1, initializer=module.load, max_tasks_per_child=1) as pool:
-        assert list(pool.map(module.task, range(3))) == [[1, 2]] * 3
-
-
-@cases("handle", ["Worker(warm_up)", "Pool(1, initializer=warm_up)"])
-def test_redefined_function_or_class_replaces_the_one_that_the_initializer_used(scripts, handle):
-    source = f"""
-        STATE = []
-        def scale(): return "old"
-        class Model: version = "old"
-        def warm_up(): STATE.append(scale() + Model.version)
-        def task(*_): return scale(), Model.version, *STATE
-        with taskproc.{handle} as handle:
-            print(*handle.submit(task).result())
-            def scale(): return "new"
-            print(*handle.submit(task).result())
-            class Model: version = "new"
-            print(*handle.submit(task).result())
-    """
-    assert scripts.run(source).splitlines() == [
-        "old old oldold",
-        "new old oldold",
-        "new new oldold",
-    ]
-
-
-def test_function_that_is_submitted_again_and_again_follows_every_change(scripts):
-    scripts.write("package/__init__.py", "")
-    scripts.write("package/late.py", "")
-    source = """
-        import types, typing, package
-        SCALE, PAIR, Alias = 1, (1, 2), int
-        def helper(): return SCALE
-        def other(): return -SCALE
-        def task(x: "Alias" = 0, *, y=0):
-            try:
-                value = helper()
-            except NameError:
-                value = "deleted"
-            hints = typing.get_type_hints(task)
-            seen = value, PAIR, x, y, hints, task.__doc__, task.__qualname__, vars(task), len("ab")
-            return repr((seen, hasattr(package, "late") and package.late.__name__))
-        changes = '''
-            SCALE = 1.0
-            SCALE = True
-            del SCALE
-            SCALE = [1]
-            SCALE.append(2)
-            SCALE = types.ModuleType("made")
-            SCALE = 2
-            PAIR = (1, [])
-            PAIR[1].append(2)
-            PAIR = ()
-            helper.__code__ = other.__code__
-            def helper(): return "new"
-            task.__defaults__ = (5,)
-            task.__kwdefaults__["y"] = 6
-            Alias = float
-            task.__doc__ = "text"
-            task.__qualname__ = "renamed"
-            task.note = 1
-            del task.note
-            import package.late
-            len = repr; list(pool.map(task, [0])); del len
-        '''
-        with taskproc.Pool(1) as pool:
-            for change in changes.strip().splitlines():
-                for _ in range(4):
-                    assert pool.submit(task).result() == task(), change
-                exec(change.strip())
-                assert pool.submit(task).result() == task(), change
-        print(task())
-    """
-    assert "'renamed', {}, 2), 'package.late')" in scripts.run(source)
-
-
-def test_class_that_comes_home_leaves_its_methods_globals_in_the_child(library):
-    source = """
-        DEVICE = None
-        class Heavy:
-            def __reduce__(self): raise SystemExit("the global was pickled")
-        class Report:
-            def device(self): return DEVICE
-        def task():
-            global DEVICE
-            DEVICE = Heavy()
-            return Report()
-    """
-    module = library(source, importable=False)
-    with Pool(1) as pool:
-        report = pool.submit(module.task).result()
-    assert type(report) is module.Report and report.device() is None
-
-
-def plugin(label):
-    """Return a function from a new namespace, which keeps what it made on its first call."""
-    source = f"""
-        import sys, weakref
-        STATE = None
-        def run(*_):
-            global STATE
-            if STATE is None:
-                STATE = {{{label!r}}}
-                vars(sys).setdefault("states", []).append(weakref.ref(STATE))
-            return set(STATE)
-    """
-    exec(textwrap.dedent(source), names := {"__name__": "plugin"})
-    return names["run"]
-
-
-@cases("kind", [Worker, Pool])
-def test_namespaces_of_one_name_are_never_mixed_up(kind):
-    with one_child(kind) as handle:
-        for label in range(100):
-            assert handle.submit(plugin(label)).result() == {label}
-            gc.collect(1)  # The next one may get its address.
-
-
-@cases("kind", [Worker, Pool])
-def test_child_lets_go_of_the_namespaces_that_we_have_dropped(kind):
-    def alive(*_):
-        gc.collect()
-        return [state() for state in sys.states if state()]
-
-    with one_child(kind) as handle:
-        kept = plugin("kept")
-        assert handle.submit(kept).result() == {"kept"}
-        assert all(handle.submit(plugin(label)).result() for label in range(5))
-        gc.collect()
-        eventually(lambda: handle.submit(alive).result() == [{"kept"}])
-
-
-def test_running_worker_imports_from_a_path_folder_that_was_made_later(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(folder := tmp_path / "later")
-    with Worker(importlib.util.find_spec, "no_such_module") as worker:
-        worker.wait_ready()
-        folder.mkdir()
-        (folder / "latecomer.py").write_text("def answer(_): return 42")
-        importlib.invalidate_caches()
-        try:
-            assert worker.call(importlib.import_module("latecomer").answer) == 42
-        finally:
-            del sys.modules["latecomer"]
-
-
-def test_later_worker_gets_the_present_folder_and_environment_and_the_first_argv(
-    tmp_path, monkeypatch
-):
-    def look():
-        return os.getcwd(), os.getenv("PHASE"), os.getenv("ADDED"), list(sys.argv)
-
-    with Pool(1, max_tasks_per_child=1) as pool:
-        monkeypatch.setenv("PHASE", "first")
-        assert pool.submit(look).result() == (first := look())
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setenv("PHASE", "second")
-        monkeypatch.setenv("ADDED", "1")
-        monkeypatch.setattr(sys, "argv", ["other"])
-        assert [pool.submit(look).result() for _ in range(2)] == [(*look()[:3], first[3])] * 2
-
-
-def test_module_added_to_the_path_after_the_start_is_found(library):
-    with Pool(1) as pool:
-        pool.submit(int).result()
-        assert pool.submit(library("def f(): return 4").f).result() == 4
-
-
-def test_initializer_is_found_on_the_path_that_the_pool_was_made_with(library):
-    with Pool(1, initializer=library("def f(): ...").f) as pool:
-        del sys.path[0]
-        assert pool.submit(abs, -1).result() == 1
+# ---- Starting and ending workers
 
 
 def test_thread_caps_never_raise_the_users_own_limit(monkeypatch):
@@ -6169,6 +6206,74 @@ def test_max_tasks_per_child_replaces_workers():
     with Pool(1, max_tasks_per_child=2) as pool:
         pids = [pool.submit(os.getpid).result() for _ in range(5)]
     assert list(collections.Counter(pids).values()) == [2, 2, 1]
+
+
+@linux
+@with_gil
+def test_pool_of_a_billion_workers_costs_nothing(scripts):
+    source = """
+        import resource
+        resource.setrlimit(resource.RLIMIT_DATA, (500 << 20, 500 << 20))
+        with taskproc.Pool(10**9) as pool:
+            print(pool.submit(abs, -1).result(), *pool.map(abs, [-2, -3]))
+    """
+    assert scripts.run(source) == "1 2 3"
+
+
+def test_submit_does_not_wait_while_a_worker_starts(monkeypatch):
+    def slow_start(*args, real=subprocess.Popen.__init__, **options):
+        starting.set()
+        in_time.append(submitted.wait(PATIENCE / 4))
+        real(*args, **options)
+
+    starting, submitted, in_time = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(subprocess.Popen, "__init__", slow_start)
+    with Pool(2) as pool:
+        futures = [pool.submit(abs, 0)]
+        assert starting.wait(PATIENCE)
+        futures += [pool.submit(abs, -n) for n in range(1, 5)]
+        submitted.set()
+    assert [future.result() for future in futures] == list(range(5)) and all(in_time)
+
+
+def test_pool_obeys_pythons_cpu_count_and_takes_any_timeout(monkeypatch):
+    monkeypatch.setenv("PYTHON_CPU_COUNT", "7")
+    with Pool(task_timeout=10**400) as pool:
+        assert (pool._max_workers, pool.submit(abs, -1).result(10**400)) == (7, 1)
+
+
+def test_workers_threads_are_waited_for_but_hold_up_no_replacement(pipe, tmp_path, monkeypatch):
+    def save_later():
+        threading.Thread(target=lambda: (tmp_path / pipe[1].recv()).touch()).start()
+
+    monkeypatch.setattr(taskproc, "_THREAD_GRACE", 0.05)
+    with Pool(1, max_tasks_per_child=1) as pool:
+        pool.submit(save_later)
+        assert pool.submit(abs, -1).result(PATIENCE) == 1
+        pipe[0].send("saved")
+    assert (tmp_path / "saved").exists()
+
+
+def test_wait_ready_starts_every_worker_or_raises_what_broke_the_pool(pipe, tmp_path):
+    with Pool(3, initializer=lambda: (tmp_path / str(os.getpid())).touch()) as pool:
+        pool.wait_ready()
+        assert len(os.listdir(tmp_path)) == 3
+    with pytest.raises(RuntimeError, match="shut down"):
+        pool.wait_ready()
+    with Pool(1, initializer=lambda: 1 / pipe[1].recv()) as pool:
+        with pytest.raises(TimeoutError):
+            pool.wait_ready(0.01)
+        pipe[0].send(0)
+        with pytest.raises(BrokenProcessPool, match="ZeroDivisionError"):
+            pool.wait_ready()
+
+
+def test_initializer_that_wait_ready_gave_up_on_does_not_hold_up_the_pools_end():
+    with pytest.raises(TimeoutError), Pool(1, initializer=hang) as pool:
+        pool.wait_ready(0.5)
+
+
+# ---- What submit and map copy and return
 
 
 @cases("options", [{}, {"chunksize": 3}, {"buffersize": 2}, {"chunksize": 2, "buffersize": 1}])
@@ -6266,6 +6371,9 @@ def test_queued_tasks_share_one_stored_copy_of_a_large_global(library, pipe, run
     assert grown < 3.5 * size
 
 
+# ---- Futures and callbacks
+
+
 def test_pool_keeps_the_executor_contract(pipe, caplog):
     pool, chained = Pool(1), queue.SimpleQueue()
     assert isinstance(pool, cf.Executor) and pool.submit(dict, fn=1, self=2).result()["self"] == 2
@@ -6353,6 +6461,45 @@ def test_fifty_thousand_queued_tasks():
         assert list(pool.map(abs, range(count))) == list(range(count))
 
 
+@cases("kind", [Worker, Pool])
+def test_call_that_has_ended_in_the_queue_is_given_to_no_child(kind, pipe):
+    with one_child(kind) as handle:
+        handle.submit(lambda *_: pipe[1].recv())
+        handle.submit(lambda *_: 1).set_exception(KeyError())
+        pipe[0].send("go")
+        assert handle.submit(lambda *_: 2).result(PATIENCE) == 2
+
+
+@cases("error", [asyncio.CancelledError, SystemExit, KeyboardInterrupt])
+def test_callback_that_raises_anything_costs_no_other_future(error, pipe, caplog):
+    with Pool(1) as pool:
+        pool.submit(pipe[1].recv).add_done_callback(lambda _: fail(error()))
+        other = pool.submit(abs, -1)
+        pipe[0].send("go")
+        assert other.result(PATIENCE) == pool.submit(abs, 1).result(PATIENCE)
+    assert "exception calling callback" in caplog.text
+
+
+def test_futures_can_be_awaited_and_a_cancelled_wait_ends_or_drops_the_task(pipe):
+    async def main():
+        calls = pool.submit(pow, 2, 5), worker.submit(len), local.submit(len)
+        assert await asyncio.gather(*calls) == [32, 0, 0]
+        with pytest.raises(ZeroDivisionError):
+            await pool.submit(divmod, 1, 0)
+        running = worker.submit(lambda _: pipe[1].recv())
+        for future in pool.submit(hang), worker.submit("append", 1), running:
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(future, 0.1)
+        pipe[0].send("go")
+        return await pool.submit(abs, -1), await running, await worker.submit(len)
+
+    with Pool(1) as pool, Worker(list) as worker, Worker(list, in_process=True) as local:
+        assert asyncio.run(main()) == (1, "go", 0)
+
+
+# ---- With other libraries
+
+
 def test_pool_works_with_asyncio():
     async def main(pool):
         loop = asyncio.get_running_loop()
@@ -6416,6 +6563,9 @@ def test_executor_code_moves_to_dask_and_we_run_inside_it(scripts):
     """
     out, errors = scripts.start(source).communicate(timeout=2 * PATIENCE)
     assert out.split() == ["30", "4", "30", "killed"], errors
+
+
+# ---- Chaos
 
 
 def chaos_task(number, array, fate):
@@ -6528,111 +6678,6 @@ def test_chaos_in_an_imap_loses_no_result_and_runs_no_item_twice():
                 fork()
     print(f"{kills} kills cost {deaths} of {count} items")
     assert n == count - 1 and runs.max() == 1 and deaths <= kills > 0
-
-
-@cases("kind", [Worker, Pool])
-def test_call_that_has_ended_in_the_queue_is_given_to_no_child(kind, pipe):
-    with one_child(kind) as handle:
-        handle.submit(lambda *_: pipe[1].recv())
-        handle.submit(lambda *_: 1).set_exception(KeyError())
-        pipe[0].send("go")
-        assert handle.submit(lambda *_: 2).result(PATIENCE) == 2
-
-
-@cases("error", [asyncio.CancelledError, SystemExit, KeyboardInterrupt])
-def test_callback_that_raises_anything_costs_no_other_future(error, pipe, caplog):
-    with Pool(1) as pool:
-        pool.submit(pipe[1].recv).add_done_callback(lambda _: fail(error()))
-        other = pool.submit(abs, -1)
-        pipe[0].send("go")
-        assert other.result(PATIENCE) == pool.submit(abs, 1).result(PATIENCE)
-    assert "exception calling callback" in caplog.text
-
-
-@linux
-@with_gil
-def test_worker_at_its_limit_of_descriptors_or_memory_reports_that(scripts):
-    source = """
-        import resource
-        def use_files():
-            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-            sys.kept = []
-            while True:
-                sys.kept.append(os.dup(0))
-        def use_memory():
-            resource.setrlimit(resource.RLIMIT_AS, (256 << 20,) * 2)
-            sys.kept = None
-            while True:
-                sys.kept = sys.kept, bytes(100)
-        for task in use_files, use_memory:
-            with taskproc.Pool(1) as pool:
-                print(type(pool.submit(task).exception()).__name__)
-    """
-    assert scripts.run(source).split() == ["OSError", "MemoryError"]
-
-
-def test_pool_obeys_pythons_cpu_count_and_takes_any_timeout(monkeypatch):
-    monkeypatch.setenv("PYTHON_CPU_COUNT", "7")
-    with Pool(task_timeout=10**400) as pool:
-        assert (pool._max_workers, pool.submit(abs, -1).result(10**400)) == (7, 1)
-
-
-@posix
-def test_sigint_to_a_worker_that_is_starting_does_not_break_the_pool(pipe):
-    with Pool(1, initializer=lambda: (pipe[1].send(os.getpid()), pipe[1].recv())) as pool:
-        future = pool.submit(abs, -1)
-        os.kill(pipe[0].recv(PATIENCE), signal.SIGINT)
-        pipe[0].recv(PATIENCE)
-        pipe[0].send("go")
-        assert future.result(PATIENCE) == 1
-
-
-def test_workers_threads_are_waited_for_but_hold_up_no_replacement(pipe, tmp_path, monkeypatch):
-    def save_later():
-        threading.Thread(target=lambda: (tmp_path / pipe[1].recv()).touch()).start()
-
-    monkeypatch.setattr(taskproc, "_THREAD_GRACE", 0.05)
-    with Pool(1, max_tasks_per_child=1) as pool:
-        pool.submit(save_later)
-        assert pool.submit(abs, -1).result(PATIENCE) == 1
-        pipe[0].send("saved")
-    assert (tmp_path / "saved").exists()
-
-
-def test_wait_ready_starts_every_worker_or_raises_what_broke_the_pool(pipe, tmp_path):
-    with Pool(3, initializer=lambda: (tmp_path / str(os.getpid())).touch()) as pool:
-        pool.wait_ready()
-        assert len(os.listdir(tmp_path)) == 3
-    with pytest.raises(RuntimeError, match="shut down"):
-        pool.wait_ready()
-    with Pool(1, initializer=lambda: 1 / pipe[1].recv()) as pool:
-        with pytest.raises(TimeoutError):
-            pool.wait_ready(0.01)
-        pipe[0].send(0)
-        with pytest.raises(BrokenProcessPool, match="ZeroDivisionError"):
-            pool.wait_ready()
-
-
-def test_initializer_that_wait_ready_gave_up_on_does_not_hold_up_the_pools_end():
-    with pytest.raises(TimeoutError), Pool(1, initializer=hang) as pool:
-        pool.wait_ready(0.5)
-
-
-def test_futures_can_be_awaited_and_a_cancelled_wait_ends_or_drops_the_task(pipe):
-    async def main():
-        calls = pool.submit(pow, 2, 5), worker.submit(len), local.submit(len)
-        assert await asyncio.gather(*calls) == [32, 0, 0]
-        with pytest.raises(ZeroDivisionError):
-            await pool.submit(divmod, 1, 0)
-        running = worker.submit(lambda _: pipe[1].recv())
-        for future in pool.submit(hang), worker.submit("append", 1), running:
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(future, 0.1)
-        pipe[0].send("go")
-        return await pool.submit(abs, -1), await running, await worker.submit(len)
-
-    with Pool(1) as pool, Worker(list) as worker, Worker(list, in_process=True) as local:
-        assert asyncio.run(main()) == (1, "go", 0)
 
 
 # ---- map and imap
