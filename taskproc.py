@@ -86,6 +86,23 @@ import time
 import types
 import weakref
 from collections import deque
+from contextlib import closing
+from functools import cache, cached_property, lru_cache, partial
+from gc import get_referents
+from itertools import islice, repeat, starmap
+from operator import attrgetter
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 # Every import is start-up time for each child, and `pickle`, `socket`, `signal` and `typing`
 # together cost as much as the interpreter. So their C halves stand in for them, and whatever
@@ -210,7 +227,7 @@ def _shown_as(name: str) -> Callable[[type[T]], type[T]]:
     def rename(cls: type[T]) -> type[T]:
         cls.__name__ = cls.__qualname__ = name
         for member in vars(cls).values():
-            if type(member) is types.FunctionType:
+            if type(member) is FunctionType:
                 member.__qualname__ = f"{name}.{member.__name__}"
         return cls
 
@@ -245,7 +262,8 @@ class ProcTimeout(TimeoutError):
 
     def __init__(self, message: str, pid: int | None = None, stack: str = "") -> None:
         super().__init__(message)
-        self.pid, self.stack = pid, stack
+        self.pid = pid
+        self.stack = stack
 
 
 class RemoteError(Exception):
@@ -264,15 +282,17 @@ def _is_interrupt(error: BaseException) -> bool:
     """
     entry = error.__traceback__
     while entry is not None:
-        frame, entry = entry.tb_frame, entry.tb_next
-        if frame.f_globals is not globals() and {int, types.FrameType} <= _argument_types(frame):
+        frame = entry.tb_frame
+        entry = entry.tb_next
+        if frame.f_globals is not globals() and {int, FrameType} <= _argument_types(frame):
             return True
     is_main = threading.current_thread() is threading.main_thread()
     return is_main and isinstance(error, KeyboardInterrupt)
 
 
-def _argument_types(frame: types.FrameType) -> set[type]:
-    code, variables = frame.f_code, frame.f_locals
+def _argument_types(frame: FrameType) -> set[type]:
+    code = frame.f_code
+    variables = frame.f_locals
     values = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
     if code.co_flags & 4:  # It has `*args`.
         rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
@@ -317,11 +337,12 @@ class _Failure:
     """An error that waits for its owner, and is printed if the owner never asks."""
 
     # By id. A WeakSet cannot be listed while another thread adds to it.
-    alive: weakref.WeakValueDictionary[int, _Failure] = weakref.WeakValueDictionary()
+    alive: WeakValueDictionary[int, _Failure] = WeakValueDictionary()
 
     def __init__(self, name: str, error: BaseException, seen: bool = False) -> None:
         self.name, self.error, self.seen = name, error, seen  # `seen`: its owner has been shown it.
-        self._pid, self._traceback = os.getpid(), error.__traceback__
+        self._pid = os.getpid()
+        self._traceback = error.__traceback__
         self.alive[id(self)] = self
 
     def take(self) -> BaseException:
@@ -387,7 +408,7 @@ def _check_env(update: Env | None) -> Env:
 
 _WINDOWS = sys.platform == "win32"
 _NEVER = float("inf")
-_now = functools.partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
+_now = partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
 _SPIN = 0.0001  # About what it costs to sleep and be woken, on both sides together.
 _PASSES_FILES = not _WINDOWS
@@ -407,18 +428,18 @@ if sys.platform != "linux":
 
 def _call_into(results: list[Any], func: Callable[..., Any], *args: Any) -> None:
     """Do `results.append(func(*args))`, so that no interrupt can lose the result."""
-    results.extend(itertools.starmap(func, [args]))
+    results.extend(starmap(func, [args]))
 
 
 def _transfer(totals: list[int], move: _Func, *args: Any) -> None:
     """Do `totals.append(totals[-1] + move(*args))`, so that no interrupt can lose the count."""
-    totals.extend(map(totals[-1].__add__, itertools.starmap(move, [args])))
+    totals.extend(map(totals[-1].__add__, starmap(move, [args])))
 
 
 def _call_if(condition: Callable[[], bool], func: Callable[..., Any], *args: Any) -> bool:
     """Do `if condition(): func(*args)`, and return the condition. Both must be C functions."""
     chosen = itertools.compress([args], map(operator.call, [condition]))
-    return bool(list(itertools.starmap(func, chosen)))
+    return bool(list(starmap(func, chosen)))
 
 
 def _uninterrupted(step_lists: Iterable[Iterable[Callable[[], object]]]) -> Callable[[], None]:
@@ -429,9 +450,9 @@ def _uninterrupted(step_lists: Iterable[Iterable[Callable[[], object]]]) -> Call
 
     If the steps are C functions too, no interrupt can come before or between them.
     """
-    calls = map(map, itertools.repeat(operator.call), step_lists)
+    calls = map(map, repeat(operator.call), step_lists)
     discard: deque[object] = deque(maxlen=0)
-    return functools.partial(next, map(discard.extend, calls))
+    return partial(next, map(discard.extend, calls))
 
 
 _do_nothing: Callable[[], object] = int  # As a C function, and so as such a step.
@@ -441,7 +462,7 @@ def _closer(fds: list[int]) -> Callable[[], object]:
     """Return a C function that does `if fds: os.close(fds.pop())`, once, and never raises."""
     popped = map(list.pop, filter(None, [fds]))
     first, last = itertools.tee(popped)
-    return functools.partial(any, map(os.closerange, first, map((1).__add__, last)))
+    return partial(any, map(os.closerange, first, map((1).__add__, last)))
 
 
 # ---- Threads and waiting
@@ -523,7 +544,7 @@ class _Waiters(set["Callable[[], None]"]):
     def wait(self, ready: Callable[[], object], deadline: float = _NEVER) -> bool:
         """Sleep until `ready()` is true after a `ring`, or return False at the deadline."""
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
-        ring = functools.partial(bell.put, None)
+        ring = partial(bell.put, None)
         try:
             self.add(ring)  # Before the first look, or a change in between would be missed.
             return self._sleep(bell, ready, deadline)
@@ -551,7 +572,7 @@ class _ForkHook:
         # Held from an object's creation to its registration. Otherwise A opens a lifeline,
         # B forks, A registers it, and B's copy keeps the child alive.
         self.lock = _Lock()
-        self._told: Any = weakref.WeakValueDictionary()  # By the method to call, and their id.
+        self._told: Any = WeakValueDictionary()  # By the method to call, and their id.
 
     def call(self, obj: T, method: str) -> T:
         """While `obj` lives, call `_before_fork` in the parent, or any other method in the copy."""
@@ -578,7 +599,7 @@ class _ForkHook:
         self._tell("close")
 
 
-@functools.cache
+@cache
 def _hook_forks() -> None:
     if sys.platform != "win32":
         os.register_at_fork(
@@ -677,12 +698,12 @@ class _Bell:
         self.near: Any
         if sys.platform == "linux" and "eventfd" in _linux and hasattr(os, "eventfd"):
             self.near = _private(_File(os.eventfd, 0))
-            self._ring: _Func = functools.partial(os.eventfd_write, self.near, 1)
-            self.hear: _Func = functools.partial(os.eventfd_read, self.near)
+            self._ring: _Func = partial(os.eventfd_write, self.near, 1)
+            self.hear: _Func = partial(os.eventfd_read, self.near)
         else:
             self.near, far = map(_private, _socket_pair())
-            self._ring = functools.partial(far.send, b"!", _SEND_FLAGS)
-            self.hear = functools.partial(self.near.recv, 4096)
+            self._ring = partial(far.send, b"!", _SEND_FLAGS)
+            self.hear = partial(self.near.recv, 4096)
 
     def ring(self) -> None:
         with _Ignoring(OSError, ValueError):  # It is full of rings, or we are a forked copy.
@@ -704,11 +725,12 @@ def _await_turn(sock: _Socket, undo: _List) -> None:
     """
     while sys.platform != "win32":
         if "socket lock" in _linux:
-            undo[:] = [functools.partial(fcntl.lockf, sock, fcntl.LOCK_UN)]
-            _keep_trying(functools.partial(fcntl.lockf, sock, fcntl.LOCK_EX), _NEVER)
-        owner, me = fcntl.fcntl(sock, fcntl.F_GETOWN), os.getpid()
+            undo[:] = [partial(fcntl.lockf, sock, fcntl.LOCK_UN)]
+            _keep_trying(partial(fcntl.lockf, sock, fcntl.LOCK_EX), _NEVER)
+        owner = fcntl.fcntl(sock, fcntl.F_GETOWN)
+        me = os.getpid()
         if owner == me or not _is_alive(owner):
-            undo.insert(0, functools.partial(fcntl.fcntl, sock, fcntl.F_SETOWN, 0))
+            undo.insert(0, partial(fcntl.fcntl, sock, fcntl.F_SETOWN, 0))
             fcntl.fcntl(sock, fcntl.F_SETOWN, me)
             if fcntl.fcntl(sock, fcntl.F_GETOWN) == me:
                 return
@@ -766,7 +788,8 @@ class _ReceivedFiles:
     def receive(self, sock: _Socket, count: int) -> None:
         """Go on receiving `count` descriptors. Raises BlockingIOError until all have come."""
         if sys.platform != "win32":
-            space, flags = socket.CMSG_SPACE(4 * _FILES_PER_BATCH), 0
+            space = socket.CMSG_SPACE(4 * _FILES_PER_BATCH)
+            flags = 0
             if sys.platform == "linux":
                 flags = socket.MSG_CMSG_CLOEXEC
             while len(self._batches) * _FILES_PER_BATCH < count:
@@ -805,7 +828,7 @@ def _integers(data: bytes, code: Literal["i", "I"] = "i") -> Iterable[int]:
 class _Reserve:
     """One descriptor that connections keep between them, to receive an array at the limit."""
 
-    _shared: weakref.WeakValueDictionary[None, _Reserve] = weakref.WeakValueDictionary()
+    _shared: WeakValueDictionary[None, _Reserve] = WeakValueDictionary()
     _file: _File | None = None
 
     @classmethod
@@ -824,7 +847,8 @@ class _Reserve:
                 self._file = _File(os.open, os.devnull, os.O_RDONLY)
 
 
-_READABLE, _WRITABLE = getattr(select, "POLLIN", 1), getattr(select, "POLLOUT", 4)
+_READABLE = getattr(select, "POLLIN", 1)
+_WRITABLE = getattr(select, "POLLOUT", 4)
 
 
 class _Selector(dict[int, int]):
@@ -862,7 +886,7 @@ def _libc(name: str, *args: int | bytes, results: list[int] | None = None) -> in
     return results[-1]
 
 
-@functools.cache
+@cache
 def _libc_function(name: str) -> Any:
     import ctypes
 
@@ -885,7 +909,7 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
     file = None
     if sys.platform == "linux" and "memfd" in _linux:
         with _Ignoring(OSError):  # A sandbox may refuse the call.
-            create = getattr(os, "memfd_create", functools.partial(_libc, "memfd_create"))
+            create = getattr(os, "memfd_create", partial(_libc, "memfd_create"))
             file = _File(create, label.encode(), 1)  # The flag closes it on exec.
     if file is None:
         import tempfile
@@ -934,7 +958,8 @@ def _write_at(file: _File, data: ReadableBuffer, offset: int) -> None:
     view = memoryview(data)
     while view:
         count = _pwrite(file.fileno(), view[:_LARGEST_TRANSFER], offset)
-        view, offset = view[count:], offset + count
+        view = view[count:]
+        offset = offset + count
 
 
 def _usable_cpus() -> int:
@@ -1008,7 +1033,8 @@ class _Mapping:
         flags = 2 if mode in ("private", "standby") else 1
         if mode == "warm" and sys.platform == "linux":
             flags |= 0x8000  # MAP_POPULATE: one call is cheaper than a fault for each page.
-        self.size, self._unmap = size, _libc_function("munmap")
+        self.size = size
+        self._unmap = _libc_function("munmap")
         self._word = sys.modules["ctypes"].c_size_t  # At shutdown, __del__ can look up no names.
         self._mapped = []
         fd = file.fileno()
@@ -1053,10 +1079,13 @@ class _ByteLocks:
     """This process's locks on byte ranges of one file. The kernel frees them when it dies."""
 
     users: dict[object, Any] = {}  # The segments whose locks are in use, which must stay open.
-    _SET, _SET_AND_WAIT = 37, 38  # F_OFD_SETLK and F_OFD_SETLKW, whose names some builds lack.
+    # F_OFD_SETLK and F_OFD_SETLKW, whose names some builds lack.
+    _SET = 37
+    _SET_AND_WAIT = 38
 
     def __init__(self, file: _File) -> None:
-        self._file, self._mutex = file, _Lock()
+        self._file = file
+        self._mutex = _Lock()
         self._own: _File | None = None  # The file opened anew, where Linux's own locks are used.
         self._probed = False  # We have tried to open that.
         self._twins: list[_File] = []  # Other descriptors of the file, which wait to be closed.
@@ -1096,11 +1125,11 @@ class _ByteLocks:
             kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
             command = self._SET_AND_WAIT if wait else self._SET
             span = struct.pack("hhqq8x", kinds[mode], 0, start, length)
-            return functools.partial(fcntl.fcntl, self._own.fds[0], command, span)
+            return partial(fcntl.fcntl, self._own.fds[0], command, span)
         if sys.platform != "win32":
             kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
             command = kinds[mode] if wait or mode == "free" else kinds[mode] | fcntl.LOCK_NB
-            return functools.partial(fcntl.lockf, self._file.fds[0], command, length, start)
+            return partial(fcntl.lockf, self._file.fds[0], command, length, start)
         raise NotImplementedError("Windows has no shared segments to lock")
 
     def take(self, mode: str, start: int, length: int, deadline: float, free: int = 0) -> bool:
@@ -1108,7 +1137,7 @@ class _ByteLocks:
         steps = [self.step(mode, start, length, wait=deadline == _NEVER)]
         if free:
             steps.append(self.step("free", start, free))
-        return _keep_trying(_uninterrupted(itertools.repeat(steps)), deadline)
+        return _keep_trying(_uninterrupted(repeat(steps)), deadline)
 
 
 # ---- Processes
@@ -1121,7 +1150,8 @@ class _ByteLocks:
 #   journal    the results of a batch of items so far, each in `marshal`'s format
 #   boot       this file's bytecode, the child's settings, and the size of those
 #   stacks     what `faulthandler` adds
-_PROGRESS, _COUNT = struct.Struct("qqd"), struct.Struct("q")
+_PROGRESS = struct.Struct("qqd")
+_COUNT = struct.Struct("q")
 _JOURNAL_START = _PROGRESS.size + 2 * _COUNT.size
 _BOOT_START = 1 << 18
 _JOURNAL_BYTES = _BOOT_START - _JOURNAL_START
@@ -1133,7 +1163,8 @@ class _Launch:
     def __init__(self, settings: dict[str, Any]) -> None:
         import subprocess
 
-        self.settings, self.environ = settings, dict(os.environ)
+        self.settings = settings
+        self.environ = dict(os.environ)
         self.flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         self.flags += [f"-X{k}" if v is True else f"-X{k}={v}" for k, v in sys._xoptions.items()]
         self.folder = _working_folder()
@@ -1180,7 +1211,8 @@ class _BaseProcess:
         # Guards reaping, signalling and closing. Otherwise A sees "alive", B reaps, the pid is
         # reused, and A signals a stranger.
         self._lock = _Lock()
-        self.scratch, self._stack_start = _anonymous_file(_BOOT_START), _BOOT_START
+        self.scratch = _anonymous_file(_BOOT_START)
+        self._stack_start = _BOOT_START
         self._lifeline, self._far_end = _private_pair()
 
     @property
@@ -1213,9 +1245,11 @@ class _BaseProcess:
         return popen
 
     def _read_steadily(self, layout: struct.Struct, offset: int) -> tuple[Any, ...]:
-        data, before = b"", None
+        data = b""
+        before = None
         while data != before:  # The child may be writing just now.
-            before, data = data, _pread(self.scratch.fileno(), layout.size, offset)
+            before = data
+            data = _pread(self.scratch.fileno(), layout.size, offset)
         return layout.unpack(data)
 
     def progress(self) -> tuple[int, int, float]:
@@ -1265,7 +1299,7 @@ class _BaseProcess:
             file.close()
 
 
-@functools.cache
+@cache
 def _marshalled_self() -> bytes:
     return marshal.dumps(_BYTECODE)
 
@@ -1341,14 +1375,15 @@ def _let_signals_in() -> None:
 
 
 if sys.platform != "win32":
-    _pread, _pwrite = os.pread, os.pwrite
+    _pread = os.pread
+    _pwrite = os.pwrite
 
     def _require_posix(feature: str) -> None:
         """Raise NotImplementedError on Windows."""
 
     def _socket_pair() -> tuple[_Socket, _Socket]:
         with contextlib.ExitStack() as undo:
-            pair = [undo.enter_context(contextlib.closing(end)) for end in socket.socketpair()]
+            pair = [undo.enter_context(closing(end)) for end in socket.socketpair()]
             return _Socket(pair[0].detach()), _Socket(pair[1].detach())
 
     def _lend_file(fd: int, attach: Callable[[_File], int]) -> int:
@@ -1451,7 +1486,7 @@ if sys.platform != "win32":
             """Finish the start, in the thread that will own the process."""
             self._far_end.close()
             if "pidfd" in _linux:
-                pidfd_open = getattr(os, "pidfd_open", functools.partial(_libc, "syscall", 434))
+                pidfd_open = getattr(os, "pidfd_open", partial(_libc, "syscall", 434))
                 with _forks.lock, _Ignoring(OSError):
                     self.exit_watch = _private(_File(pidfd_open, self.pid, 0))
 
@@ -1469,7 +1504,8 @@ if sys.platform != "win32":
                         return False
                     self.stopped = os.WIFSTOPPED(status)
                     if not (self.stopped or os.WIFCONTINUED(status)):
-                        self.ended, self.exitcode = True, os.waitstatus_to_exitcode(status)
+                        self.ended = True
+                        self.exitcode = os.waitstatus_to_exitcode(status)
             return True
 
         def sweep(self) -> None:
@@ -1552,7 +1588,8 @@ else:
 
     def _socket_pair() -> tuple[_Socket, _Socket]:
         """Connect over loopback, since only sockets work with `selectors`."""
-        listener, first = _listener(), _tcp()
+        listener = _listener()
+        first = _tcp()
         first.connect(listener.getsockname())
         while (second := _tcp(listener._accept()[0])).getpeername() != first.getsockname():
             pass  # It was a stranger.
@@ -1575,7 +1612,7 @@ else:
         return ticket
 
     def _lend(listener: Any, sock: _Socket, secret: bytes, to_many: bool) -> None:
-        with contextlib.closing(listener), contextlib.closing(sock), _Ignoring(OSError):
+        with closing(listener), closing(sock), _Ignoring(OSError):
             while not _hand_over(_tcp(listener._accept()[0]), sock, secret) or to_many:
                 pass
             _lenders.pop(sock.getsockname(), None)
@@ -1583,7 +1620,7 @@ else:
     def _hand_over(caller: Any, sock: _Socket, secret: bytes) -> bool:
         """Serve a caller, and return False if it was a stranger."""
         claim = b""
-        with contextlib.closing(caller), _Ignoring(OSError):
+        with closing(caller), _Ignoring(OSError):
             if (claim := caller.recv(20))[:16] == secret:
                 caller.sendall(sock.share(int.from_bytes(claim[16:])))
                 caller.shutdown(socket.SHUT_WR)
@@ -1591,7 +1628,7 @@ else:
         return claim[:16] == secret
 
     def _claim_socket(ticket: Any, attached: object = None) -> _Socket:
-        with contextlib.closing(_tcp()) as lender:
+        with closing(_tcp()) as lender:
             lender.connect(ticket[0])
             lender.sendall(ticket[1] + os.getpid().to_bytes(4))
             sock: _Socket = _tcp(b"".join(iter(lambda: lender.recv(4096), b"")))
@@ -1604,7 +1641,7 @@ else:
 
     def _close_gently(sock: _Socket) -> None:
         """A socket that is left open at exit, or closed with unread data, resets its peer."""
-        with contextlib.closing(sock), _Ignoring(OSError):
+        with closing(sock), _Ignoring(OSError):
             while sock.recv(1 << 16):
                 pass
 
@@ -1666,7 +1703,8 @@ else:
 
         def reap(self) -> bool:
             code = self._popen.poll()
-            self.exitcode, self.ended = -15 if code == self._KILLED else code, code is not None
+            self.exitcode = -15 if code == self._KILLED else code
+            self.ended = code is not None
             return self.ended
 
         def _order(self, order: bytes) -> None:
@@ -1850,9 +1888,9 @@ class Pickler(pickle.Pickler):
         kind = type(obj)
         if self._reducers is None:
             self._prepare()
-        if obj is _helper or (kind is types.BuiltinFunctionType and obj.__module__):
+        if obj is _helper or (kind is BuiltinFunctionType and obj.__module__):
             return NotImplemented
-        if kind is types.FunctionType and obj in _HELPERS:
+        if kind is FunctionType and obj in _HELPERS:
             return _helper, (obj.__name__,)
         if id(obj) in self._references:
             return _rebuild_reference, self._references[id(obj)][:1]
@@ -2019,7 +2057,7 @@ def _is_plain(value: Any) -> bool:
 
 def _native(kind: Any, name: str) -> Any:
     """Return the built-in method that `kind` inherits, past any override written in Python."""
-    built_in = types.BuiltinFunctionType, types.WrapperDescriptorType
+    built_in = BuiltinFunctionType, types.WrapperDescriptorType
     while not isinstance(vars(kind).get(name), built_in):
         kind = kind.__base__
     return vars(kind)[name]
@@ -2032,7 +2070,7 @@ def _native_base(kind: type) -> Any:
 
 def _class_dict(cls: type) -> Any:
     """Return the dict behind the read-only `vars(cls)`."""
-    return gc.get_referents(vars(cls))[0]
+    return get_referents(vars(cls))[0]
 
 
 def _is_kind(kind: type, module: str, name: str) -> bool:
@@ -2053,19 +2091,19 @@ def _drop_empty_spec(variables: dict[str, Any]) -> None:
         variables.pop("__spec__", None)
 
 
-def _take_name(name: str, module: types.ModuleType | None = None) -> None:
+def _take_name(name: str, module: ModuleType | None = None) -> None:
     """Make this file's functions and classes known as module `name`."""
     for value in list(globals().values()):
-        if isinstance(value, type | types.FunctionType) and value.__module__ == __name__:
+        if isinstance(value, type | FunctionType) and value.__module__ == __name__:
             value.__module__ = name
     globals()["__name__"] = name
     if module is None:
-        module = types.ModuleType(name)
+        module = ModuleType(name)
         vars(module).update(globals())
     sys.modules[name] = module
 
 
-@functools.cache
+@cache
 def _own_name() -> str:
     """Return the name under which pickles find this file, even if it was loaded by path."""
     package = __name__.rpartition(".")[0]
@@ -2118,7 +2156,7 @@ def _is_library(variables: Mapping[str, Any]) -> bool:
     return is_standard or is_ours or "site-packages" in folders or "dist-packages" in folders
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def _finders_have(name: str, file: str | None, *_search_path: str) -> bool:
     """Tell whether the import finders lead from `name` to this file. The path keys the cache."""
     package = name.rpartition(".")[0]
@@ -2160,7 +2198,7 @@ def _names_of(obj: object, variables: dict[str, Any]) -> list[str]:
     return [name for name, value in variables.copy().items() if value is obj]
 
 
-def _rebuild_import(name: str) -> types.ModuleType:
+def _rebuild_import(name: str) -> ModuleType:
     """Return a module by its full name, after importing it."""
     __import__(name)
     return sys.modules[name]
@@ -2179,15 +2217,15 @@ class _Origin:
     that holds the dict. Children keep their stand-in for as long.
     """
 
-    by_id: Any = weakref.WeakValueDictionary()
-    by_anchor: Any = weakref.WeakKeyDictionary()
+    by_id: Any = WeakValueDictionary()
+    by_anchor: Any = WeakKeyDictionary()
     deaths = [0]  # How many have ended. In a list, so that a finalizer can count.
 
     def __init__(self, variables: _Dict) -> None:
         self.serial = next(_numbers)
         for value in list(variables.values()):
             for member in list(vars(value).values()) if issubclass(type(value), type) else [value]:
-                if type(member) is types.FunctionType and member.__globals__ is variables:
+                if type(member) is FunctionType and member.__globals__ is variables:
                     self.by_anchor.setdefault(member, self)
 
     def __del__(self) -> None:
@@ -2201,11 +2239,12 @@ class _StandIn:
     whether `sys.modules` lists it there. One that no task brought is a snapshot, which grows stale.
     """
 
-    shared: dict[Any, types.ModuleType] = {}  # The stand-ins that tasks share.
+    shared: dict[Any, ModuleType] = {}  # The stand-ins that tasks share.
     ever_sent: set[str] = set()  # The names of the globals that we have ever sent.
 
     def __init__(self, key: tuple[str, str, int, bool]) -> None:
-        self.key, self.is_snapshot = key, _loading.message.mode != "task"
+        self.key = key
+        self.is_snapshot = _loading.message.mode != "task"
         self.arrived: dict[str, Any] = {}  # Each global's value as it last came.
         self.last_request: dict[str, int] = {}  # The last that brought each name's current value.
         self.owned: set[str] = set()  # The child's value of these stays.
@@ -2273,14 +2312,15 @@ def _anchored_namespace(pickler: Pickler, variables: dict[str, Any], anchor: obj
     return shell
 
 
-def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> types.ModuleType:
+def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> ModuleType:
     """Make the stand-in module for the sender's globals, or find the one that we have."""
-    (process, name, _, listed), mode = key, _loading.message.mode
+    (process, name, _, listed) = key
+    mode = _loading.message.mode
     if mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
         return sys.modules[name]
     if mode == "task" and key in _StandIn.shared:
         return _StandIn.shared[key]
-    module = types.ModuleType(name)
+    module = ModuleType(name)
     vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_STAND_IN: _StandIn(key)})
     _drop_empty_spec(vars(module))
     if mode == "task":
@@ -2323,7 +2363,7 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
     return [_Step(fill, shell, plain), *early, *late] if plain else early + late
 
 
-def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+def _fill_globals(module: ModuleType, values: dict[str, Any]) -> None:
     """Put globals that have come by value into their stand-in module."""
     # Our real globals have no stand-in, and stay as they are.
     if stand_in := vars(module).get(_STAND_IN):
@@ -2335,7 +2375,7 @@ def _fill_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
                 message.arrivals[module, name] = value
 
 
-def _fill_stale_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+def _fill_stale_globals(module: ModuleType, values: dict[str, Any]) -> None:
     """Fill in a snapshot's globals, except those whose current values came in this message."""
     if stand_in := vars(module).get(_STAND_IN):
         message = _loading.message
@@ -2352,18 +2392,18 @@ def _importable_steps(shell: _Step, variables: dict[str, Any], names: Iterable[s
     return [_Step(_fill_missing_globals, shell, added)] if added else []
 
 
-def _fill_missing_globals(module: types.ModuleType, values: dict[str, Any]) -> None:
+def _fill_missing_globals(module: ModuleType, values: dict[str, Any]) -> None:
     """Give an imported module the globals that only the sender's import hook has made."""
     for name, value in values.items():
         vars(module).setdefault(name, value)
 
 
 def _is_definition(value: object) -> bool:
-    kinds = type, types.ModuleType, types.FunctionType, staticmethod, classmethod, property
+    kinds = type, ModuleType, FunctionType, staticmethod, classmethod, property
     return issubclass(type(value), kinds)
 
 
-def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
+def _reduce_module(pickler: Pickler, module: ModuleType) -> Any:
     """Reduce a module to an import, or else to a stand-in with all its globals."""
     if _importable(module.__name__) and sys.modules[module.__name__] is module:
         pickler._meet(module)
@@ -2377,7 +2417,7 @@ def _reduce_module(pickler: Pickler, module: types.ModuleType) -> Any:
 def _submodules(values: Iterable[object], attributes: set[str]) -> Iterator[object]:
     """Yield the loaded submodules that code with these attribute names could reach."""
     for value in values:
-        if issubclass(type(value), types.ModuleType) and "__path__" in vars(value):
+        if issubclass(type(value), ModuleType) and "__path__" in vars(value):
             names = (f"{vars(value)['__name__']}.{attribute}" for attribute in sorted(attributes))
             found = [sys.modules[name] for name in names if name in sys.modules]
             # An alias of an outer package would lead round in a circle.
@@ -2394,7 +2434,7 @@ def _annotation_names(annotations: Any, variables: Mapping[str, Any]) -> Iterato
     """Yield the globals that string annotations name, as far as they hold types or modules."""
     if isinstance(annotations, dict):
         annotations = tuple(annotations.values())
-    elif isinstance(annotations, types.FunctionType):  # They are lazy.
+    elif isinstance(annotations, FunctionType):  # They are lazy.
         annotations = annotations.__code__.co_consts
     for annotation in annotations if isinstance(annotations, tuple) else ():
         if type(annotation) is type:
@@ -2404,7 +2444,7 @@ def _annotation_names(annotations: Any, variables: Mapping[str, Any]) -> Iterato
             for name in _words(text):
                 value = variables.get(name)
                 is_alias = type(value).__module__ in ("typing", "types")
-                if is_alias or isinstance(value, type | types.ModuleType):
+                if is_alias or isinstance(value, type | ModuleType):
                     yield name
         else:
             yield from _annotation_names(getattr(annotation, "__args__", None), variables)
@@ -2438,7 +2478,7 @@ class _Scan:
     with the level of an import. A constant is in a list, and all else is an empty tuple.
     """
 
-    def __init__(self, code: types.CodeType, aliases: Any = ()) -> None:
+    def __init__(self, code: CodeType, aliases: Any = ()) -> None:
         import dis
 
         self.globals: _Dict = {}  # The names of those that it reads, in order.
@@ -2454,13 +2494,14 @@ class _Scan:
             effect = dis.stack_effect(step.opcode, step.arg, jump=False)
             size = len(self._stack) + effect
             result = self._run(step, *self._stack[-3:])
-            self._stack[size:], self._stack[len(self._stack) :] = [], [()] * effect
+            self._stack[size:] = []
+            self._stack[len(self._stack) :] = [()] * effect
             self._stack[size - len(result) :] = result
             if step.opname.startswith(("JUMP_F", "POP_JUMP")):
                 at_targets[step.argval] = self._stack.copy()
         self.reads = {chain: None for chain, count in self._uses.items() if count > 0}
         for constant in code.co_consts:
-            if type(constant) is types.CodeType:
+            if type(constant) is CodeType:
                 inner = _Scan(constant, self._aliases)
                 for name in "globals", "words", "changes", "reads":
                     vars(self)[name] |= vars(inner)[name]
@@ -2489,7 +2530,8 @@ class _Scan:
 
     def _run(self, step: Any, third: Any, second: Any, top: Any) -> Any:
         """Note what an instruction does, and return what it leaves on top of the stack."""
-        kind, name = step.opname, step.argval
+        kind = step.opname
+        name = step.argval
         if kind in _GLOBAL_READS:
             self.globals[name] = None
             return [self._use(("global", name))] * (kind[0] == "L") * (1 + ("NULL" in step.argrepr))
@@ -2532,15 +2574,18 @@ class _Scan:
 
     def _note_store(self, kind: str, name: str, third: Any, second: Any, top: Any) -> None:
         if kind == "STORE_GLOBAL":
-            chain, value = ("global", name), top
+            chain = ("global", name)
+            value = top
         elif kind.endswith("ATTR"):
-            chain, value = self._extend(top, [name]), second
+            chain = self._extend(top, [name])
+            value = second
             self.words.add("__setattr__")
         elif kind.endswith(("SUBSCR", "SLICE")):
             container = second if kind.endswith("SUBSCR") else third
             self._change(container, _STORES)
             self.words.add("__setitem__")
-            chain, value = self._extend(container, top), third
+            chain = self._extend(container, top)
+            value = third
         else:
             return
         if value == _COUNTS or None not in chain[-1:]:
@@ -2554,10 +2599,10 @@ class _Scan:
             self.words.add(_COMPUTED)
 
 
-_scan = functools.lru_cache(maxsize=16384)(_Scan)
+_scan = lru_cache(maxsize=16384)(_Scan)
 
 
-def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
+def _reduce_code(pickler: Pickler, code: CodeType) -> Any:
     """Reduce a code object to `marshal`'s bytes, which only the same Python version can load."""
     # A notebook's cells are in no file; their lines exist only in this cache.
     entry = getattr(sys.modules.get("linecache"), "cache", {}).get(code.co_filename, ())
@@ -2565,7 +2610,7 @@ def _reduce_code(pickler: Pickler, code: types.CodeType) -> Any:
     return _rebuild_code, (sys.hexversion >> 16, marshal.dumps(code), source)
 
 
-def _rebuild_code(version: int, data: bytes, source: Any) -> types.CodeType:
+def _rebuild_code(version: int, data: bytes, source: Any) -> CodeType:
     """Make a code object, and let tracebacks find its lines if they are in no file."""
     if version != sys.hexversion >> 16:
         raise pickle.UnpicklingError(f"this code needs Python {version >> 8}.{version & 255}")
@@ -2577,18 +2622,18 @@ def _rebuild_code(version: int, data: bytes, source: Any) -> types.CodeType:
     return code
 
 
-@functools.lru_cache(maxsize=256)
-def _load_code(data: bytes) -> types.CodeType:
+@lru_cache(maxsize=256)
+def _load_code(data: bytes) -> CodeType:
     """Tasks with the same code share one object, which keeps what the interpreter has optimised."""
-    code: types.CodeType = marshal.loads(data)
+    code: CodeType = marshal.loads(data)
     return code
 
 
-def _cell_shell(pickler: Pickler, cell: types.CellType) -> _Step:
+def _cell_shell(pickler: Pickler, cell: CellType) -> _Step:
     return _Step(_rebuild_cell)
 
 
-def _cell_steps(pickler: Pickler, cell: types.CellType, label: str, name: str = "") -> list[_Step]:
+def _cell_steps(pickler: Pickler, cell: CellType, label: str, name: str = "") -> list[_Step]:
     shell = pickler._shell(cell, _cell_shell)
     try:
         contents = cell.cell_contents
@@ -2597,22 +2642,22 @@ def _cell_steps(pickler: Pickler, cell: types.CellType, label: str, name: str = 
     return [pickler._step(label, _fill_cell, shell, pickler._imported(name, contents))]
 
 
-def _reduce_cell(pickler: Pickler, cell: types.CellType) -> Any:
+def _reduce_cell(pickler: Pickler, cell: CellType) -> Any:
     shell = _rebuild_same, (pickler._shell(cell, _cell_shell),)
     return pickler._filled(shell, _cell_steps(pickler, cell, "a cell"))
 
 
-def _rebuild_cell(*contents: object) -> types.CellType:
+def _rebuild_cell(*contents: object) -> CellType:
     """Make a closure's cell, which is empty unless its contents are given."""
-    return types.CellType(*contents)
+    return CellType(*contents)
 
 
-def _fill_cell(cell: types.CellType, contents: object) -> None:
+def _fill_cell(cell: CellType, contents: object) -> None:
     """Give a cell its contents, which may refer to the function that holds it."""
     cell.cell_contents = contents
 
 
-def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
+def _function_shell(pickler: Pickler, func: FunctionType) -> _Step:
     code = func.__code__
     cells = [pickler._shell(cell, _cell_shell) for cell in func.__closure__ or ()]
     if "__classdict__" in code.co_freevars:  # Lazy annotations see the class body through it.
@@ -2621,14 +2666,15 @@ def _function_shell(pickler: Pickler, func: types.FunctionType) -> _Step:
     return _Step(_rebuild_function, code, namespace, func.__name__, func.__qualname__, tuple(cells))
 
 
-def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
+def _reduce_function(pickler: Pickler, func: FunctionType) -> Any:
     """Reduce a function to its name, or else to a shell and the steps that fill it."""
     if id(func) not in pickler._shells and pickler._finds(func):
         return NotImplemented
     pickler._sent.met[id(func.__code__), func.__code__, id(func.__globals__)] = func
     if not pickler._trail:  # It is the task's function or an argument, and so is live.
         pickler._meet(func.__name__)
-    shell, owner = pickler._shell(func, _function_shell), f"{func.__qualname__}()"
+    shell = pickler._shell(func, _function_shell)
+    owner = f"{func.__qualname__}()"
     attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
     lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail; it goes as code.
     if annotations := lazy or func.__annotations__:
@@ -2647,8 +2693,10 @@ def _reduce_function(pickler: Pickler, func: types.FunctionType) -> Any:
 
 def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> list[Any]:
     """Return the steps that bring the globals and the submodules that a function uses."""
-    variables, scan = func.__globals__, _scan(func.__code__)
-    used, steps = tuple(scan.globals), []
+    variables = func.__globals__
+    scan = _scan(func.__code__)
+    used = tuple(scan.globals)
+    steps = []
     if annotations:
         used += tuple(_annotation_names(annotations, variables))
     if pickler._for_child:
@@ -2656,7 +2704,7 @@ def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> 
     if used:
         steps += _global_steps(pickler, variables, used, f"{func.__qualname__}()")
     reachable = [*map(variables.get, used), *(func.__defaults__ or ())]
-    reachable += gc.get_referents(*func.__closure__ or ())
+    reachable += get_referents(*func.__closure__ or ())
     for module in _submodules(reachable, scan.words):
         steps.append(pickler._imported("", module))
     return steps
@@ -2668,7 +2716,7 @@ def _own_global(obj: Any, variables: Mapping[str, Any]) -> tuple[str, ...]:
     return (name,) if variables.get(name) is obj else ()
 
 
-def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> list[_Step]:
+def _closure_steps(pickler: Pickler, func: FunctionType, owner: str) -> list[_Step]:
     """Return the steps that fill a function's cells."""
     steps = []
     *_, cell_shells = pickler._shell(func, _function_shell).call[1]
@@ -2682,9 +2730,9 @@ def _closure_steps(pickler: Pickler, func: types.FunctionType, owner: str) -> li
     return steps
 
 
-def _rebuild_function(code: types.CodeType, module: Any, name: str, path: str, cells: Any) -> Any:
+def _rebuild_function(code: CodeType, module: Any, name: str, path: str, cells: Any) -> Any:
     """Make the shell of a function: its code, its globals' module and its empty cells."""
-    func = types.FunctionType(code, vars(module), name, None, cells)
+    func = FunctionType(code, vars(module), name, None, cells)
     func.__qualname__ = path
     return func
 
@@ -2697,26 +2745,27 @@ def _fill_attributes(obj: object, attrs: dict[str, Any]) -> None:
 
 def _reduce_method(pickler: Pickler, method: Any) -> Any:
     """Reduce a bound method, without taking along the object behind a library's global one."""
-    obj, name = method.__self__, getattr(method, "__name__", "")
+    obj = method.__self__
+    name = getattr(method, "__name__", "")
     owner = obj if isinstance(obj, type) else type(obj)
     # A copy of `random.randint` would take the generator along, and repeat its numbers.
     if _variables_of(owner).get(name) is method and _importable(owner.__module__):
         pickler._meet(method)
         return _rebuild_constant, (owner.__module__, name)
-    if type(method) is types.BuiltinFunctionType:
+    if type(method) is BuiltinFunctionType:
         return NotImplemented
     pickler._meet(name)
     if _findable(owner):
         found = getattr(owner, name, None)
         if getattr(found, "__func__", found) is method.__func__:
             return _rebuild_method, (owner, name, obj)
-    return types.MethodType, (method.__func__, obj)
+    return MethodType, (method.__func__, obj)
 
 
-def _rebuild_method(owner: type, name: str, obj: object) -> types.MethodType:
+def _rebuild_method(owner: type, name: str, obj: object) -> MethodType:
     """Make a bound method whose function is found in an importable class."""
     found = getattr(owner, name)
-    return types.MethodType(getattr(found, "__func__", found), obj)
+    return MethodType(getattr(found, "__func__", found), obj)
 
 
 def _reduce_lru_cache(pickler: Pickler, wrapper: Any) -> Any:
@@ -2727,7 +2776,7 @@ def _reduce_lru_cache(pickler: Pickler, wrapper: Any) -> Any:
 
 def _rebuild_lru_cache(func: Any, parameters: dict[str, Any]) -> Any:
     """Make a `functools.lru_cache` wrapper, whose cache is empty."""
-    return functools.lru_cache(**parameters)(func)
+    return lru_cache(**parameters)(func)
 
 
 # ---- Classes
@@ -2737,7 +2786,7 @@ class _Identity:
     """Lets a class or type variable that travels by value be the same object when it returns."""
 
     by_id: dict[int, _Identity] = {}  # A metaclass may redefine hashing.
-    by_token: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+    by_token: WeakValueDictionary[str, Any] = WeakValueDictionary()
     # A class that its receiver is sure to have travels as its token alone. These are by id too.
     kept_for_children: dict[int, type] = {}
     in_parent: dict[int, type] = {}
@@ -2746,7 +2795,7 @@ class _Identity:
         self.token = token  # Names it in all processes.
         self.complete = not foreign  # It has all its attributes.
         self.follows_sender = foreign  # Each task that brings it sets those again.
-        self._ref = weakref.ref(obj, functools.partial(self.by_id.pop, id(obj)))
+        self._ref = weakref.ref(obj, partial(self.by_id.pop, id(obj)))
         self.by_token[token] = obj
 
     @classmethod
@@ -2773,7 +2822,7 @@ def _rebuild_once(token: str, make: Callable[..., Any], *args: Any) -> Any:
 def _identify_classes() -> None:
     """Give every class without an importable name its token, so that a fork knows it too."""
     found: dict[int, type] = {}
-    importable = functools.cache(_importable)
+    importable = cache(_importable)
     todo: list[type] = [object]
     while todo:
         subclasses: list[type] = type.__subclasses__(todo.pop())
@@ -2854,7 +2903,7 @@ def _subclass_hook_steps(pickler: Pickler, cls: type) -> list[_Step]:
     hooks = {}
     for base in cls.__mro__[1:-1]:
         hook = getattr(vars(base).get("__init_subclass__"), "__func__", None)
-        if type(hook) is types.FunctionType and _findable(base):
+        if type(hook) is FunctionType and _findable(base):
             hooks[base] = hook
     entries = [entry for base, hook in hooks.items() for entry in _entries_of(cls, base, hook)]
     if entries:
@@ -2866,12 +2915,12 @@ def _subclass_hook_steps(pickler: Pickler, cls: type) -> list[_Step]:
     return []
 
 
-def _entries_of(cls: type, base: type, hook: types.FunctionType) -> Iterator[tuple[Any, ...]]:
+def _entries_of(cls: type, base: type, hook: FunctionType) -> Iterator[tuple[Any, ...]]:
     """Yield (owner, container's name, key) for the places where `hook` may have put `cls`."""
     module = sys.modules.get(base.__module__)
     for owner, name in itertools.product([base, module], _scan(hook.__code__).words):
         container = getattr(owner, "__dict__", {}).get(name)
-        if isinstance(container, dict | weakref.WeakValueDictionary):
+        if isinstance(container, dict | WeakValueDictionary):
             keys = [key for key, value in list(container.items()) if value is cls]
             yield from ((owner, name, key) for key in keys)
         elif isinstance(container, list | set) and any(item is cls for item in container):
@@ -2890,7 +2939,7 @@ def _fill_registries(cls: type, entries: list[tuple[object, str, object]]) -> No
             container.add(cls)
         elif isinstance(container, list) and cls not in container:
             container.append(cls)
-        elif isinstance(container, dict | weakref.WeakValueDictionary):
+        elif isinstance(container, dict | WeakValueDictionary):
             container[key] = cls
 
 
@@ -2929,17 +2978,18 @@ def _class_body(cls: type) -> dict[str, Any]:
         if name.endswith("_namespace__") and type(value) is dict:
             annotations = repr(_lazy(cls, "__annotations__", None))
             body[name] = {key: value[key] for key in value if key in _words(annotations)}
-    slot = types.MemberDescriptorType
+    slot = MemberDescriptorType
     return {k: v for k, v in body.items() if type(v) is not slot or v.__objclass__ is not cls}
 
 
 def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Step]:
     """Return the steps that fill a class, in the order that lets its instances load soonest."""
     plain, shells, special, hooks, methods = {}, {}, {}, {}, {}
-    descriptors, data = list[_Step](), list[_Step]()
+    descriptors = list[_Step]()
+    data = list[_Step]()
     for name, value in body.items():
         func = value.__func__ if type(value) is staticmethod else value
-        if type(func) is types.FunctionType and not _findable(func):
+        if type(func) is FunctionType and not _findable(func):
             # A method's globals may hold an instance, whose loading calls other methods.
             shell = pickler._shell(func, _function_shell)
             shells[name] = shell if func is value else _Step(staticmethod, shell)
@@ -2988,7 +3038,8 @@ def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[s
             raise
         if catcher.caught is None:
             raise _cannot_rebuild(name, error) from error
-    cls, catcher.caught = catcher.caught, None
+    cls = catcher.caught
+    catcher.caught = None
     for extra in {"<catcher>", "__hash__"} & vars(cls).keys() - blank.keys():
         _native(meta, "__delattr__")(cls, extra)
     _native(meta, "__init__")(cls, name, bases, blank)
@@ -3009,7 +3060,8 @@ def _fill_class_early(cls: type, plain: dict[str, Any], shells: dict[str, Any]) 
 def _fill_class(cls: type, attrs: dict[str, Any]) -> None:
     """Set attributes of a class past its metaclass, unless the class is our own."""
     if _Identity.accepts_changes(cls):
-        meta, assign = type(cls), _native(type(cls), "__setattr__")
+        meta = type(cls)
+        assign = _native(type(cls), "__setattr__")
         for name, value in attrs.items():
             hook = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
             if hasattr(type(hook), "__set__") and name != "__abstractmethods__":
@@ -3076,7 +3128,7 @@ def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
         del options["bound"]
     if hasattr(obj, "has_default") and obj.has_default():
         options["default"] = _lazy(obj, "__default__", object)
-    make = functools.partial(obj.__class__, obj.__name__, *args, **options)
+    make = partial(obj.__class__, obj.__name__, *args, **options)
     return _rebuild_once, (_Identity.token_of(obj), _rebuild_typing_name, make, obj.__module__)
 
 
@@ -3111,7 +3163,7 @@ def _rebuild_alias(module: str, name: str, params: list[str], box: list[Any]) ->
 
 def _reduce_forward_ref(pickler: Pickler, ref: Any) -> Any:
     options = {"module": ref.__forward_module__, "is_class": ref.__forward_is_class__}
-    return functools.partial(ref.__class__, **options), (ref.__forward_arg__,)
+    return partial(ref.__class__, **options), (ref.__forward_arg__,)
 
 
 # ---- Exceptions, arrays and other objects that `pickle` gets wrong
@@ -3124,13 +3176,13 @@ def _reduce_exception(pickler: Pickler, error: Any) -> Any:
     for base in type(error).__mro__[:-1]:
         built_in = base.__module__ == "builtins"
         for name, field in vars(base).items():
-            is_field = type(field) is types.MemberDescriptorType or name == "characters_written"
+            is_field = type(field) is MemberDescriptorType or name == "characters_written"
             # AttributeError.obj may be any huge object, and a group's fields go to `__new__`.
             if is_field and not (built_in and name in ("obj", "message", "exceptions")):
                 with _Ignoring(AttributeError):
                     if (value := field.__get__(error)) is not None or not built_in:
                         fields.append((base, name, portable(value)))
-    if isinstance(error.__getstate__, types.MethodType):
+    if isinstance(error.__getstate__, MethodType):
         state = error.__getstate__()
     else:
         state = {name: portable(value) for name, value in vars(error).items()}
@@ -3148,7 +3200,7 @@ def _fill_exception(error: Any, parts: tuple[list[tuple[type, str, Any]], Any]) 
     fields, state = parts
     for base, name, value in fields:
         vars(base)[name].__set__(error, value)
-    if isinstance(error.__setstate__, types.MethodType):
+    if isinstance(error.__setstate__, MethodType):
         error.__setstate__(state)
     else:
         vars(error).update(state or {})
@@ -3163,7 +3215,8 @@ def _reduce_array(pickler: Pickler, array: _Array) -> Any:
         masked = getattr(hook, "__qualname__", "") == "MaskedArray.__setstate__"  # It would copy.
         if not (hook is numpy.ndarray.__setstate__ or (masked and pickler._sends_reference(array))):
             return NotImplemented
-        plain, state = numpy.asarray(array), object.__getstate__(array)
+        plain = numpy.asarray(array)
+        state = object.__getstate__(array)
         return numpy.ndarray.view, (plain, type(array)), state, None, None, _fill_state
     if array.dtype.hasobject or not array.itemsize:
         _check_fits_memory(array.nbytes)
@@ -3213,14 +3266,18 @@ def _reduce_property_like(pickler: Pickler, obj: Any) -> Any:
     base: Any
     args: tuple[Any, ...]
     if isinstance(obj, property):
-        base, args = property, (obj.fget, obj.fset, obj.fdel, obj.__doc__)
-    elif isinstance(obj, functools.cached_property):
-        base, args = functools.cached_property, (obj.func,)
+        base = property
+        args = (obj.fget, obj.fset, obj.fdel, obj.__doc__)
+    elif isinstance(obj, cached_property):
+        base = cached_property
+        args = (obj.func,)
         state = {name: value for name, value in state.items() if name != "lock"}
     elif isinstance(obj, functools.partialmethod):
-        base, args = functools.partialmethod, (obj.func,)
+        base = functools.partialmethod
+        args = (obj.func,)
     else:
-        base, args = _native_base(type(obj)), (obj.__func__,)
+        base = _native_base(type(obj))
+        args = (obj.__func__,)
     return _rebuild_descriptor, (type(obj), base, *args), state
 
 
@@ -3318,12 +3375,12 @@ def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
     return _rebuild_marker, (token, type(marker), (marker.__name__,) if named else ())
 
 
-@functools.lru_cache(maxsize=1)
+@lru_cache(maxsize=1)
 def _marker_homes(_module_count: int) -> dict[object, dict[str, list[str]]]:
     """Return the modules in which each `object()` is a global, with its names there."""
     homes: dict[object, dict[str, list[str]]] = {}
     for module_name, module in sys.modules.copy().items():
-        if type(module) is types.ModuleType:  # Looking into a lazy one would load it.
+        if type(module) is ModuleType:  # Looking into a lazy one would load it.
             for name, value in vars(module).copy().items():
                 if type(value) is object:
                     homes.setdefault(value, {}).setdefault(module_name, []).append(name)
@@ -3365,7 +3422,7 @@ def _reduce_constant(obj: object, module: str) -> Any:
     return _rebuild_constant, (module, name)
 
 
-@functools.cache
+@cache
 def _constants(module: str) -> dict[int, str]:
     return {id(value): name for name, value in reversed(vars(sys.modules[module]).copy().items())}
 
@@ -3377,12 +3434,12 @@ def _rebuild_constant(module: str, name: str) -> Any:
 
 _EXACT_REDUCERS: dict[type, _Reducer] = {
     type: _reduce_class,
-    types.FunctionType: _reduce_function,
-    types.MethodType: _reduce_method,
-    types.BuiltinFunctionType: _reduce_method,
+    FunctionType: _reduce_function,
+    MethodType: _reduce_method,
+    BuiltinFunctionType: _reduce_method,
     object: _reduce_marker,
-    types.CodeType: _reduce_code,
-    types.CellType: _reduce_cell,
+    CodeType: _reduce_code,
+    CellType: _reduce_cell,
     types.MappingProxyType: lambda _, proxy: (types.MappingProxyType, (dict(proxy),)),
     memoryview: _reduce_memoryview,
     struct.Struct: lambda _, layout: (struct.Struct, (layout.format,)),
@@ -3437,7 +3494,7 @@ def _short_name(kind: type) -> str:
     return f"{str(kind.__module__).partition('.')[0]}.{kind.__name__}"
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _reducer_for(kind: type) -> _Reducer | None:
     """Find the reducer for a type that `_EXACT_REDUCERS` lacks. None leaves it to `pickle`."""
     if issubclass(kind, type):
@@ -3472,7 +3529,8 @@ _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild
 
 _ALIGNMENT = 64
 # The socket is faster while a message fits its buffer, and for tiny arrays in any message.
-_SOCKET_BYTES, _TINY_ARRAY = 192 << 10, 16 << 10
+_SOCKET_BYTES = 192 << 10
+_TINY_ARRAY = 16 << 10
 _MOST_MAPPINGS = 16384  # Linux allows a process 65,530 by default.
 
 
@@ -3500,11 +3558,12 @@ class _Attachable:
 class _Segment(_Attachable):
     """Memory that processes share by reference. It is its arrays' base, and goes with the last."""
 
-    _known: weakref.WeakValueDictionary[object, _Segment] = weakref.WeakValueDictionary()
+    _known: WeakValueDictionary[object, _Segment] = WeakValueDictionary()
 
     def __init__(self, file: _File) -> None:
         identity, self.size = _inode(file)
-        self.file, self.mapping = file, _Mapping(file, self.size)
+        self.file = file
+        self.mapping = _Mapping(file, self.size)
         self.__array_interface__ = self.mapping.__array_interface__
         self._after_fork()
         self._known[identity] = _forks.call(self, "_after_fork")
@@ -3664,7 +3723,9 @@ _SPARE_SECONDS = 2.0
 class _Flagged:
     """One side of a buffer, with the view of the flags that both sides share."""
 
-    IN_USE, DROPPED = 0, 1  # Not globals, which are gone when finalizers run at exit.
+    # Not globals, which are gone when finalizers run at exit.
+    IN_USE = 0
+    DROPPED = 1
     flags: memoryview
 
 
@@ -3674,11 +3735,14 @@ class _SendBuffer(_Flagged):
     _pid = 0
 
     def __init__(self, file: _File, capacity: int) -> None:
-        self.file, self.capacity = file, capacity
-        self.age, self.last_use = 0, _now()  # Its age counts messages that did not use it.
+        self.file = file
+        self.capacity = capacity
+        self.age = 0
+        self.last_use = _now()  # Its age counts messages that did not use it.
         self._mapping: _Mapping | None = None
         self._page = _Mapping(file, _DATA_START)
-        self.flags, self._fresh = self._page.head(), True
+        self.flags = self._page.head()
+        self._fresh = True
         self._pid = os.getpid()
 
     def fill(self, arrays: list[tuple[int, _Array]]) -> None:
@@ -3749,7 +3813,8 @@ class _BufferPool:
             if buffer := self._reuse(size) or self._create(size):
                 buffer.flags[buffer.IN_USE] = True
                 buffer.fill(arrays)
-                buffer.age, buffer.last_use = 0, _now()
+                buffer.age = 0
+                buffer.last_use = _now()
                 self.buffers[buffer] = True
                 self._grow_older()
                 _trimmer.watch(self)
@@ -3779,7 +3844,8 @@ class _Trimmer:
 
     def __init__(self) -> None:
         self._pools: _Set = set()  # Weak references.
-        self._running, self.waiters = _thread.allocate_lock(), _Waiters()
+        self._running = _thread.allocate_lock()
+        self.waiters = _Waiters()
 
     _after_fork = __init__
 
@@ -3792,7 +3858,7 @@ class _Trimmer:
             _forks.call(self, "_after_fork")
             with _Ignoring(RuntimeError):  # With no thread to be had, buffers stay until `close`.
                 _start_thread_if(
-                    functools.partial(self._running.acquire, False),
+                    partial(self._running.acquire, False),
                     self._run,
                     "trimmer for taskproc",
                 )
@@ -3866,7 +3932,8 @@ class _ReceivedBuffer:
     _home: Any = None  # For an instance whose __init__ was interrupted.
 
     def __init__(self, mapped: _MappedBuffer, home: _MappedBuffers, identity: object) -> None:
-        self._mapped, self._identity = mapped, identity
+        self._mapped = mapped
+        self._identity = identity
         self._home = weakref.ref(home)
         self.__array_interface__ = mapped.mapping.__array_interface__
         _forks.call(self, "_before_fork")
@@ -3881,7 +3948,8 @@ class _ReceivedBuffer:
 
     def __del__(self) -> None:
         if self._home is not None:
-            mapped, home = self._mapped, self._home()
+            mapped = self._mapped
+            home = self._home()
             if home is not None and mapped.standby and not mapped.flags[mapped.DROPPED]:
                 home[self._identity] = mapped
             mapped.flags[mapped.IN_USE] = False
@@ -3900,7 +3968,7 @@ def _rebuild_buffered(index: int, offset: int, shape: Any, dtype: Any, order: An
 class _Snapshot(_File):
     """A copy of an array's bytes that never changes. Messages and a `_BufferPool` keep it."""
 
-    _latest: weakref.WeakValueDictionary[int, _Snapshot] = weakref.WeakValueDictionary()
+    _latest: WeakValueDictionary[int, _Snapshot] = WeakValueDictionary()
     _mapping: _Mapping
 
     @classmethod
@@ -3940,8 +4008,8 @@ def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Literal["C", "F
 # ---- Memory-mapped files, tensors, and the standard library's shared things
 
 # The file of each mapping, for as long as a message holds it: the rows of one table share it.
-_mapped_files: weakref.WeakKeyDictionary[mmap.mmap, Any] = weakref.WeakKeyDictionary()
-_file_roots: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+_mapped_files: WeakKeyDictionary[mmap.mmap, Any] = WeakKeyDictionary()
+_file_roots: WeakValueDictionary[object, Any] = WeakValueDictionary()
 
 
 def _reduce_file_view(pickler: _MessagePickler, array: _Array) -> Any:
@@ -3955,13 +4023,15 @@ def _reduce_file_view(pickler: _MessagePickler, array: _Array) -> Any:
     # In mode "c", the sender may have made changes that the file does not have.
     if type(mapping) is not mmap.mmap or not getattr(root, "filename", None) or root.mode == "c":
         return None
-    start, writable = root.offset - root.offset % mmap.ALLOCATIONGRANULARITY, root.mode != "r"
+    start = root.offset - root.offset % mmap.ALLOCATIONGRANULARITY
+    writable = root.mode != "r"
     index = None  # On Windows the name is enough, since a mapped file cannot be replaced.
     if _PASSES_FILES:
         file = _mapped_files[mapping]() if mapping in _mapped_files else None
         if not (file := file or _reopen_mapped_file(root.filename, mapping, start, writable)):
             return None
-        _mapped_files[mapping], index = weakref.ref(file), pickler.attach(file)
+        _mapped_files[mapping] = weakref.ref(file)
+        index = pickler.attach(file)
     span = root.filename, start, len(mapping), writable
     offset = _address(array) - _address(root) + root.offset - start
     view = type(array), *_layout(array)[:2], offset, array.strides, getattr(array, "offset", 0)
@@ -3972,9 +4042,11 @@ def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) 
     """Make a view of a mapped file: shared if the sender could write to it, else copy-on-write."""
     import numpy
 
-    (name, start, size, is_shared), (kind, shape, dtype, offset, strides, own_offset) = span, view
+    (name, start, size, is_shared) = span
+    (kind, shape, dtype, offset, strides, own_offset) = view
     file = None if index is None else _loading.message.attachments.file(index)
-    memory, mode = None, "r+" if is_shared else "c"
+    memory = None
+    mode = "r+" if is_shared else "c"
     if file is not None and not is_shared:
         low, high = _byte_range(shape, strides, numpy.dtype(dtype).itemsize)
         skipped = offset + low - (offset + low) % mmap.ALLOCATIONGRANULARITY
@@ -3983,7 +4055,8 @@ def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) 
         if len(_Mapping.addresses) < _MOST_MAPPINGS:
             with _Ignoring(OSError):
                 mapping = _Mapping(file, offset + high - skipped, "private", start + skipped)
-                memory, offset = numpy.asarray(mapping), offset - skipped
+                memory = numpy.asarray(mapping)
+                offset = offset - skipped
         mode, writable = ("r", False) if memory is None else (mode, writable)
     if memory is None:
         memory = _map_file(file, name, mode, start, size)
@@ -4008,7 +4081,8 @@ def _map_file(file: _File | None, name: str, mode: Any, start: int, size: int) -
 
     key = (_inode(file)[0], mode, start, size) if file else object()
     if (root := _file_roots.get(key)) is None:
-        source, access = file.fileno() if file else name, "r+b" if mode == "r+" else "rb"
+        source = file.fileno() if file else name
+        access = "r+b" if mode == "r+" else "rb"
         with open(source, access, buffering=0, closefd=file is None) as opened:
             root = _file_roots[key] = numpy.memmap(opened, "u1", mode, start, size)
         vars(root)["filename"] = name  # numpy's types call the attribute final.
@@ -4038,8 +4112,10 @@ class _TensorSpans:
 
     def part_for(self, tensor: Any) -> tuple[Any, int, Any]:
         """Return a storage that holds `tensor`'s values, and their offset and strides there."""
-        storage, width = tensor.untyped_storage(), tensor.element_size()
-        offset, strides = tensor.storage_offset(), tensor.stride()
+        storage = tensor.untyped_storage()
+        width = tensor.element_size()
+        offset = tensor.storage_offset()
+        strides = tensor.stride()
         if storage.nbytes() < _SOCKET_BYTES or not _is_private(storage):
             return storage, offset, strides
         if not tensor.numel():
@@ -4060,15 +4136,16 @@ class _TensorSpans:
     def _span_of(self, tensor: Any, start: int, end: int) -> _Span:
         """Return the span that holds these bytes, after merging all that they touch."""
         spans = self._spans.setdefault(tensor.untyped_storage().data_ptr(), [])
-        first = bisect.bisect_right(spans, start, key=operator.attrgetter("end"))
-        last = bisect.bisect_left(spans, end, key=operator.attrgetter("start"))
+        first = bisect.bisect_right(spans, start, key=attrgetter("end"))
+        last = bisect.bisect_left(spans, end, key=attrgetter("start"))
         touched = spans[first:last]
         is_inside = len(touched) == 1 and touched[0].start <= start and end <= touched[0].end
         if is_inside and (self.are_final or touched[0].storage is not None):
             return touched[0]
         self.have_grown |= bool(touched)
         if touched:
-            start, end = min(start, touched[0].start), max(end, touched[-1].end)
+            start = min(start, touched[0].start)
+            end = max(end, touched[-1].end)
         others = [each for span in touched for each in span.tensors[:1]]
         spans[first:last] = [_Span(start, end, [tensor, *others])]
         return spans[first]
@@ -4135,7 +4212,7 @@ def _reduce_storage(pickler: _MessagePickler, storage: Any) -> Any:
     if sharing := _sharing_of(storage):
         return _reduce_shared_storage(pickler, storage, sharing)
     interface = dict(typestr="|u1", shape=(storage.nbytes(),), data=(storage.data_ptr(), False))
-    owner = types.SimpleNamespace(__array_interface__=interface, storage=storage)
+    owner = SimpleNamespace(__array_interface__=interface, storage=storage)
     memory = numpy.asarray(owner) if storage.nbytes() else numpy.empty(0, "u1")
     return _rebuild_storage, (memory,)
 
@@ -4152,12 +4229,13 @@ def _rebuild_device_storage(storage: Any, device: Any) -> Any:
     return type(storage)(storage.nbytes(), device=device).copy_(storage)
 
 
-_storage_files: weakref.WeakValueDictionary[object, _File] = weakref.WeakValueDictionary()
+_storage_files: WeakValueDictionary[object, _File] = WeakValueDictionary()
 
 
 def _reduce_shared_storage(pickler: _MessagePickler, storage: Any, sharing: str) -> Any:
     """Reduce it as `torch.multiprocessing` does, whose cache gives each process one copy of it."""
-    torch_mp, kind = _rebuild_import("torch.multiprocessing.reductions"), type(storage)
+    torch_mp = _rebuild_import("torch.multiprocessing.reductions")
+    kind = type(storage)
     if sharing == "file":
         return _rebuild_file_storage, (kind, os.path.abspath(storage.filename), storage.nbytes())
     if sharing == "descriptor":
@@ -4241,10 +4319,11 @@ def _reduce_shared_memory(pickler: _MessagePickler, block: Any) -> Any:
 
 def _rebuild_shared_memory(kind: Any, name: str, is_tracked: bool) -> Any:
     """Attach to a block, without telling the resource tracker to destroy it: its maker decides."""
-    init, block = kind.__init__, kind.__new__(kind)
-    deaf = types.SimpleNamespace(register=lambda *_: None)  # `track=False` came only with 3.13.
+    init = kind.__init__
+    block = kind.__new__(kind)
+    deaf = SimpleNamespace(register=lambda *_: None)  # `track=False` came only with 3.13.
     variables = {**init.__globals__, "resource_tracker": deaf}
-    quiet_init = types.FunctionType(init.__code__, variables, None, init.__defaults__)
+    quiet_init = FunctionType(init.__code__, variables, None, init.__defaults__)
     quiet_init.__kwdefaults__ = init.__kwdefaults__
     quiet_init(block, name)
     block._track = is_tracked
@@ -4263,7 +4342,8 @@ _MESSAGE_REDUCERS: dict[str, _Reducer] = {
 # ---- Packing a message
 
 # What loading a message takes, beyond pickle's own types.
-_NEEDS_NUMPY, _NEEDS_CODE = 1, 2
+_NEEDS_NUMPY = 1
+_NEEDS_CODE = 2
 
 
 class _Attachments:
@@ -4340,20 +4420,26 @@ class _PlainPickler(pickle.Pickler):
     _memo: Any = {id(None): (0, None)}
     # Naming a class is slow. So our memo starts with `ndarray` as its entry 0, and each pickle gets
     # a prefix that fills that entry in the receiver: with the class, or else with None.
-    _MEMOIZE_AND_POP, _GET_ENTRY_0 = b"\x94" + b"0", b"h\x00"  # See `pickletools` for opcodes.
-    _PUSH_NONE, _PUSH_NDARRAY = b"N", b"\x8c\x05numpy" + b"\x8c\x07ndarray" + b"\x93"
+    # See `pickletools` for opcodes.
+    _MEMOIZE_AND_POP = b"\x94" + b"0"
+    _GET_ENTRY_0 = b"h\x00"
+    _PUSH_NONE = b"N"
+    _PUSH_NDARRAY = b"\x8c\x05numpy" + b"\x8c\x07ndarray" + b"\x93"
     _PREFIXES = {0: _PUSH_NONE + _MEMOIZE_AND_POP, _NEEDS_NUMPY: _PUSH_NDARRAY + _MEMOIZE_AND_POP}
 
     def __init__(self) -> None:
         super().__init__(self, 5)
-        self._data, self.flags = b"", 0
+        self._data = b""
+        self.flags = 0
 
     @classmethod
     def learn_numpy(cls) -> None:
         import numpy as np
 
-        cls._ndarray, cls._memo = np.ndarray, {id(np.ndarray): (0, np.ndarray)}
-        floats, integers = (np.float32, np.float64), (np.int32, np.int64)
+        cls._ndarray = np.ndarray
+        cls._memo = {id(np.ndarray): (0, np.ndarray)}
+        floats = (np.float32, np.float64)
+        integers = (np.int32, np.int64)
         cls.plain_types = (
             {np.bool_: bool} | dict.fromkeys(floats, float) | dict.fromkeys(integers, int)
         )
@@ -4362,7 +4448,8 @@ class _PlainPickler(pickle.Pickler):
     def pack(self, obj: object) -> bytes:
         """Return the pickle and set `flags`, or raise _NotPlain."""
         try:
-            self.flags, self.memo = 0, self._memo
+            self.flags = 0
+            self.memo = self._memo
             self.dump(obj)
         finally:
             self.clear_memo()
@@ -4377,7 +4464,8 @@ class _PlainPickler(pickle.Pickler):
         self._data = data
 
     def reducer_override(self, obj: Any) -> Any:
-        kind, self.flags = type(obj), _NEEDS_NUMPY
+        kind = type(obj)
+        self.flags = _NEEDS_NUMPY
         if kind is self._ndarray and obj.base is None and 0 < obj.nbytes < _TINY_ARRAY:
             dtype = obj.dtype
             if dtype.isbuiltin == 1 and dtype.kind in "biufc" and obj.flags.c_contiguous:
@@ -4404,10 +4492,14 @@ class _MessagePickler(Pickler):
     def _prepare(self) -> None:
         packer = self.packer
         packer.flags |= _NEEDS_CODE
-        self._reducers, self._sent = _EXACT_REDUCERS.copy(), packer.inventory()
-        self._shells, self._references = dict(packer.shells), packer.references
-        self._home, self._known_globals = packer.home, packer.known_globals
-        self._known_classes, self._members = packer.known_classes, packer.members
+        self._reducers = _EXACT_REDUCERS.copy()
+        self._sent = packer.inventory()
+        self._shells = dict(packer.shells)
+        self._references = packer.references
+        self._home = packer.home
+        self._known_globals = packer.known_globals
+        self._known_classes = packer.known_classes
+        self._members = packer.members
         _own_name()
 
     def attach(self, file: _File) -> int:
@@ -4450,7 +4542,8 @@ class _MessagePickler(Pickler):
         self.array_bytes += array.nbytes
         _check_fits_memory(self.array_bytes)
         is_large = self.array_bytes >= _SOCKET_BYTES and array.nbytes >= _TINY_ARRAY
-        buffers, for_many = self.packer.buffers, self.packer.for_many
+        buffers = self.packer.buffers
+        for_many = self.packer.for_many
         if is_large and buffers is not None and not for_many:
             return self._reduce_buffered(array)
         wants_snapshot = for_many and array.nbytes >= _SOCKET_BYTES and _PASSES_FILES
@@ -4542,7 +4635,8 @@ class _Packer:
                 self.buffered_bytes += pickler.buffer_end
             # The parts between frames may be views of the object's own memory.
             return parts if len(parts) == 1 else list(map(_frozen, parts))
-        self.files[count:], self.for_many = [], for_many
+        self.files[count:] = []
+        self.for_many = for_many
         return self.pack(obj)
 
 
@@ -4572,7 +4666,8 @@ _HEADER = struct.Struct("<BBIqQ")  # Kind, flags, number of descriptors, request
 _DATA, _NOTICE = 0, 1  # The kinds of a user's message and of a `_Notice`. Others are in "Process".
 # Shorter frames are padded, so that one read gets them with no reading ahead. Users' frames have
 # less padding than others, since they may pile up in the socket.
-_SMALLEST_DATA, _SMALLEST_OTHER = 192, 512
+_SMALLEST_DATA = 192
+_SMALLEST_OTHER = 512
 
 
 class _Message:
@@ -4664,7 +4759,8 @@ class _Frame(_Load):
 
     def __init__(self, start: Any) -> None:
         """`start` is a buffer of the smallest frame's size, or else holds a whole frame."""
-        self._start, self.received = start, [0]
+        self._start = start
+        self.received = [0]
 
     def read_header(self) -> Self:
         self.kind, self.flags, self.file_count, self.number, self.end = _HEADER.unpack_from(
@@ -4713,7 +4809,8 @@ class _Frame(_Load):
         """Unpickle the payload, or a pickle inside it that its sender's packer has made."""
         if not self.flags & _NEEDS_CODE:
             return loads(data)
-        outer, self.mode = _loading.message, mode
+        outer = _loading.message
+        self.mode = mode
         try:
             _loading.message = self
             if self.attachments is not None:
@@ -4737,7 +4834,8 @@ class _Frame(_Load):
                 self.attachments.close()
 
     def take_payload(self) -> bytes:
-        data, self._whole = bytes(self.payload()), None
+        data = bytes(self.payload())
+        self._whole = None
         return data
 
     def close(self) -> None:
@@ -4752,7 +4850,7 @@ class _Wire(_Attachable):
 
     find_cause: Callable[[], BaseException | None] | None = None  # Tells why the peer is gone.
     # By the socket's inode, since its turn does not keep apart two threads with copies of it.
-    _send_locks: Any = weakref.WeakValueDictionary()
+    _send_locks: Any = WeakValueDictionary()
 
     def __init__(self, sock: _Socket, smallest: int = _SMALLEST_OTHER) -> None:
         self.sock, self._smallest, self._is_closing = sock, smallest, False
@@ -4791,7 +4889,8 @@ class _Wire(_Attachable):
         return None
 
     def take(self) -> _Frame:
-        frame, self.incoming = self.incoming, _Frame(bytearray(self._smallest))
+        frame = self.incoming
+        self.incoming = _Frame(bytearray(self._smallest))
         return frame
 
     def await_frame(self, deadline: float = _NEVER) -> _Frame:
@@ -4899,7 +4998,8 @@ class _Wire(_Attachable):
         self.sock.close()
         self.buffers.close()
         self.incoming = _Frame(bytearray(self._smallest))
-        self._mapped, self.reserve = _MappedBuffers(), _Reserve()
+        self._mapped = _MappedBuffers()
+        self.reserve = _Reserve()
 
     def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
         if self.closed or self.has_begun():
@@ -4937,7 +5037,8 @@ class Connection(_Attachable):
 
     def send_bytes(self, buffer: ReadableBuffer, offset: int = 0, size: int | None = None) -> None:
         """Send a contiguous buffer's bytes as one message: from `offset` on, and `size` or all."""
-        wire, data = self._for_writing(), _bytes_from(buffer, offset)
+        wire = self._for_writing()
+        data = _bytes_from(buffer, offset)
         if size is not None and not 0 <= size <= len(data):
             raise ValueError(f"size must be from 0 to {len(data)}, not {size}")
         wire.send(_Message(_DATA, 0, [data[:size]]), in_turn=True)
@@ -5056,13 +5157,14 @@ class _Holder(io.IOBase):
     closed = True  # Or else the base would call `close` when the holder is dropped.
 
     def __init__(self, line: _Line, write: bool) -> None:
-        self.is_writer, self.number = write, next(line.numbers)
+        self.is_writer = write
+        self.number = next(line.numbers)
         # The steps that undo each `acquire` so far, above those for a release too many.
         self.undo: list[Iterable[Callable[[], object]]] = [[self._refuse]]
-        vars(self)["close"] = _uninterrupted(map(list.pop, itertools.repeat(self.undo)))
+        vars(self)["close"] = _uninterrupted(map(list.pop, repeat(self.undo)))
         self.waiters = _Waiters()  # Those who wait for it to leave the line.
-        wake_waiters = _uninterrupted(map(set.copy, itertools.repeat(self.waiters)))
-        self.leave: list[Any] = [functools.partial(line.pop, self, None), wake_waiters]
+        wake_waiters = _uninterrupted(map(set.copy, repeat(self.waiters)))
+        self.leave: list[Any] = [partial(line.pop, self, None), wake_waiters]
 
     def _refuse(self) -> NoReturn:
         self.undo.append([self._refuse])
@@ -5155,14 +5257,14 @@ class _Side:
         self._own.exit()
 
     __enter__ = acquire
-    __exit__: Any = _ExitProperty(operator.attrgetter("_own.exit"))
+    __exit__: Any = _ExitProperty(attrgetter("_own.exit"))
 
     def _enter_inside(self, line: _Line, holder: _Holder) -> None:
         """Enter while this thread holds the other side."""
         if holder.is_writer:
             raise RuntimeError("cannot take the write lock inside the read lock: it would hang")
         leave = _uninterrupted([holder.leave])
-        holder.undo.append([functools.partial(line.inner_readers.pop, holder, None), leave])
+        holder.undo.append([partial(line.inner_readers.pop, holder, None), leave])
         line.inner_readers[holder] = None
 
     def _await(self, line: _Line, holder: _Holder, deadline: float) -> bool:
@@ -5187,9 +5289,11 @@ class _SharedSide(_Side):
 
     __slots__ = ("_segment", "_start")
     _is_shared = True
-    _REGION, _FIRST_TICKET = 1 << 43, 1 << 32  # That is 18 years of tickets.
+    # That is 18 years of tickets.
+    _REGION = 1 << 43
+    _FIRST_TICKET = 1 << 32
     # By the segment's locks, which a fork makes anew: it starts with none held.
-    _lines: weakref.WeakKeyDictionary[_ByteLocks, _SharedLines] = weakref.WeakKeyDictionary()
+    _lines: WeakKeyDictionary[_ByteLocks, _SharedLines] = WeakKeyDictionary()
 
     def __init__(self, segment: _Segment, index: int, write: bool) -> None:
         self._segment, self._start, self._write = segment, index * self._REGION, write
@@ -5210,7 +5314,7 @@ class _SharedSide(_Side):
 
     def _use_file(self, holder: _Holder) -> list[Any]:
         """Return the steps that undo this `acquire`. Those for the file go in front of them."""
-        leave_file = functools.partial(_ByteLocks.users.pop, holder, None)
+        leave_file = partial(_ByteLocks.users.pop, holder, None)
         steps: list[Any] = [leave_file, _uninterrupted(holder.undo[-1:])]
         holder.undo[-1] = steps
         self._segment.locks.enter(holder, self._segment)
@@ -5240,7 +5344,8 @@ class _SharedSide(_Side):
         return locks.take("exclusive", self._start, ticket, deadline, free=1)
 
     def _await_as_reader(self, undo: list[Any], own_byte: int, deadline: float) -> bool:
-        locks, first_ticket = self._segment.locks, self._start + self._FIRST_TICKET
+        locks = self._segment.locks
+        first_ticket = self._start + self._FIRST_TICKET
         undo.insert(0, locks.step("free", own_byte))
         undo.insert(0, _do_nothing)
         for ticket in map(self._ticket, itertools.count()):
@@ -5288,7 +5393,8 @@ class ReadWriteLock:
 
     def __init__(self) -> None:
         line = _Line()
-        self.readlock, self.writelock = _Side(line, write=False), _Side(line, write=True)
+        self.readlock = _Side(line, write=False)
+        self.writelock = _Side(line, write=True)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}, threads in line: {len(self.readlock._line)}>"
@@ -5314,7 +5420,8 @@ class _Slot:
 
     def __init__(self, segment: _Segment, index: int, name: str, layout: tuple[Any, ...]) -> None:
         shape, self.dtype, stored_dtype, offset = layout  # Reads return the first dtype.
-        self.index, self.name = index, name
+        self.index = index
+        self.name = name
         self.stored = segment.view(shape, stored_dtype, offset + _ALIGNMENT)
         self.torn = segment.view(1, "u1", offset).data
         self.readlock = _SharedSide(segment, index, write=False)
@@ -5390,15 +5497,15 @@ class _Slot:
 
 def _store_all(values: dict[_Slot, _Array]) -> None:
     """Store prepared values. It is one C call, so only death can stop it half-way."""
-    steps = [functools.partial(slot.torn.__setitem__, 0, True) for slot in values]
-    steps += [functools.partial(slot.stored.__setitem__, ..., values[slot]) for slot in values]
-    steps += [functools.partial(slot.torn.__setitem__, 0, False) for slot in values]
+    steps = [partial(slot.torn.__setitem__, 0, True) for slot in values]
+    steps += [partial(slot.stored.__setitem__, ..., values[slot]) for slot in values]
+    steps += [partial(slot.torn.__setitem__, 0, False) for slot in values]
     _uninterrupted([steps])()
 
 
 def _holding(slots: Iterable[_Slot], action: Callable[[], T], *, write: bool) -> T:
     """Return `action()` under the locks of all the slots. Their fixed order prevents deadlocks."""
-    ordered = sorted(slots, key=operator.attrgetter("index"))
+    ordered = sorted(slots, key=attrgetter("index"))
     sides = [slot.writelock if write else slot.readlock for slot in ordered]
     holders = [side._own.holders[0] for side in sides]
     depths = [len(holder.undo) for holder in holders]
@@ -5433,7 +5540,8 @@ class SharedArrays:
         import numpy
 
         values = {name: _unmasked(value, repr(name)) for name, value in arrays.items()}
-        layouts, end = {}, _ALIGNMENT
+        layouts = {}
+        end = _ALIGNMENT
         for name, value in values.items():
             stored = value.dtype if store_dtype is None else numpy.dtype(store_dtype)
             if stored.kind == "f" and value.dtype.kind != "f":  # A step counter must stay exact.
@@ -5442,7 +5550,8 @@ class SharedArrays:
                 raise TypeError(f"{name!r} cannot be shared, because of dtype {stored}")
             layouts[name] = value.shape, value.dtype, stored, end
             end += _ALIGNMENT + _aligned(value.size * stored.itemsize)
-        token, contents = os.urandom(8).hex(), dumps(layouts)
+        token = os.urandom(8).hex()
+        contents = dumps(layouts)
         segment = _Segment.create(end + len(contents), f"taskproc-{token}")
         _write_at(segment.file, end.to_bytes(8), 0)
         _write_at(segment.file, contents, end)
@@ -5455,7 +5564,8 @@ class SharedArrays:
 
     def __setstate__(self, state: Any) -> None:
         segment: _Segment = state[0]
-        self._segment, self._key = segment, str(state[1])
+        self._segment = segment
+        self._key = str(state[1])
         memory = segment.view(segment.size, "u1").data
         layouts = loads(memory[int.from_bytes(memory[:8]) :])
         slots = (_Slot(segment, index, name, layouts[name]) for index, name in enumerate(layouts))
@@ -5489,7 +5599,7 @@ class SharedArrays:
     def write(self, arrays: Mapping[str, ArrayLike]) -> None:
         """Replace the given arrays."""
         values = {slot: slot.prepare(arrays[slot.name]) for slot in map(self._slot, arrays)}
-        _holding(values, functools.partial(_store_all, values), write=True)
+        _holding(values, partial(_store_all, values), write=True)
 
     def add(self, deltas: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
         """Add to the given arrays, and return the sums."""
@@ -5589,7 +5699,8 @@ class _Notice:
     """A frame that goes ahead of a request, unless it is the child's last on its subject."""
 
     def __init__(self, subject: object, message: _Message) -> None:
-        self.subject, self.message = subject, message
+        self.subject = subject
+        self.message = message
         self.serial: object = next(_numbers)
 
     def brief(self, briefing: _Briefing) -> list[_Message]:
@@ -5618,13 +5729,14 @@ class _Followed:
         self.own_generators: _Dict = {}  # We have seeded them. By id.
         # A "twin" is a node that pairs one of our objects with one of the parent's. They are here
         # by the parent's id and by ours, for as long as a place leads to them.
-        self.twins: Any = weakref.WeakValueDictionary()
-        self.paired: Any = weakref.WeakValueDictionary()
+        self.twins: Any = WeakValueDictionary()
+        self.paired: Any = WeakValueDictionary()
 
     def catch_up(self, *stages: int) -> None:
         """Act on the notices of these stages. After an error, the parent must send all again."""
         # After an error all must be gone, so the later ones are put back only at the end.
-        frames, self.pending = self.pending, []
+        frames = self.pending
+        self.pending = []
         try:
             for frame in frames:
                 if frame.number in stages:
@@ -5728,7 +5840,8 @@ class _LazyPattern:
     """A regular expression that imports `re` only if a warning comes."""
 
     def __init__(self, pattern: str, flags: int) -> None:
-        self.pattern, self.flags = pattern, flags
+        self.pattern = pattern
+        self.flags = flags
 
     def match(self, text: str) -> object:
         return _rebuild_import("re").match(self.pattern, text, self.flags)
@@ -5808,7 +5921,7 @@ def _read_surroundings() -> _List:
 
 def _as_dicts(readings: _List) -> _List:
     """Return copies of readings, which any child can load without an import."""
-    filters = {"filters": tuple(itertools.starmap(_filter_text, readings[2]))}
+    filters = {"filters": tuple(starmap(_filter_text, readings[2]))}
     return [*map(dict, readings[:2]), filters, *readings[3:]]
 
 
@@ -5824,7 +5937,8 @@ def _follow_surroundings(new: _List) -> Any:
     """Apply what the parent has changed, and return its earlier surroundings."""
     old = _followed.surroundings
     if old is None:
-        old, _followed.first_folder = _as_dicts(_read_surroundings()), _working_folder()
+        old = _as_dicts(_read_surroundings())
+        _followed.first_folder = _working_folder()
         # Our locale and our filters stay as they are if `env_update` has set them.
         if any(name.startswith(("LC_", "LANG")) for name in _followed.pinned):
             old[1]["locale"] = new[1]["locale"]
@@ -5911,7 +6025,7 @@ def _generator_in(value: Any) -> Any:
     for name in "seed", "sample", "ranf":  # These are no methods, but use the global generator.
         if legacy.get(name, legacy) is value:
             value = legacy["rand"]
-    if type(value) in (types.MethodType, types.BuiltinFunctionType):
+    if type(value) in (MethodType, BuiltinFunctionType):
         value = value.__self__
     return value if _generator_kind(type(value)) else None
 
@@ -5934,7 +6048,7 @@ def _reduce_generator(pickler: Pickler, generator: Any) -> Any:
     if pickler._trail:  # Whether the code names it is worked out for this very object.
         pickler._sent.met[id(generator)] = None
     noted.setdefault(id(generator), (generator, f"the {_full_name(type(generator))} in {where}"))
-    for part in gc.get_referents(generator):  # Its bit generator is no copy in its own right.
+    for part in get_referents(generator):  # Its bit generator is no copy in its own right.
         if _generator_kind(type(part)):
             noted[id(part)] = part, ""
     return NotImplemented
@@ -6004,7 +6118,8 @@ class _Dice:
     def noting_seeds(self) -> Iterator[None]:
         """Around an initializer or a factory: note the global generators that a library seeds."""
         before = {key: _state_of(each) for key, (each, _) in _global_generators().items()}
-        modules, named = len(sys.modules), [id(stream[0]) for stream in self.streams]
+        modules = len(sys.modules)
+        named = [id(stream[0]) for stream in self.streams]
         yield
         if self.may_seed or len(sys.modules) == modules:  # What an import seeds does not count.
             for key, (generator, _) in _global_generators().items():
@@ -6028,23 +6143,24 @@ def _fill_dice(*args: Any) -> None:
 
 _LARGE = 1 << 20  # Above this many bytes, data is compared in full only now and then.
 _MOST_NODES, _DEEPEST = 50_000, 80  # Beyond these, only the types of objects are compared.
-_LRU_CACHE: Any = type(functools.cache(int))
+_LRU_CACHE: Any = type(cache(int))
 _REFERENCES = Connection, SharedArrays, SharedReadWriteLock, _SharedSide
 _STANDARD_CONTAINERS = {*_CONTAINERS, deque}
 _CODE_TYPES = (
-    types.FunctionType,
-    types.MethodType,
+    FunctionType,
+    MethodType,
     _LRU_CACHE,
     property,
     classmethod,
     staticmethod,
-    functools.partial,
+    partial,
     functools.partialmethod,
-    functools.cached_property,
+    cached_property,
 )
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
 _PICKLING_HOOKS = {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"}
-_GAP, _ALWAYS_MISSING = (_MISSING,), itertools.repeat(_MISSING)
+_GAP = (_MISSING,)
+_ALWAYS_MISSING = repeat(_MISSING)
 
 
 def _hash(data: Any) -> Any:
@@ -6090,10 +6206,10 @@ def _measure_array(array: Any, step: int, layout: str) -> object:
     return layout, values.tobytes() if values.nbytes < 1 << 16 else _hash(_raw_bytes(values))
 
 
-@functools.lru_cache(maxsize=4096)
-def _code_digest(code: types.CodeType) -> Any:
+@lru_cache(maxsize=4096)
+def _code_digest(code: CodeType) -> Any:
     """A change of the file's name or of the lines' numbers makes no other code."""
-    constants = [_code_digest(c) if type(c) is types.CodeType else c for c in code.co_consts]
+    constants = [_code_digest(c) if type(c) is CodeType else c for c in code.co_consts]
     return _hash(marshal.dumps((code.co_code, code.co_names, code.co_varnames, constants), 2))
 
 
@@ -6117,7 +6233,7 @@ class _Glance:
     def note_contents(self, obj: Any) -> _List:
         keys = dict.keys(obj) if issubclass(type(obj), dict) else ()
         # The gap shows a move from the end of one container to the start of the next.
-        referents = gc.get_referents(obj, _GAP)
+        referents = get_referents(obj, _GAP)
         self._holders.setdefault(id(obj), (obj, referents, keys, list(keys)))
         return referents
 
@@ -6129,7 +6245,8 @@ class _Glance:
     def finish(self) -> Self:
         self._dicts, self._keys, self._expected = map(list, zip(*self._names, strict=True))
         self._objects: _List = []
-        self._views, keys = [], []
+        self._views = []
+        keys = []
         for obj, referents, view, listed in self._holders.values():
             self._objects += obj, _GAP
             self._expected += referents
@@ -6140,7 +6257,7 @@ class _Glance:
         return self
 
     def is_same(self) -> bool:
-        now = gc.get_referents(*self._objects)
+        now = get_referents(*self._objects)
         now[:0] = map(dict.get, self._dicts, self._keys, _ALWAYS_MISSING)
         for view in self._views:
             now += view
@@ -6163,7 +6280,7 @@ class _Traits:
         library = next(b for b in bases if b not in users and vars(b).keys() & _CONSTRUCTORS)
         self.members, self.library, self.base = members, library, _native_base(kind)
         self.owners = list(map(_full_name, users))  # The marks of their methods apply.
-        self.slots = [each for each in members.values() if type(each) is types.MemberDescriptorType]
+        self.slots = [each for each in members.values() if type(each) is MemberDescriptorType]
         is_standard = library in _STANDARD_CONTAINERS or library.__module__ == "collections"
         self.is_container = is_standard or self.base in _STANDARD_CONTAINERS
         is_standard |= _full_name(library) in ("types.SimpleNamespace", "argparse.Namespace")
@@ -6178,22 +6295,21 @@ class _Traits:
         )
         self.settable = set()  # The attributes behind properties' setters.
         for each in members.values() if users else ():
-            if type(each) is property and type(each.fset) is types.FunctionType:
+            if type(each) is property and type(each.fset) is FunctionType:
                 self.settable |= {chain[2:3] for chain, _ in _scan(each.fset.__code__).changes}
 
     def is_private(self, name: Any) -> bool:
         """What a descriptor has stored under its own name, such as a cache, is private too."""
         kind = type(self.members.get(name))
         is_stored = (
-            hasattr(kind, "__get__")
-            and not hasattr(kind, "__set__")
-            and kind is not types.FunctionType
+            hasattr(kind, "__get__") and not hasattr(kind, "__set__") and kind is not FunctionType
         )
         return (name[:1] == "_" != name[-2:-1] or is_stored) and (name,) not in self.settable
 
     def text_of(self, obj: Any) -> str:
         """Return what stands for a simple value, such as a path or a C function, or else ""."""
-        kind, library = type(obj), self.library
+        kind = type(obj)
+        library = self.library
         if _is_kind(kind, "enum", "Enum") or _is_kind(kind, "logging", "Logger"):
             return ascii([*map(vars(obj).get, ("_name_", "name")), kind.__name__])
         is_native = library.__flags__ & _IMMUTABLE_TYPE
@@ -6207,7 +6323,7 @@ class _Traits:
         if is_native and "__call__" in self.members and "__name__" in self.members:
             return f"{kind.__name__} {obj.__name__}"
         is_known = is_native or library.__module__.partition(".")[0] in sys.stdlib_module_names
-        is_value = library.__hash__ not in (None, object.__hash__) or not gc.get_referents(obj)
+        is_value = library.__hash__ not in (None, object.__hash__) or not get_referents(obj)
         text = library.__repr__(obj) if is_known and is_value else ""
         return "" if " at 0x" in text else text
 
@@ -6244,7 +6360,8 @@ class _Node:
     def seal(self) -> None:
         """Make a leaf's digest, of its arrays, and of what public attributes and plain data hold."""
         facts: _Dict = {}  # By the keys that lead to each.
-        seen, self.arrays = set(), set()
+        seen = set()
+        self.arrays = set()
         todo: _List = [(self, (), 1)]  # With 0 a part does not count, and with 2 all in it does.
         for part, path, counts in todo:
             if type(part) is not _Node:
@@ -6270,7 +6387,8 @@ class _Node:
                         )
                     )
         known = {fact for fact in facts.items() if fact[1] is not None or not self.is_foreign}
-        self.digest, self.text = _hash(marshal.dumps(known, 2)), ascii([*facts.values()][:30])
+        self.digest = _hash(marshal.dumps(known, 2))
+        self.text = ascii([*facts.values()][:30])
         if self.is_foreign:
             self.facts = set(map(hash, known))
 
@@ -6283,9 +6401,10 @@ class _Look:
     earlier: Any = {}  # The `large` of the last look at the same place.
 
     def __init__(self, own: _OwnModules, is_brief: bool = False) -> None:
-        self._own, self.glance = own, _Glance()
+        self._own = own
+        self.glance = _Glance()
         self.is_brief = is_brief  # It is only for the glance and the leads, and needs no digests.
-        self._traits = functools.cache(functools.partial(_Traits, own))
+        self._traits = cache(partial(_Traits, own))
         self.met: dict[int, _Node] = {}  # These are all by id.
         self.leads: _Dict = {}  # The functions, classes and modules.
         self.generators: _Dict = {}  # The random ones that have a name or are global.
@@ -6307,7 +6426,8 @@ class _Look:
         for node in nodes:
             if id(node.value) in self.large:
                 self.large[id(node.value)][1] = node.digest
-            node.inner, node.home = None, self._own.name_of(node.value)
+            node.inner = None
+            node.home = self._own.name_of(node.value)
         return root, list(nodes)
 
     def add(self, value: Any, depth: int = 0, is_named: bool = False) -> Any:
@@ -6327,7 +6447,8 @@ class _Look:
             self.generators[id(value)] = value  # Each task seeds it, so its state is no news.
             node.label += "" if value is generator else value.__name__
         elif name := self._name_of(value):
-            node.label, node.is_frozen = name, True
+            node.label = name
+            node.is_frozen = True
         elif depth > _DEEPEST or kind.__module__ == __name__ and not issubclass(kind, _REFERENCES):
             self.is_exact &= depth <= _DEEPEST
         else:
@@ -6337,15 +6458,15 @@ class _Look:
     def _name_of(self, obj: Any) -> Any:
         """Return what stands for a module, a class, a library's function or a simple value."""
         kind = type(obj)
-        is_definition = issubclass(kind, (type, types.ModuleType, types.FunctionType))
+        is_definition = issubclass(kind, (type, ModuleType, FunctionType))
         lead = self.leads[id(obj if is_definition else kind)] = obj if is_definition else kind
-        if issubclass(kind, types.ModuleType):
+        if issubclass(kind, ModuleType):
             return f"module {_holder_in(obj, '').get('__name__')}"
         if issubclass(kind, type):  # A script may have many classes of one name.
             return _full_name(obj) + (
                 "" if _importable(obj.__module__) else _Identity.token_of(obj)
             )
-        if kind in (types.FunctionType, _LRU_CACHE):
+        if kind in (FunctionType, _LRU_CACHE):
             is_named = (self.is_brief or not self._own.has_class(obj)) and _findable(obj)
             return is_named and _full_name(obj)
         return self._traits(lead).text_of(obj)
@@ -6353,12 +6474,14 @@ class _Look:
     def _fill(self, node: _Node, value: Any, traits: _Traits, depth: int) -> None:
         """Give a node its parts or its digest. A large value is read again only if it must be."""
         size, count, sample = self._size, 0, None
-        node.is_container, node.owners = traits.is_container, traits.owners
+        node.is_container = traits.is_container
+        node.owners = traits.owners
         node.is_connection = (
             "close" in traits.members and not traits.is_plain and "gi_code" not in traits.members
         )
         if traits.is_array:
-            node.arrays, count = {id(value)}, int(_rebuild_import("math").prod(value.shape))
+            node.arrays = {id(value)}
+            count = int(_rebuild_import("math").prod(value.shape))
             self._bytes += count * value.itemsize
         elif traits.base in (*_STANDARD_CONTAINERS, str, bytes, bytearray):
             count = traits.base.__len__(value)
@@ -6370,7 +6493,7 @@ class _Look:
                 count,
                 *map(
                     id,
-                    itertools.islice(
+                    islice(
                         dict.values(value) if traits.base is dict else traits.base.__iter__(value),
                         32,
                     ),
@@ -6383,7 +6506,8 @@ class _Look:
             self.is_exact = False
         elif traits.is_measured:
             self.glance.measures.append((_measure, value, measure := _measure(value)))
-            node.digest, node.is_reference = _hash(marshal.dumps(measure, 2)), type(measure) is str
+            node.digest = _hash(marshal.dumps(measure, 2))
+            node.is_reference = type(measure) is str
         elif count > 4096 and not self.is_brief and (digest := _digest_of_large(value)):
             node.digest = digest
         else:
@@ -6398,16 +6522,14 @@ class _Look:
         self.is_heavy |= bool(sample) or node.is_connection
 
     def _fill_parts(self, node: _Node, value: Any, traits: _Traits, depth: int) -> None:
-        kind, base = type(value), traits.base
+        kind = type(value)
+        base = traits.base
         is_code = issubclass(kind, _CODE_TYPES)
-        parts, items = self.attributes_of(value), self._items_of(value, base)
-        node.private, node.is_foreign = (
-            set(filter(traits.is_private, parts)),
-            not (is_code or traits.is_plain),
-        )
-        node.is_deep = (
-            node.is_foreign and type(traits.members.get("__setattr__")) is types.FunctionType
-        )
+        parts = self.attributes_of(value)
+        items = self._items_of(value, base)
+        node.private = set(filter(traits.is_private, parts))
+        node.is_foreign = not (is_code or traits.is_plain)
+        node.is_deep = node.is_foreign and type(traits.members.get("__setattr__")) is FunctionType
         is_whole = node.is_foreign or (
             items is not None and bool(parts.keys() - {"default_factory"})
         )
@@ -6417,16 +6539,18 @@ class _Look:
                     base in (set, frozenset) and not all(map(_is_plain, items))
                 )
                 items = dict(enumerate(items))
-            node.base, parts = base, parts | items if is_whole else items
+            node.base = base
+            parts = parts | items if is_whole else items
         elif node.is_foreign and base is not object:  # It is written in C, and may hold arrays.
             held = (
                 []
-                if "gi_code" in traits.members or kind is types.FrameType
+                if "gi_code" in traits.members or kind is FrameType
                 else self.glance.note_contents(value)
             )
-            parts["_held"], self.is_exact = held, False
+            parts["_held"] = held
+            self.is_exact = False
             node.private.add("_held")
-        if kind is types.FunctionType:
+        if kind is FunctionType:
             node.label = (
                 f"{_full_name(value)} {'' if self.is_brief else _code_digest(value.__code__).hex()}"
             )
@@ -6434,18 +6558,17 @@ class _Look:
         if not node.is_frozen and (
             kind in _CONTAINERS
             or (items is None and _PICKLING_HOOKS.isdisjoint(traits.members))
-            or kind is types.SimpleNamespace
+            or kind is SimpleNamespace
         ):
             node.cls = self.add(kind)
+        if base is tuple:
+            node.cls = self.add(kind)
         self._size += 32
-        self.is_exact &= types.FunctionType not in map(
-            type, map(traits.members.get, _PICKLING_HOOKS)
-        )
+        self.is_exact &= FunctionType not in map(type, map(traits.members.get, _PICKLING_HOOKS))
         if node.is_foreign and len(self.met) > _MOST_NODES:
-            parts, self.is_exact = {}, False
-        parts = {
-            key: self.add(each, depth, kind is types.FunctionType) for key, each in parts.items()
-        }
+            parts = {}
+            self.is_exact = False
+        parts = {key: self.add(each, depth, kind is FunctionType) for key, each in parts.items()}
         if base in (set, frozenset):  # Their order differs between processes.
             parts = dict(
                 enumerate(
@@ -6456,9 +6579,11 @@ class _Look:
 
     def attributes_of(self, obj: Any) -> _Dict:
         """Note and return an object's attributes, past all hooks. A function's have its closure."""
-        traits, note = self._traits(type(obj)), self.glance.note_contents
-        getter, parts = traits.members.get("__dict__"), {}
-        if type(getter) in (types.GetSetDescriptorType, types.MemberDescriptorType):
+        traits = self._traits(type(obj))
+        note = self.glance.note_contents
+        getter = traits.members.get("__dict__")
+        parts = {}
+        if type(getter) in (types.GetSetDescriptorType, MemberDescriptorType):
             variables = getter.__get__(obj)  # This may make it, so it comes first.
             if type(variables) is dict:
                 note(variables)
@@ -6475,7 +6600,7 @@ class _Look:
             for key in parts
             if key[:2] != "__" or key in ("__func__", "__self__", "__wrapped__")
         }
-        if type(obj) is types.FunctionType:
+        if type(obj) is FunctionType:
             for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
                 parts[f"<{name}>"] = note(cell)[0]
             parts |= {"<defaults>": obj.__defaults__, "<keywords>": obj.__kwdefaults__}
@@ -6527,7 +6652,7 @@ class _OwnModules:
         self._places: _Dict = {}  # The first place of each value, by its id.
         # A module moves to the end of this when its import is over, so an object's maker is first.
         for name, module in sys.modules.copy().items():
-            variables = vars(module) if type(module) is types.ModuleType else {}
+            variables = vars(module) if type(module) is ModuleType else {}
             is_source = str(variables.get("__file__")).endswith((".py", ".pyc"))
             is_loading = getattr(variables.get("__spec__"), "_initializing", False)
             is_whole = is_source and not is_loading and variables.get("__name__") == name
@@ -6548,14 +6673,14 @@ class _OwnModules:
         """Return a module and a name in it that hold `value`. `name` may have been bound lately."""
         places = [self._places.get(id(value), ({}, ""))]
         if name:
-            places += zip(self.namespaces.values(), itertools.repeat(name))
+            places += zip(self.namespaces.values(), repeat(name))
         for variables, key in places:
             if key in variables and variables.get(key) is value and key not in _MACHINERY:
                 return variables["__name__"], key
         return None
 
 
-_cached_own_modules = functools.lru_cache(maxsize=4)(_OwnModules)
+_cached_own_modules = lru_cache(maxsize=4)(_OwnModules)
 
 
 def _own_modules(package: str) -> _OwnModules:
@@ -6577,7 +6702,7 @@ def _callers_package() -> str:
 
 def _holder_in(value: Any, name: object) -> Any:
     """Return what holds `value.name`: a module's globals, or a class. For all else, return None."""
-    if issubclass(type(value), types.ModuleType):
+    if issubclass(type(value), ModuleType):
         return object.__getattribute__(value, "__dict__")  # A lazy module stays so.
     if issubclass(type(value), type):
         return next((base for base in value.__mro__ if name in vars(base)), value)
@@ -6593,12 +6718,13 @@ def _resolve(func: Any, chain: Any) -> tuple[_List, Any, _List]:
     origin, name, *steps = chain
     holder, code, places = None, func.__code__, []
     if origin == "global":
-        holder, steps = func.__globals__, [name, *steps]
+        holder = func.__globals__
+        steps = [name, *steps]
     elif origin != "local":  # It is an import, and this is its level.
         package = str(func.__globals__.get("__package__")).rsplit(".", origin - 1)[0]
         value = sys.modules.get(f"{package}.{name}".strip(".") if origin else name)
     elif name in code.co_freevars:
-        value = gc.get_referents(func.__closure__[code.co_freevars.index(name)], _GAP)[0]
+        value = get_referents(func.__closure__[code.co_freevars.index(name)], _GAP)[0]
     else:
         names = code.co_varnames[: code.co_argcount]
         defaults = zip(reversed(names), reversed(func.__defaults__ or ()), strict=False)
@@ -6611,7 +6737,8 @@ def _resolve(func: Any, chain: Any) -> tuple[_List, Any, _List]:
 
 def _dice_for_fork(*call: Any) -> Any:
     """Return the arguments of a `_Dice` for a call that is not pickled."""
-    own, named = _own_modules(""), {}
+    own = _own_modules("")
+    named = {}
     look = _Look(own, is_brief=True)
     look.add(call)
     done: _Set = set()
@@ -6619,7 +6746,7 @@ def _dice_for_fork(*call: Any) -> Any:
         done.update(look.leads)
         for obj in filter(own.has_class, leads):
             values = list(vars(obj).values())
-            if type(obj) is types.FunctionType:
+            if type(obj) is FunctionType:
                 values = [_resolve(obj, chain)[1] for chain in _scan(obj.__code__).reads]
             named |= {id(each): each for each in map(_generator_in, values) if each}
             look.add(values)
@@ -6654,15 +6781,17 @@ class _Variable:
         self.objects = {id(node.value): node.value for node in nodes}
         self.glance = None if look.is_heavy else look.glance.finish()
         self.is_restless = old is not None or look.is_heavy  # So it has a check of its own.
-        self.large, self.generators = look.large, look.generators
-        if issubclass(type(value), types.ModuleType):  # Only what the code names in it counts.
+        self.large = look.large
+        self.generators = look.generators
+        if issubclass(type(value), ModuleType):  # Only what the code names in it counts.
             look.leads.clear()
         self.leads: _Dict = (old.leads if look.earlier else {}) | look.leads
         self._number(nodes, old)
         self.entry = address, name, pickle.dumps(root, 5)
         self.serial: int = old.serial if old and old.entry == self.entry else next(_numbers)
         # While this stays, the code that it leads to and the marks on it stay too.
-        self.shape = nodes and id(value), self.leads.keys(), self.generators.keys(), self.members
+        self.root = nodes and id(value)
+        self.shape = self.root, self.leads.keys(), self.generators.keys(), self.members
         self.is_row = issubclass(type(value), (list, set, deque))
 
     def _number(self, nodes: list[_Node], old: Any) -> None:
@@ -6676,7 +6805,8 @@ class _Variable:
         for node in nodes:
             node.serial = id(node.value)
         for node in nodes:
-            serial, value = node.serial, vars(node).pop("value")
+            serial = node.serial
+            value = vars(node).pop("value")
             parts = [
                 (key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()
             ]
@@ -6766,7 +6896,7 @@ class _Reach:
             self._read(getattr(sys.modules.get(obj[0]), "__dict__", {}), obj[1])
         elif id(obj) in self._seen:
             pass
-        elif kind is types.FunctionType:
+        elif kind is FunctionType:
             if self._own.is_users(obj.__globals__):
                 self._add_function(obj, _scan(obj.__code__))
         elif issubclass(kind, type):
@@ -6795,7 +6925,7 @@ class _Reach:
         ]
         for name, value in _class_dict(cls).copy().items():
             if issubclass(type(value), _CODE_TYPES) and "__annotate" not in name:
-                if stays and not self._read(cls, name) and type(value) is types.FunctionType:
+                if stays and not self._read(cls, name) and type(value) is FunctionType:
                     self._todo.append(value)
                 if any(name in vars(base) for base in libraries) and name not in _SETTERS:
                     self._todo.append(name)  # The library may call it.
@@ -6831,7 +6961,7 @@ class _Reach:
             self._read(holder, name, id(func) not in self._travelling)
             if value is _MISSING and "__getattr__" in _entries_in(holder):
                 self._read(holder, "__getattr__")
-        if issubclass(type(value), types.ModuleType):
+        if issubclass(type(value), ModuleType):
             self._todo.append(value)
         elif type(value) not in _ATOMS:
             self._name_generator(value, rest, is_live)
@@ -6846,7 +6976,8 @@ class _Reach:
 
     def _add_change(self, func: Any, chain: Any, how: Any) -> None:
         """Put a mark on what live code changes. Marks on `self` belong to the method's class."""
-        code, follower = func.__code__, self._follower
+        code = func.__code__
+        follower = self._follower
         places, value, rest = _resolve(func, chain) if chain else ([], None, [])
         if how == _SEEDS:
             if _generator_in(value) is None and _holder_in(value, "") is None:
@@ -6862,10 +6993,8 @@ class _Reach:
                 self.marks.add((f"{func.__module__}.{owner}", *rest, how))
             return
         if places and follower.follows(holder, name, stays or (is_slot and follower.is_lasting)):
-            self.assigned[id(holder), name], stays = (
-                holder,
-                (id(holder), name) not in follower.borrowed,
-            )
+            self.assigned[id(holder), name] = holder
+            stays = (id(holder), name) not in follower.borrowed
         if stays or self._own.name_of(value, name):
             self.marks.add((id(holder), name, how) if is_slot else (id(value), *rest, how))
 
@@ -6882,7 +7011,8 @@ class _Reach:
 
     def _plan_checks(self) -> None:
         """Gather the variables that have never changed under one glance."""
-        self.serial, self.glance = next(_numbers), _Glance()
+        self.serial = next(_numbers)
+        self.glance = _Glance()
         sized = [sys.modules, *map(_entries_in, self._holders)]  # A new name may be read too.
         self.glance.measures.append((_lengths, sized, _lengths(sized)))
         self.restless: list[_Variable] = []
@@ -6891,7 +7021,7 @@ class _Reach:
         for each in self.variables.values():
             self.members |= each.members
             self.named |= each.generators
-            if each.glance and each.is_row and (each.shape[0], _FILLS) in self.marks:
+            if each.glance and each.is_row and (each.root, _FILLS) in self.marks:
                 self.glance.note_name(_entries_in(each.holder), each.name)  # The child has its own.
             elif each.glance and not each.is_restless:
                 self.glance.add(each.glance)
@@ -6907,7 +7037,7 @@ def _lengths(dicts: _List) -> _List:
 class _Settings(_Notice):
     """The variables of one request, with all that its child may ask for."""
 
-    _sent: Any = weakref.WeakValueDictionary()  # By id.
+    _sent: Any = WeakValueDictionary()  # By id.
     is_lenient = False  # A worker that starts late gets a large value as it is then.
     _parcel: Any = None
 
@@ -6974,22 +7104,23 @@ class _Settings(_Notice):
             return self._parcel  # type: ignore[no-any-return]
         objects = self._find(digests)
         parcel = _Parcel(self._follower, objects, digests)
-        facts = {
-            key: each.facts[key]
-            for each in self._variables()
-            for key in each.facts.keys() & objects.keys()
-        }
-        for serial in filter(digests.get, objects):  # Only now, to cover the pickling too.
-            node = _Look(self._follower.own_modules()).describe(objects[serial])[0]
-            # A library's object may have filled its caches, and we draw seeds from generators.
-            is_same = facts[serial] <= (node.facts or {node.digest}) or _generator_in(node.value)
-            if not (is_same or self.is_lenient):
-                self._follower.forget_variables()
-                raise RuntimeError(
-                    f"{labels[serial]} was changed in place while a task that uses it was waiting. "
-                    "Wait for the task first, or assign a new value to the name, or use as_shared()"
-                )
-            digests[serial] = digests[serial] if is_same else node.digest
+        for variable in self._variables():  # Only now, to cover the pickling too.
+            if not any(map(digests.get, variable.facts.keys() & objects.keys())):
+                continue
+            (value,) = self._find({variable.root: None}).values()
+            for node in _Look(self._follower.own_modules()).describe(value)[1]:
+                serial = id(node.value)
+                # A library's object may have filled its caches, and we draw seeds from generators.
+                is_same = variable.facts.get(serial, set()) <= (node.facts or {node.digest})
+                if is_same or _generator_in(node.value) or not digests.get(serial):
+                    continue
+                if not self.is_lenient:
+                    self._follower.forget_variables()
+                    raise RuntimeError(
+                        f"{labels[serial]} was changed in place while a task that uses it was waiting. "
+                        "Wait for the task first, or assign a new value to the name, or use as_shared()"
+                    )
+                digests[serial] = node.digest
         return parcel
 
 
@@ -7013,7 +7144,8 @@ class _ParcelPickler(_MessagePickler):
         return super()._reduce_values(array)
 
     def _choose(self, kind: type) -> _Reducer | None:
-        reducer, variables = super()._choose(kind), _variables_of(kind)
+        reducer = super()._choose(kind)
+        variables = _variables_of(kind)
         if reducer in (_reduce_pipe_end, _reduce_socket):
             return _refusal("two processes would mix up their messages on it")
         # A copy is to refer to a library's sentinels, since code compares those by identity.
@@ -7051,11 +7183,9 @@ class _Parcel(_Attachable):
         packer.follower = None
         packer.pickler_class, packer.for_many, packer.by_value = _ParcelPickler, True, self.digests
         try:
-            self.data, self.files, self._sent = (
-                b"".join(packer.pack(obj)),
-                packer.files,
-                packer.sent,
-            )
+            self.data = b"".join(packer.pack(obj))
+            self.files = packer.files
+            self._sent = packer.sent
         except Exception as error:
             if _is_interrupt(error):
                 raise
@@ -7128,13 +7258,15 @@ class _Follower:
     def packer(self, buffers: _BufferPool | None) -> _Packer:
         """Return a packer that leaves out what stays in the children."""
         packer = _Packer(buffers)
-        packer.known_globals, packer.known_classes = self.kept.globals, (self.kept.classes,)
+        packer.known_globals = self.kept.globals
+        packer.known_classes = (self.kept.classes,)
         packer.follower = self
         return packer
 
     def follows(self, holder: Any, name: Any, stays: bool) -> bool:
         """Tell whether a place is followed. With `stays`, a script's global is from now on."""
-        own, place = self.own_modules(), (id(holder), name)
+        own = self.own_modules()
+        place = (id(holder), name)
         if type(name) is not str or name in _MACHINERY:
             return False
         if type(holder) is not dict:
@@ -7152,7 +7284,8 @@ class _Follower:
             or id(holder) in self.kept.origins
         )
         if stays and is_held and own.is_users(holder) and not _importable(module):
-            self.kept.globals[place], self._reaches = holder, {}
+            self.kept.globals[place] = holder
+            self._reaches = {}
             self.borrowed |= set() if self._is_first else {place}
         return place in self.kept.globals
 
@@ -7199,7 +7332,8 @@ class _Follower:
         """Return a reach's variables as they are now, or None if it must be worked out again."""
         if not reach.glance.is_same():
             return None
-        newer, objects = [], dict[int, object]()
+        newer = []
+        objects = dict[int, object]()
         for old in reach.restless:
             newer.append(self._look(objects, thorough, old.holder, old.name))
             if newer[-1].shape != old.shape:
@@ -7208,10 +7342,12 @@ class _Follower:
 
     def settings_for(self, met: _Dict, thorough: bool = False) -> _Settings:
         """Return the variables that some code reads. `thorough` compares large values in full."""
-        key, objects = frozenset(met), dict[int, object]()
+        key = frozenset(met)
+        objects = dict[int, object]()
         if (reach := self._reaches.get(key)) and (settings := self.settings_of(reach, thorough)):
             return settings
-        sent, standing = list(met.values()), []
+        sent = list(met.values())
+        standing = []
         if self._is_first:
             sent, standing = standing, sent
         elif self._is_for_life:  # Its object may keep what any call has given it.
@@ -7221,9 +7357,10 @@ class _Follower:
                 if type(each) is tuple or (isinstance(each, type) and _findable(each))
             }
             if lasting.keys() - self.standing.keys():
-                self.standing, self._reaches = self.standing | lasting, {}
+                self.standing = self.standing | lasting
+                self._reaches = {}
             standing = list(self.standing.values())
-        reach = _Reach(self, sent, standing, functools.partial(self._look, objects, thorough))
+        reach = _Reach(self, sent, standing, partial(self._look, objects, thorough))
         if len(self._reaches) > 256:
             self._reaches = {}
         self._reaches[key] = reach
@@ -7233,10 +7370,11 @@ class _Follower:
 
     def pack(self, packer: _Packer, obj: object, thorough: bool = False) -> list[bytes]:
         """Pickle a call or a part of one, and then its seeds. This sets `packer.settings`."""
-        count, for_many = len(packer.files), packer.for_many
+        count = len(packer.files)
+        for_many = packer.for_many
         try:
             return packer.pack(
-                _Step(_rebuild_first, obj, _Later(functools.partial(self._conclude, thorough)))
+                _Step(_rebuild_first, obj, _Later(partial(self._conclude, thorough)))
             )
         except pickle.PicklingError:
             if packer.imports_all:
@@ -7252,9 +7390,10 @@ class _Follower:
 
     def imported(self, pickler: _MessagePickler, name: str, value: Any) -> Any:
         """Return what to pickle for a variable of the script's: its value, or its module's."""
-        own, kind = self.own_modules(), type(value)
+        own = self.own_modules()
+        kind = type(value)
         if (
-            kind is types.ModuleType
+            kind is ModuleType
             and sys.modules.get(value.__name__) is value
             and _importable(value.__name__)
         ):
@@ -7275,7 +7414,8 @@ class _Follower:
 
     def _conclude(self, thorough: bool, pickler: _MessagePickler) -> object:
         """At the end of a pickle: find its settings, and return the step that brings its seeds."""
-        packer, sent = pickler.packer, pickler._sent
+        packer = pickler.packer
+        sent = pickler._sent
         pickler._meet(*packer.words)
         if packer.is_first:
             settings = self._keep(sent)
@@ -7310,7 +7450,8 @@ class _Follower:
 
     def _keep(self, sent: _Inventory) -> _Settings:
         """Follow, from now on, the script's globals and classes that the first request brings."""
-        self.kept, self._is_first = sent, True
+        self.kept = sent
+        self._is_first = True
         settings = self.settings_for(sent.met)
         self._is_first, settings.is_lenient, self._reaches = False, True, {}
         self.standing = {
@@ -7334,12 +7475,13 @@ def _rebuild_reloaded(module_name: str, count: int, name: str) -> Any:
         _rebuild_import("importlib").reload(module)
         _followed.reloads[module_name] = count
         _followed.places.pop(id(vars(module)), None)
-    return operator.attrgetter(name)(module) if name else module
+    return attrgetter(name)(module) if name else module
 
 
 def _adopt_settings(key: int, package: str, marks: Any, entries: _List) -> None:
     """Bring some places in line with the parent's descriptions."""
-    before, holders = _as_dicts(_read_surroundings()), {}
+    before = _as_dicts(_read_surroundings())
+    holders = {}
     for address in dict.fromkeys(entry[0] for entry in entries):
         try:
             holders[address] = pickle.loads(address[2])
@@ -7406,10 +7548,12 @@ class _Update:
     def add_place(self, holder: Any, address: Any, name: str, new: Any) -> None:
         """Our record of a place is a node with that one part."""
         holder = holder if isinstance(holder, type) else vars(holder)
-        places, entries = _followed.places.setdefault(id(holder), {}), _entries_in(holder)
+        places = _followed.places.setdefault(id(holder), {})
+        entries = _entries_in(holder)
         if name not in places:
             owner = places[name] = _Node(holder, "")
-            owner.base, owner.parts = type(holder), {name: new}
+            owner.base = type(holder)
+            owner.parts = {name: new}
             if address[0] == _AFTER_LOAD and not _followed.has_begun and name in entries:
                 owner.serial = 0
                 self._adopt(entries[name], new)  # It has just come by value.
@@ -7440,7 +7584,8 @@ class _Update:
 
     def _pass(self, is_dry: bool) -> bool:
         """Go through all places, and tell whether we want objects from the parent."""
-        self._is_dry, self._changes = is_dry, 0  # The second counts the settings that have changed.
+        self._is_dry = is_dry
+        self._changes = 0  # The second counts the settings that have changed.
         self._done: _Dict = {}  # The twins so far, by serial.
         self._taken: _Set = set()  # Their objects' ids.
         self._wanted: _Dict = {}  # Digests, by serial.
@@ -7461,7 +7606,8 @@ class _Update:
 
         With `is_copy`, the key is that of a new object, for which `owner` is only the model.
         """
-        old, version = owner.parts.get(key, ...), getattr(new, "serial", new)
+        old = owner.parts.get(key, ...)
+        version = getattr(new, "serial", new)
         paths = [
             (*path, step) for path in paths for step in (key, None) if (*path, step) in self._marks
         ]
@@ -7484,7 +7630,8 @@ class _Update:
             owner.skipped = owner.skipped | {key: version}
         elif key in owner.skipped and not is_copy and self._has_changed(owner, key, old):
             is_ours = _is_same(owner.skipped[key], version)  # It stays until the parent rebinds it.
-            is_filled, old = is_ours and is_alike, old if is_ours else _Node(_MISSING, "")
+            is_filled = is_ours and is_alike
+            old = old if is_ours else _Node(_MISSING, "")
         # In a filled dict, the keys that the import had still follow.
         if (
             is_ours
@@ -7511,7 +7658,8 @@ class _Update:
 
     def _is_flag(self, owner: _Node, key: Any, new: Any, hows: _Set) -> bool:
         """Tell whether the code assigns this key, which is blank, and holds no lazy setting."""
-        old, functions = owner.parts.get(key, ...), {how for how in hows if type(how) is int}
+        old = owner.parts.get(key, ...)
+        functions = {how for how in hows if type(how) is int}
         if key in owner.written or not functions:
             return _UNREAD in hows and not owner.written
         if old is not None or type(new) is bool or hows != functions or not _is_setting(new, set()):
@@ -7553,28 +7701,34 @@ class _Update:
             return self._pair(twin, new) if is_same else self._replace(old, model, new, label)
         if not (twin or new.cls):
             return self._replace(old, None, new, label)
-        if not twin:
-            cls = self._compare(None, new.cls, [], label).value
-            new.value = _MISSING if self._is_dry else _native(cls, "__new__")(cls)
-        paths = [*paths, *self._marks.keys() & zip(new.owners)]
-        changes = self._compare_parts(
-            model if model and model.parts is not None else _NO_MODEL,
-            new,
-            paths,
-            label,
-            is_filled,
-            not twin,
+        cls = (
+            new.cls
+            and (not twin or new.base is tuple)
+            and self._compare(None, new.cls, [], label).value
         )
+        if not (twin or self._is_dry):
+            new.value = _native(cls, "__new__")(cls)
+        paths = [*paths, *self._marks.keys() & zip(new.owners)]
+        model = model if model and model.parts is not None else _NO_MODEL
+        changes = self._compare_parts(model, new, paths, label, is_filled, not twin)
+        if new.base is tuple and (changes or not twin):  # It is made anew, of our own objects.
+            self._done[new.serial] = new
+            if not self._is_dry:
+                new.parts = {key: changes.get(key, model.parts.get(key)) for key in new.parts}
+                new.value = tuple.__new__(cls, map(_value_in, new.parts.values()))
+            return self._pair(new, new)
         if changes and new.is_frozen:
             return self._replace(old, None, new, label)
         if not self._is_dry:
-            order, new.parts = [] if is_filled else list(new.parts), new.parts if twin else {}
+            order = [] if is_filled else list(new.parts)
+            new.parts = new.parts if twin else {}
             self._store(twin or new, changes, order)
         return self._pair(twin or new, new)
 
     def _find_twin(self, old: Any, new: _Node) -> Any:
         """Return the node of our object that stands for the parent's, or may from now on."""
-        known, at_home = _followed.twins.get(new.serial), old
+        known = _followed.twins.get(new.serial)
+        at_home = old
         if _label_of(known) == new.label and not new.is_frozen:
             return known
         with _Ignoring(Exception):  # Of two that are alike, the one with the same name is right.
@@ -7598,7 +7752,8 @@ class _Update:
         keys = new.parts if is_copy else new.parts | model.parts
         if is_filled:
             keys = new.parts.keys() & model.parts.keys()
-        private, before = {*new.private, *model.private}, self._changes
+        private = {*new.private, *model.private}
+        before = self._changes
         changes = {key: model.parts.get(key, ...) for key in keys if is_copy}
         for key in sorted(keys, key=private.__contains__):
             if key in private and not (changes or self._changes > before):
@@ -7623,7 +7778,8 @@ class _Update:
         self._done[new.serial] = new
         self._replaced_arrays |= new.arrays
         if new.serial not in self._fetched:
-            self._wanted[new.serial], self._labels[new.serial] = new.digest, label
+            self._wanted[new.serial] = new.digest
+            self._labels[new.serial] = label
             return new
         value = self._fetched[new.serial]
         if type(value) is _Stuck:
@@ -7655,7 +7811,8 @@ class _Update:
 
     def _adopt(self, value: Any, new: Any) -> None:
         """Make twins of the nodes that describe what has come in a pickle."""
-        pairs, look = [(value, new)], _Look(self._own)
+        pairs = [(value, new)]
+        look = _Look(self._own)
         for value, node in pairs:
             if type(node) is not _Node or node.value is not _MISSING:
                 continue
@@ -7671,7 +7828,8 @@ class _Update:
 
     def _store(self, twin: _Node, changes: _Dict, order: Any = ()) -> None:
         """Set some parts of our object, past any hooks of its class. A dict's order counts too."""
-        target, parts = twin.value, twin.parts | changes
+        target = twin.value
+        parts = twin.parts | changes
         twin.parts = {key: part for key, part in parts.items() if part is not ...}
         twin.written = {*twin.written, *changes}
         if twin.base in (list, set, deque):
@@ -7692,7 +7850,8 @@ class _Update:
 
 
 _NO_MODEL = _Node(None, "")
-_NO_MODEL.parts, _NO_MODEL.serial = {}, 0
+_NO_MODEL.parts = {}
+_NO_MODEL.serial = 0
 
 
 def _refill(container: Any, items: Any) -> None:
@@ -7760,7 +7919,7 @@ def _is_our_temporary(ours: str, theirs: str) -> bool:
 _STARTED = time.time()
 
 
-@functools.lru_cache(maxsize=1)
+@lru_cache(maxsize=1)
 def _pinned_words(own: _OwnModules) -> _Set:
     """Return the names, and the `repr` of the keys, whose assignments name `env_update`'s variables.
 
@@ -7906,7 +8065,8 @@ class _Producers:
     """
 
     def __init__(self, kept: list[Any], loop: _EventLoop) -> None:
-        self._kept, self._loop = kept, loop
+        self._kept = kept
+        self._loop = loop
         self._sources: _Dict = {}
         self._dice: _Dict = {}  # Those that came with each `open`.
 
@@ -7927,7 +8087,7 @@ class _Producers:
         source = self._sources.get(number, ())
         if type(source) is types.AsyncGeneratorType:
             return self._next_async(source)
-        return list(itertools.islice(source, 1))
+        return list(islice(source, 1))
 
     @staticmethod
     async def _next_async(source: Any) -> list[Any]:
@@ -7936,7 +8096,8 @@ class _Producers:
         return []
 
     def close(self, number: int) -> Any:
-        source, _ = self._sources.pop(number, None), self._dice.pop(number, None)
+        source = self._sources.pop(number, None)
+        _ = self._dice.pop(number, None)
         if type(source) is types.AsyncGeneratorType:
             return self._close_async(source)
         if type(source) is types.GeneratorType:
@@ -7979,7 +8140,7 @@ class _Here:
 
 
 def _name_of(func: object) -> str:
-    if type(func) is functools.partial:
+    if type(func) is partial:
         return _name_of(func.func)
     return func if type(func) is str else getattr(func, "__qualname__", None) or type(func).__name__
 
@@ -8068,7 +8229,8 @@ def _pack_error(packer: _Packer, error: BaseException) -> tuple[str, str, list[b
     link: BaseException | None = error
     with _Ignoring(Exception):
         while link is not None and id(link) not in chain:
-            chain[id(link)], link = b"".join(packer.pack(link)), link.__cause__
+            chain[id(link)] = b"".join(packer.pack(link))
+            link = link.__cause__
     if _Here.parent is not None:
         _renew_room()
     return summary, text, list(chain.values())
@@ -8170,7 +8332,8 @@ def _upcall(func: Callable[..., Any], args: Sequence[Any]) -> _Frame:
         del far_end  # A copy left here would hide EOF.
         wire.send(message)
         wire.await_frame()
-        reply, kept = wire.take(), number and wire
+        reply = wire.take()
+        kept = number and wire
         return reply
     finally:
         if wire and not kept:
@@ -8215,7 +8378,7 @@ class _TrackerHook:
         """Fetch the descriptor on first use, since many libraries import this and never use it."""
         tracker = module._resource_tracker
         if vars(tracker).get("_fd") is None:
-            body = {"_fd": functools.cached_property(cls._fetch), "__del__": lambda _: None}
+            body = {"_fd": cached_property(cls._fetch), "__del__": lambda _: None}
             tracker.__class__ = type("ResourceTracker", (module.ResourceTracker,), body)
             vars(tracker).pop("_fd", None)
 
@@ -8243,7 +8406,7 @@ class _Logs:
 
     forwarded = False  # In any process: the children that start from now on do so.
     levels: dict[str, int] = {}  # The top's, for the root and the loggers that have one.
-    _makers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Handlers' modules.
+    _makers: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # Handlers' modules.
     _placeholder: Any = None
 
     @staticmethod
@@ -8269,13 +8432,15 @@ class _Logs:
     def begin(cls) -> None:
         """Start forwarding, by replacing three methods of `logging.Logger` in this process."""
         logging = _rebuild_import("logging")
-        cls.forwarded, _Context._latest = True, None
+        cls.forwarded = True
+        _Context._latest = None
         for logger in cls.loggers() if _Here.forked else ():
             logger.handlers = []  # They are copies of the parent's.
         if cls._placeholder is None:
             cls._placeholder = logging.NullHandler()
             # These have no hooks, and a handler would miss all that is not propagated to it.
-            logger_class, add_handler = logging.Logger, logging.Logger.addHandler
+            logger_class = logging.Logger
+            add_handler = logging.Logger.addHandler
             logger_class.callHandlers = lambda self, record: cls._handle(self, record)
             logger_class.getEffectiveLevel = lambda self: min(cls._thresholds(self))
             logger_class.addHandler = lambda self, hdlr: add_handler(self, cls._note_maker(hdlr))
@@ -8285,7 +8450,8 @@ class _Logs:
         """Take the top's levels. If its root has handlers, ours seems to, for `basicConfig`."""
         root = sys.modules["logging"].root
         root.addHandler(cls._placeholder) if has_handlers else root.removeHandler(cls._placeholder)
-        earlier, cls.levels = cls.levels, levels
+        earlier = cls.levels
+        cls.levels = levels
         for name in levels.keys() | earlier.keys():
             if levels.get(name) != earlier.get(name):
                 sys.modules["logging"].getLogger(name).setLevel(levels.get(name, 0))
@@ -8316,7 +8482,8 @@ class _Logs:
             handlers += own
             if not each.propagate:
                 break
-        doubles, own_threshold = set[int](), cls._thresholds(logger)[0]
+        doubles = set[int]()
+        own_threshold = cls._thresholds(logger)[0]
         try:
             settings = [(each.name, each.level, each.propagate) for each in line]
             filters = list(map(_name_of, logger.filters))
@@ -8414,13 +8581,14 @@ def _unpack_logged_error(packed: Any, done: _Dict, error: Any = None) -> Any:
     if packed is None or (error is None and id(packed) in done):
         return done.get(id(packed))
     part, summary, places, link, earlier, members = packed
-    error, entry = _unpack_part(part) if error is None else error, None
+    error = _unpack_part(part) if error is None else error
+    entry = None
     if not isinstance(error, BaseException):
         error = RemoteError(summary)
     done[id(packed)] = error
     for file, name, line in reversed(places):  # A generator has a frame that need never run.
         code = (lambda: (yield)).__code__.replace(co_filename=file, co_name=name, co_qualname=name)
-        entry = types.TracebackType(entry, types.FunctionType(code, {})().gi_frame, -1, line)
+        entry = types.TracebackType(entry, FunctionType(code, {})().gi_frame, -1, line)
     for packed_member, member in zip(members, getattr(error, "exceptions", ()), strict=False):
         _unpack_logged_error(packed_member, done, member)
     BaseException.__setattr__(error, link, _unpack_logged_error(earlier, done))
@@ -8429,13 +8597,16 @@ def _unpack_logged_error(packed: Any, done: _Dict, error: Any = None) -> Any:
 
 def _unpack_record(packed: dict[str, Any], text: str | None, packed_error: Any) -> Any:
     """Make a record with the top's own factory, from what `_pack_record` has returned."""
-    logging, fields = sys.modules["logging"], _unpack_part(packed)
-    message, args = fields.pop("msg"), fields.pop("args")
+    logging = sys.modules["logging"]
+    fields = _unpack_part(packed)
+    message = fields.pop("msg")
+    args = fields.pop("args")
     is_same = text is None or type(message) is dict
     with _Ignoring(Exception):  # A part may have become its repr, or show its address.
         is_same = is_same or text == (str(message) % args if args else str(message))
     if not is_same and (args or isinstance(message, str)):
-        message, args = text, ()
+        message = text
+        args = ()
     place = [fields[key] for key in ("name", "levelno", "pathname", "lineno")]
     error = _unpack_logged_error(packed_error, {})
     exc_info = None if error is None else (type(error), error, error.__traceback__)
@@ -8465,7 +8636,8 @@ def _handle_record(packed: Any, settings: Any, filters: list[str], origins: Any)
     only where we have none. `filters` names those that it has passed already.
     """
     logging = _rebuild_import("logging")
-    record, known = _unpack_record(*packed), {each.name: each for each in _Logs.loggers()}
+    record = _unpack_record(*packed)
+    known = {each.name: each for each in _Logs.loggers()}
     line = _nearest_loggers(known, settings)
     levels = {each.name: each.level for each in line if each.level or not each.parent}
     names = sorted({*levels, *(each[0] for each in settings)} - {"root"}, reverse=True)
@@ -8476,7 +8648,8 @@ def _handle_record(packed: Any, settings: Any, filters: list[str], origins: Any)
         filterer = logging.Filterer()
         filterer.filters = [each for each in line[0].filters if _name_of(each) not in filters]
         verdict = not line[0].disabled and filterer.filter(record)
-        is_enabled, record = verdict, verdict if type(verdict) is type(record) else record
+        is_enabled = verdict
+        record = verdict if type(verdict) is type(record) else record
     if is_enabled and line and (line[0].hasHandlers() or not origins):  # Or it would go to stderr.
         line[0].callHandlers(record)
     ours = {_destination(each, handler) for each in line for handler in each.handlers}
@@ -8549,7 +8722,8 @@ class _Context(_Notice):
             for kind, reducer in table.items():
                 with _Ignoring(Exception):  # Then the child does without it.
                     if _is_users_reducer(reducer):
-                        name, data = _full_name(kind), dumps((kind, reducer))
+                        name = _full_name(kind)
+                        data = dumps((kind, reducer))
                         pickled.setdefault(name, []).append(data)
             cls._reducers = table, pickled
         return {**_MessagePickler.lent_reducers, **cls._reducers[1]}
@@ -8587,7 +8761,8 @@ def _adopt_context(
 
 def _look_at_pickle(own: _OwnModules, func: object, places: Any, classes: Any) -> _Look:
     """Look at a function, and at the script's globals and classes that have travelled with it."""
-    look, values = _Look(own, is_brief=True), [func]
+    look = _Look(own, is_brief=True)
+    values = [func]
     for variables, name in places:
         values.append(look.glance.note_name(variables, name))
     for cls in classes.values():
@@ -8605,7 +8780,8 @@ class _Head(_Notice):
     look: Any = None  # Unless it is large, or may change unseen.
 
     def __init__(self, maker: _RequestMaker, func: object, packer: _Packer, thorough: bool) -> None:
-        packer.for_many, number = True, next(_numbers)
+        packer.for_many = True
+        number = next(_numbers)
         super().__init__(
             number,
             _Message(_HEAD, number, maker.pack(packer, func, thorough), packer.files, packer.flags),
@@ -8622,7 +8798,7 @@ class _Head(_Notice):
             self.look = look if look.is_exact else None
         self.has_data = not self.look or self.look.has_data  # An argument may be a part of it.
 
-    @functools.cached_property
+    @cached_property
     def memo(self) -> Any:
         """The objects in the pickle by their id, each with its place in pickle's memo."""
         return self.packer.pickler.memo.copy()
@@ -8634,9 +8810,10 @@ class _RequestMaker(_Follower):
     def __init__(self, group: _Group, buffers: _BufferPool) -> None:
         super().__init__(is_for_life=not group.retries)
         self._group, self._group_id, self.buffers = weakref.ref(group), id(group), buffers
-        self._queue, self._timeout = group.queue, group.timeout
+        self._queue = group.queue
+        self._timeout = group.timeout
         self._flags = _TRACKED if group.retries or group.timeout is not None else 0
-        self._misses: Any = weakref.WeakKeyDictionary()  # How often each function had no head.
+        self._misses: Any = WeakKeyDictionary()  # How often each function had no head.
 
     def forget(self, number: int) -> None:
         if group := self._group():
@@ -8669,10 +8846,12 @@ class _RequestMaker(_Follower):
                     kind, (head.subject, args, kwargs), notices, flags | _BY_HEAD
                 )
             ):
-                request.name, self._misses[func] = _name_of(func), 0
+                request.name = _name_of(func)
+                self._misses[func] = 0
                 return request
         packer = self.packer(self.buffers)
-        packer.flags, packer.words = flags, words
+        packer.flags = flags
+        packer.words = words
         return self._full_request(kind, packer, *call)
 
     def plain_request(self, kind: int, call: Any, notices: Any = (), flags: int = 0) -> Any:
@@ -8696,15 +8875,16 @@ class _RequestMaker(_Follower):
         packer.for_many = bool(
             self._queue
         )  # It will wait too, so it shares its function's globals.
-        arguments = _Later(functools.partial(self._begin_arguments, args))
+        arguments = _Later(partial(self._begin_arguments, args))
         request = self._wrap(kind, (func, arguments, kwargs), packer)
-        request.name, request.timeout = _name_of(func), self._timeout
+        request.name = _name_of(func)
+        request.timeout = self._timeout
         with _Ignoring(IndexError):
             if last := self._queue[-1].message:
                 request.message.share_with(last)
         # Pickling and loading a function is half of a small task's cost. A head pays only for one
         # that stays as it is, so we try less and less often.
-        is_function = type(func) in (types.FunctionType, types.BuiltinFunctionType)
+        is_function = type(func) in (FunctionType, BuiltinFunctionType)
         if (
             is_function
             and not packer.has_dice
@@ -8753,12 +8933,13 @@ class _ReceivedHead:
     _futile_glances = 0  # How many in a row have seen a change at once.
 
     def __init__(self, frame: _Frame) -> None:
-        self.frame, self.number = frame, frame.number
+        self.frame = frame
+        self.number = frame.number
         self._globals: _Dict = {}  # What came with it, by module and name.
         if frame.attachments:
             frame.attachments.is_reusable = True
 
-    @functools.cached_property
+    @cached_property
     def objects(self) -> Any:
         """The objects in the pickle, by their place in pickle's memo."""
         return self._unpickler.memo.copy()
@@ -8787,9 +8968,11 @@ class _ReceivedHead:
     def _load(self) -> None:
         frame, self._glance, self._unpickler = self.frame, None, None
         self._data = self._data or frame.take_payload()
-        frame.arrivals, unpickler = {}, pickle.Unpickler(io.BytesIO(self._data))
+        frame.arrivals = {}
+        unpickler = pickle.Unpickler(io.BytesIO(self._data))
         self.func = frame.load(unpickler, "task", pickle.Unpickler.load)
-        self._unpickler, self._globals = unpickler, frame.arrivals
+        self._unpickler = unpickler
+        self._globals = frame.arrivals
         vars(self).pop("objects", None)
 
     def discard(self) -> None:
@@ -8824,7 +9007,8 @@ class _BatchRun:
     """
 
     def __init__(self, wire: _Wire, frame: _Frame) -> None:
-        self._wire, self._frame = wire, frame
+        self._wire = wire
+        self._frame = frame
         # `_Batch.begin` has made all these, and `_Map` explains them.
         numbers, self._start, self._items, *self._options = pickle.loads(frame.payload())
         self._is_spread, self._chunksize, self._is_afresh, self._is_timed = self._options
@@ -8861,7 +9045,8 @@ class _BatchRun:
             shared[0] = done
             if shared[1] == number and not (start + done) % chunksize:
                 break
-        head.next_position, is_done = start + done, type(result) is not _Message
+        head.next_position = start + done
+        is_done = type(result) is not _Message
         _note_progress(number, _FINISHED if is_done else _REPLYING)
         self._frame.close()
         return _Message(_DONE, number, [b""]) if is_done else result
@@ -8945,7 +9130,8 @@ def _build(frame: _Frame) -> None:
     _followed.catch_up(_BEFORE_LOAD)
     func, args, _ = frame.decode("task")
     _keep_arrivals(frame)
-    _Here.first_classes, dice = frame.classes, frame.dice or _Dice()
+    _Here.first_classes = frame.classes
+    dice = frame.dice or _Dice()
     _followed.catch_up(_AFTER_LOAD)
     _followed.has_begun = True
     frame.close()
@@ -8981,10 +9167,12 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
     _followed.has_begun = True
     if frame.flags & _BY_HEAD:
         (head := _Here.heads[func]).refresh()
-        func, frame.classes = head.func, head.frame.classes
+        func = head.func
+        frame.classes = head.frame.classes
     if frame.end > _SMALLEST_OTHER:
         frame.close()  # A large payload need not stay while the call runs.
-    call, dice = (frame, kind, func, args, kwargs), frame.dice
+    call = (frame, kind, func, args, kwargs)
+    dice = frame.dice
     if kind == _STREAM:
         dice = _Here.producers.dice_for(args, dice)
     if dice or _followed.dice.copies:
@@ -9029,18 +9217,21 @@ def _serve_frames(wire: _Wire) -> None:
 
 def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any]) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
-    _Here.parent, _Here.ties = _private(wire), (lifeline, scratch)
+    _Here.parent = _private(wire)
+    _Here.ties = (lifeline, scratch)
     _Here.scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
     _show_title(role["title"])
     _Here.title = f"{role['title']}-{os.getpid()}"
-    _Here.number, _Here.channels = role["number"], dict.fromkeys(range(1, 5))
+    _Here.number = role["number"]
+    _Here.channels = dict.fromkeys(range(1, 5))
     _followed.ask_parent = _ask_parent
-    _followed.ask_again = functools.partial(wire.send, _Message(_AGAIN, 0, [b""]))
+    _followed.ask_again = partial(wire.send, _Message(_AGAIN, 0, [b""]))
     _renew_room()
     _TrackerHook.install()
     if role["logs"]:
         _Logs.begin()
-    status, me = 0, os.getpid()
+    status = 0
+    me = os.getpid()
     try:
         try:
             # On Windows, a cancel can interrupt us from here on.
@@ -9072,7 +9263,8 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
     _Here.heads, _Here.loop, _serving.own = {}, _EventLoop(), None
     vars(_followed).clear()
     _followed.__init__()  # type: ignore[misc]
-    _Here.producers, _Exit.has_begun = _Producers(_Here.kept, _Here.loop), False
+    _Here.producers = _Producers(_Here.kept, _Here.loop)
+    _Exit.has_begun = False
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
         threading._shutdown()  # type: ignore[attr-defined]
@@ -9173,14 +9365,16 @@ class _Request:
 
     def collect(self, patience: float, spin: bool = False) -> None:
         """If it was sent on a loan, try to read its reply in this thread. Else ring its child."""
-        child, self.lender = self.lender, None
+        child = self.lender
+        self.lender = None
         if child and not child.collect(self, _deadline(patience), spin):
             child.ring()
 
     def run_on(self, child: _Child) -> None:
         """In the child's thread, once it has been sent: wait for the reply, and end with it."""
         child.await_reply()
-        frame, group = child.take_reply(), child.group
+        frame = child.take_reply()
+        group = child.group
         if frame is None:
             group.on_death(child, self)
         # A raw reply's owner may take long, and descriptors must not pile up.
@@ -9249,11 +9443,13 @@ class _Child:
 
     def open(self) -> _Dict:
         """Make its descriptors, and return what it must know of its role."""
-        self.process, self._bell = _Process(), _Bell()
+        self.process = _Process()
+        self._bell = _Bell()
         ours, self._theirs = _private_pair()
         self.wire = _private(_Wire(ours))
         # The title goes on the command line, which takes only what the locale can spell.
-        group, encoding = self.group, sys.getfilesystemencoding()
+        group = self.group
+        encoding = sys.getfilesystemencoding()
         title = (
             str(group.title)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
         )
@@ -9268,7 +9464,7 @@ class _Child:
         """In the caller's thread, which is the one that the copy is to have."""
         _identify_classes()
         role = self.open()
-        self.process.fork(functools.partial(_serve_forked, self._theirs, call, role))
+        self.process.fork(partial(_serve_forked, self._theirs, call, role))
 
     def serve(self, first: _Request) -> None:
         """Run `first` in the started process, and then requests for as long as there are any."""
@@ -9292,14 +9488,16 @@ class _Child:
     def stop(self, reason: int, grace: float) -> None:
         """Give it no more requests, and kill it after `grace`. Only the first reason counts."""
         if not self.reason:
-            self.reason, self.kill_time = reason, min(self.kill_time, _deadline(grace))
+            self.reason = reason
+            self.kill_time = min(self.kill_time, _deadline(grace))
 
     def cancel(self, kill_time: float) -> None:
         if not self.reason:
             self.reason = _CANCELLED
             self.process.interrupt()
             self.process.resume()
-        self.is_wanted_dead, self.kill_time = True, min(self.kill_time, kill_time)
+        self.is_wanted_dead = True
+        self.kill_time = min(self.kill_time, kill_time)
 
     def dismiss(self, deadline: float = _NEVER) -> None:
         """Tell it that no more requests will come, and wait. It ends when its threads have."""
@@ -9341,7 +9539,8 @@ class _Child:
 
     def _take_request(self) -> bool:
         """Wait until it has been sent a request, or return False if it is to have no more."""
-        group, pause_ends = self.group, _deadline(self.group.pause)
+        group = self.group
+        pause_ends = _deadline(self.group.pause)
         may_lend = group.lends and not self._channels  # Nobody would hear its threads' upcalls.
         while not (self.request or self.reason):
             for number in _popping(self.to_forget):
@@ -9367,7 +9566,8 @@ class _Child:
 
     def _send(self, request: _Request) -> bool:
         """Put a request into the outbox behind its notices, or return False if it has ended."""
-        self.request, notices = request, request.notices
+        self.request = request
+        notices = request.notices
         if not (message := request.begin()):
             self.request = None
             request.end()
@@ -9383,7 +9583,8 @@ class _Child:
 
     def await_reply(self, deadline: float = _NEVER) -> bool:
         """Wait until it has replied or died, or return False at the deadline."""
-        self._last_transfer, next_check = _now(), _deadline(self.request.timeout)
+        self._last_transfer = _now()
+        next_check = _deadline(self.request.timeout)
         while not (self._reply or self.is_dead):
             if self.request.is_aborted:
                 self.stop(_ABORTED, 0)
@@ -9407,10 +9608,12 @@ class _Child:
 
         This goes by the child's own notes, since we may have been busy or stopped.
         """
-        process, limit = self.process, timeout
+        process = self.process
+        limit = timeout
         number, phase, since = process.progress()
         if number != self.request.number:
-            phase, since = _LOADING, 0
+            phase = _LOADING
+            since = 0
         if phase != _RUNNING:
             since = max(since, self._last_transfer)
             process.reap()
@@ -9462,7 +9665,8 @@ class _Child:
 
     def _poll(self, deadline: float, events: int) -> _Dict:
         """Wait for the bell, the death, or these events of the socket. Return what has come."""
-        poller, bell = _new_poller(), self._bell
+        poller = _new_poller()
+        bell = self._bell
         assert bell
         poller.register(bell.near.fileno(), _READABLE)
         if self.process.exit_watch:
@@ -9500,10 +9704,11 @@ class _Child:
 
     def _pass_on(self, wire: _Wire, number: int) -> None:
         """Give an upcall to a thread that waits for this child, or else to a new one."""
-        group, self._channels[number] = self.group, number and _private(wire)
+        group = self.group
+        self._channels[number] = number and _private(wire)
         for request in (
             self.request,
-            *itertools.islice(() if group.retries else group.queue.copy(), 1),
+            *islice(() if group.retries else group.queue.copy(), 1),
         ):
             if (upcalls := request and request.upcalls) is not None and not request.outcome:
                 upcalls.append(wire)
@@ -9531,7 +9736,7 @@ class _Child:
         """In a caller's thread: send a small request, if the socket is on offer and the child has
         all its notices.
         """
-        loan, knows, wire, step = self._loan, self.briefing.knows, self.wire, functools.partial
+        loan, knows, wire, step = self._loan, self.briefing.knows, self.wire, partial
         if not wire or knows not in loan or not knows.issuperset(map(_serial_of, request.notices)):
             return False
         steps = [
@@ -9546,13 +9751,14 @@ class _Child:
             if _is_interrupt(error):
                 raise
             wire.sock.hang_up()  # Its thread takes that for the child's loss.
-        request.lender, self._last_borrowed = self, request.number
+        request.lender = self
+        self._last_borrowed = request.number
         request.begin()
         return True
 
     def collect(self, request: _Request, deadline: float, spin: bool) -> bool:
         """In a caller's thread: end a request with its reply, if that comes in time and is simple."""
-        loan, wire, step = self._loan, self.wire, functools.partial
+        loan, wire, step = self._loan, self.wire, partial
         with _Ignoring(OSError, struct.error):
             if wire and request in loan and wire.sock.wait(deadline, spin=spin):
                 frame = _Frame(data := wire.sock.recv(_SENT_WHOLE, socket.MSG_PEEK)).read_header()
@@ -9574,7 +9780,7 @@ class _Child:
         return False
 
 
-_serial_of = operator.attrgetter("serial")
+_serial_of = attrgetter("serial")
 
 
 def _serve_upcall(wire: _Wire, blocked: object) -> None:
@@ -9824,7 +10030,8 @@ class _SingleGroup(_Group):
         group = cls(name, timeout)
         group.accepting = group.maker.is_lasting = False
         # Whoever times one call wants a limit for a stuck import and a stuck exit too.
-        group.load_allowance, group.ends_by = 0, _deadline(timeout)
+        group.load_allowance = 0
+        group.ends_by = _deadline(timeout)
         return group
 
     # ---- In the callers' threads
@@ -9841,7 +10048,8 @@ class _SingleGroup(_Group):
             True,
             first.is_raw,
         )
-        self._spawning, self._started = (_new_launch(), env), _Request()
+        self._spawning = (_new_launch(), env)
+        self._started = _Request()
         self.child = _Child(self, 0)
         self.open()
         if forked_call:
@@ -9854,7 +10062,8 @@ class _SingleGroup(_Group):
         """Call a method of the child's object, and wait for it."""
         self.check_can_wait()
         request = self.maker.request(_METHOD, call)
-        request.is_raw, request.upcalls = True, deque()
+        request.is_raw = True
+        request.upcalls = deque()
         return self.attend(request)
 
     def attend(self, request: _Request) -> Any:
@@ -9908,7 +10117,8 @@ class _SingleGroup(_Group):
         if self._started.outcome[1] is None:
             child.serve(self.first)
             if self.last and not (child.reason or self.failure or self.kill_time < _NEVER):
-                last, self.last = self.last, None
+                last = self.last
+                self.last = None
                 child.run(last)
             child.dismiss()
             if child.reason != _DISMISSED:
@@ -9927,10 +10137,8 @@ class _SingleGroup(_Group):
                 label = f"{self.name!r} (pid {self.pid})"
                 text = f"{label} timed out in an earlier call, and was killed at its timeout"
                 later = ProcDied(text, self.pid, error.stack, child.process.exitcode)
-            self.failure, self.accepting = (
-                _Failure(self.name, later, self.calls_report_death),
-                False,
-            )
+            self.failure = _Failure(self.name, later, self.calls_report_death)
+            self.accepting = False
         if request:
             self.settle(request, None, error)
 
@@ -9986,7 +10194,8 @@ def _end_children(interrupted: bool = False) -> None:
             _Exit.finish_work()
     finally:
         _owed.clear()
-        groups, deadline = _groups.copy(), _deadline(_GRACE + 0.5)
+        groups = _groups.copy()
+        deadline = _deadline(_GRACE + 0.5)
         for group in groups:
             group.cancel()
         for group in groups:
@@ -9995,7 +10204,7 @@ def _end_children(interrupted: bool = False) -> None:
             failure.report()
 
 
-@functools.cache
+@cache
 def _end_children_at_exit() -> None:
     atexit.register(_end_children)
     with _Ignoring(RuntimeError):  # Our exit has begun.
@@ -10062,7 +10271,7 @@ def _started(group: GroupT | None) -> GroupT:
 
 def _forked_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
     dice = _dice_for_fork(target, args, kwargs)
-    return lambda: _call_with_dice([_Dice(*dice)], 0, functools.partial(target, **kwargs), args)
+    return lambda: _call_with_dice([_Dice(*dice)], 0, partial(target, **kwargs), args)
 
 
 class ExecingProcess(_Handle, Generic["T"]):
@@ -10096,7 +10305,8 @@ class ExecingProcess(_Handle, Generic["T"]):
             raise ValueError("env_update needs a fresh interpreter, so it cannot go with fork=True")
         self._call: Any = target, tuple(args), dict(kwargs or {})
         self.name = _child_name(name, *self._call)
-        self._env, self._fork = _check_env(env_update), fork
+        self._env = _check_env(env_update)
+        self._fork = fork
 
     def start(self) -> None:
         """Copy the arguments and start the child, without waiting for it. Works once."""
@@ -10110,7 +10320,8 @@ class ExecingProcess(_Handle, Generic["T"]):
         else:
             request = group.maker.request(_CALL, self._call)
         if attended:
-            request.is_raw, request.upcalls = True, deque()
+            request.is_raw = True
+            request.upcalls = deque()
         forked_call = _forked_call(target, args, kwargs) if self._fork else None
         self._start_group(group, request, self._env, forked_call)
         self._call = None
@@ -10120,7 +10331,8 @@ class ExecingProcess(_Handle, Generic["T"]):
 
         After `timeout` seconds, raise TimeoutError and leave the child running.
         """
-        group, deadline = _started(self._group), _deadline(timeout)
+        group = _started(self._group)
+        deadline = _deadline(timeout)
         if not group.wait_for(group.first, timeout):
             raise TimeoutError(f"{self.name!r} has no result after {timeout} s")
         group.join(min(_GRACE, deadline - _now()))  # Its threads may keep it for longer.
@@ -10231,7 +10443,8 @@ def async_call(  # type: ignore[misc]
 
 def _task_group(name: str, wire: _Wire) -> _SingleGroup:
     """Return the group for a single call that also has a connection to its caller."""
-    group, weak_wire = _SingleGroup.for_one_call(name), weakref.ref(wire)
+    group = _SingleGroup.for_one_call(name)
+    weak_wire = weakref.ref(wire)
 
     def find_cause() -> BaseException | None:
         group.wait_for(group.first, _GRACE)  # EOF can outrun the outcome.
@@ -10241,7 +10454,8 @@ def _task_group(name: str, wire: _Wire) -> _SingleGroup:
         if ours := weak_wire():
             _cut_off(ours.sock)
 
-    wire.find_cause, group.on_end = find_cause, cut_off
+    wire.find_cause = find_cause
+    group.on_end = cut_off
     return group
 
 
@@ -10282,7 +10496,7 @@ class AsyncTask(ExecingProcess["T"]):
         super().__init__(func, [None], name=name, env_update=env_update, fork=fork)
         ours, theirs = (_Wire(sock, _SMALLEST_DATA) for sock in _private_pair())
         self.conn = Connection(_private(ours))
-        with contextlib.closing(theirs), contextlib.ExitStack() as undo:
+        with closing(theirs), contextlib.ExitStack() as undo:
             undo.enter_context(self.conn)
             self._call = _run_task, (func, self.name, theirs), {}
             self._start(_task_group(self.name, ours))
@@ -10331,7 +10545,8 @@ def forward_logs() -> None:
     import logging  # noqa: F401
 
     if is_main_proc():
-        _Logs.forwarded, _Context._latest = True, None
+        _Logs.forwarded = True
+        _Context._latest = None
     elif not _Logs.forwarded:
         _Logs.begin()
 
@@ -10345,7 +10560,8 @@ class _MainFunction(_Attachable):
         if token is None and func is not None and is_main_proc():
             token = os.urandom(16).hex()
             self.known[token] = func
-        self.func, self._token = func or self.known.get(token or ""), token
+        self.func = func or self.known.get(token or "")
+        self._token = token
         if self.func is not None:
             self.__wrapped__ = self.func
 
@@ -10415,7 +10631,8 @@ class _Observer:
     """
 
     def __init__(self, future: Any) -> None:
-        self._future, self._callbacks = future, future._request.callbacks
+        self._future = future
+        self._callbacks = future._request.callbacks
 
     def acquire(self) -> None:
         self._future._request.collect(0, spin=True)  # That is quicker than waking its thread.
@@ -10425,7 +10642,8 @@ class _Observer:
     def release(self, *_: object) -> None:
         self._future._seen.pop(_thread.get_ident(), None)
 
-    __enter__, __exit__ = acquire, release
+    __enter__ = acquire
+    __exit__ = release
 
     def append(self, waiter: object) -> None:
         if self._future._state in ("PENDING", "RUNNING"):
@@ -10464,7 +10682,8 @@ class _FutureMethods:
     """A future that reads its request's outcome and takes no lock, so no interrupt can harm it."""
 
     def __init__(self, group: Any, request: _Request) -> None:
-        self._group, self._request = group, request
+        self._group = group
+        self._request = request
         self._is_lone = request.message and request.message.flags & _LONE
         self._seen: _Dict = {}  # See `_Observer`.
 
@@ -10482,7 +10701,8 @@ class _FutureMethods:
         return self._request.cancel()
 
     def exception(self, timeout: float | None = None) -> Any:
-        request, deadline = self._request, _deadline(timeout)
+        request = self._request
+        deadline = _deadline(timeout)
         request.collect(_TICK if timeout is None else min(_TICK, _left(deadline)), self._is_lone)
         if not (request.outcome or request.runs is False):
             if timeout is None:
@@ -10507,7 +10727,8 @@ class _FutureMethods:
         """
         import asyncio
 
-        loop, is_done = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        is_done = asyncio.Event()
         try:
             # The loop may have been closed by then.
             self.add_done_callback(lambda _: _attempt(loop.call_soon_threadsafe, is_done.set))
@@ -10552,7 +10773,7 @@ class _FutureMethods:
         return self._seen.get(_thread.get_ident(), state)
 
 
-@functools.cache
+@cache
 def _futures() -> Any:
     """Return `concurrent.futures`, which would add half to a child's start-up if we imported it."""
     import concurrent.futures
@@ -10560,7 +10781,7 @@ def _futures() -> Any:
     return concurrent.futures
 
 
-@functools.cache
+@cache
 def _future_class() -> Any:
     return _with_base(_FutureMethods, _futures().Future)
 
@@ -10593,7 +10814,8 @@ class _InProcess(_Service):
         try:
             self._kept.append(self._loop.finish(factory(*args)))
         except Exception as error:
-            self.failure, self.accepting = _Failure(name, error), False
+            self.failure = _Failure(name, error)
+            self.accepting = False
             _end_children_at_exit()  # Which also prints it.
 
     @property
@@ -10620,8 +10842,9 @@ class _InProcess(_Service):
             return self._loop.finish(getattr(self._producers, step)(*args))
 
     def close(self) -> None:
-        self.accepting, self.is_over = False, True
-        with contextlib.closing(self._loop):
+        self.accepting = False
+        self.is_over = True
+        with closing(self._loop):
             self._producers.close_all()
 
     def finish(self, *, cancel: bool = False) -> None:
@@ -10663,7 +10886,8 @@ class _Proxy:
 
 
 # The slot is reached past the proxy's own attribute hooks.
-_target_of, _set_target = vars(_Proxy)["target"].__get__, vars(_Proxy)["target"].__set__
+_target_of = vars(_Proxy)["target"].__get__
+_set_target = vars(_Proxy)["target"].__set__
 
 
 class Worker(_Handle, Generic["T"]):
@@ -10690,7 +10914,8 @@ class Worker(_Handle, Generic["T"]):
     ) -> None:
         _check_callable("the factory", factory)
         _check_seconds("timeout", timeout)
-        env, name = _check_env(env_update), _child_name(name, factory, args)
+        env = _check_env(env_update)
+        name = _child_name(name, factory, args)
         if in_process:
             self._group = _InProcess(name, factory, args)
         else:
@@ -10813,7 +11038,7 @@ class _Results(Generic["T"]):
     def __init__(self) -> None:
         self._ready: deque[Any] = deque()
         self._lock = _Lock()
-        self._taker = map(deque.popleft, itertools.repeat(self._ready))
+        self._taker = map(deque.popleft, repeat(self._ready))
 
     def __iter__(self) -> Self:
         return self
@@ -10839,7 +11064,8 @@ class _Results(Generic["T"]):
 
     def _raise_ending(self) -> NoReturn:
         """The error waits until now, so that an interrupt cannot make the results look complete."""
-        error, self._ending = self._ending, None
+        error = self._ending
+        self._ending = None
         raise StopIteration if error is None else error
 
     def __getstate__(self) -> NoReturn:
@@ -10854,7 +11080,9 @@ class _Stream(_Results["T"]):
 
     def __init__(self, worker: Any, call: Any, max_pending: int, owns_worker: bool) -> None:
         super().__init__()
-        self._worker, self._owns_worker = worker, owns_worker  # A dropped worker would end.
+        # A dropped worker would end.
+        self._worker = worker
+        self._owns_worker = owns_worker
         self._group, self._name, self._number = worker._group, worker._group.name, next(_numbers)
         self._limit = min(max_pending, 1024)  # Each item that it asks for ahead costs a request.
         self._pending: deque[_Request] = deque()  # One for each item that has not been read.
@@ -10872,7 +11100,8 @@ class _Stream(_Results["T"]):
         return self._group.maker.plain_request(_STREAM, (step, (self._number,), {}), self._notices)
 
     def _ask(self, request: _Request) -> None:
-        request.name, request.is_raw = self._name, True
+        request.name = self._name
+        request.is_raw = True
         self._pending += [request]  # With no call in between, no interrupt can part these two.
         self._group.queue += [request]
 
@@ -10911,7 +11140,8 @@ class _Stream(_Results["T"]):
         group = self._group
         if self._owns_worker:
             # An item that is being made is interrupted, but `finally` blocks may take their time.
-            group.patience, group.accepting = min(group.patience, _deadline(_GRACE / 2)), False
+            group.patience = min(group.patience, _deadline(_GRACE / 2))
+            group.accepting = False
             group.child.ring()
         elif self._is_open:
             group.queue += [self._closing]  # Here, so that no later call can overtake it.
@@ -10960,10 +11190,12 @@ class _InProcessStream(_Stream["Any"]):
     """The same for `in_process=True`, where each item is made when it is read."""
 
     def _open(self, call: Any) -> None:
-        self._step, self._is_open = ("open", self._number, *call), True
+        self._step = ("open", self._number, *call)
+        self._is_open = True
 
     def _next_items(self) -> Any:
-        step, self._step = self._step, ("next", self._number)
+        step = self._step
+        self._step = ("next", self._number)
         return self._group.produce(*step)
 
     def _stop(self) -> None:
@@ -10990,10 +11222,9 @@ def stream(
     """
     _check_callable("func", func)
     _check_count("max_pending", max_pending)
-    count, name = operator.index(max_pending), _child_name(name, func, args)
-    worker = Worker(
-        functools.partial, func, *args, name=name, env_update=env_update, timeout=timeout
-    )
+    count = operator.index(max_pending)
+    name = _child_name(name, func, args)
+    worker = Worker(partial, func, *args, name=name, env_update=env_update, timeout=timeout)
     return _Stream(worker, ("__call__", ()), count, owns_worker=True)
 
 
@@ -11001,7 +11232,7 @@ def stream(
 
 
 def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) -> Any:
-    return functools.partial(process_fn, _Here.loop.finish(init_fn(*init_args)))
+    return partial(process_fn, _Here.loop.finish(init_fn(*init_args)))
 
 
 def _input_request(
@@ -11015,7 +11246,8 @@ def _input_request(
             results.append(value)
             waiters.ring()
 
-    request.is_vital, request.is_awaited = True, False
+    request.is_vital = True
+    request.is_awaited = False
     request.callbacks.append([keep])
     return request
 
@@ -11045,7 +11277,8 @@ class BackgroundTask(_Handle):
         _check_count("max_pending", max_pending)
         self._recipe = init_fn, tuple(init_args), process_fn
         self._name = _name_of(process_fn) if name is None else _child_name(name, *self._recipe[:2])
-        self._env, self._max_pending = _check_env(env_update), max_pending or _NEVER
+        self._env = _check_env(env_update)
+        self._max_pending = max_pending or _NEVER
 
     def start(self, exec_empty: bool = False) -> None:
         """Start the child, without waiting for it.
@@ -11062,11 +11295,9 @@ class BackgroundTask(_Handle):
         group.calls_report_death = group.lends = False
         if exec_empty:
             message = group.maker.plain_request(_METHOD, ("__call__", (), {})).message
-            name, queue, outlet = (
-                f"{self._name}, with no input",
-                group.queue,
-                (self._results, group.waiters),
-            )
+            name = f"{self._name}, with no input"
+            queue = group.queue
+            outlet = (self._results, group.waiters)
             group.pause = 0.03
             group.on_pause = lambda: queue.append(
                 _input_request(_Request(message, name), *outlet, False)
@@ -11088,7 +11319,8 @@ class BackgroundTask(_Handle):
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         """Return the next result. Raises queue.Empty if none comes in time, or the task is over."""
-        group, deadline = _started(self._group), _deadline(timeout if block else 0)
+        group = _started(self._group)
+        deadline = _deadline(timeout if block else 0)
         while True:
             is_over = group.is_over or not _left(deadline)
             failure = group.failure  # Read first, since the earlier results come before it.
@@ -11206,10 +11438,8 @@ class _PoolGroup(_Group):
         if self._was_warmed and not (self.accepting or self.queue):
             for child in children.values():  # No task has asked for these, and they may be stuck.
                 if not child.served:
-                    child.is_wanted_dead, child.kill_time = (
-                        True,
-                        min(child.kill_time, _deadline(_GRACE)),
-                    )
+                    child.is_wanted_dead = True
+                    child.kill_time = min(child.kill_time, _deadline(_GRACE))
                     child.ring()
         place = next(itertools.filterfalse(children.__contains__, range(self.size)), None)
         if (
@@ -11230,7 +11460,7 @@ class _PoolGroup(_Group):
     def _refuse(self, error: BaseException, count: int | None) -> None:
         """A child could not be started, which costs `count` requests."""
         self._end_warm_ups(error)
-        for request in itertools.islice(filter(_Request.weight, _popping(self.queue)), count):
+        for request in islice(filter(_Request.weight, _popping(self.queue)), count):
             request.end(error=error)
 
     def _end(self) -> None:
@@ -11244,7 +11474,8 @@ class _PoolGroup(_Group):
         if not ((greeting := self.greeting) and self._spawn(child)):
             return
         first = _Request(greeting.message, self.title, greeting.notices)
-        first.is_vital, first.is_awaited = True, False
+        first.is_vital = True
+        first.is_awaited = False
         child.serve(first)
         if child.served > self.tasks_each:  # Its threads must not hold up its successor for long.
             child.dismiss(_deadline(_THREAD_GRACE))
@@ -11255,7 +11486,8 @@ class _PoolGroup(_Group):
         child.dismiss()
 
     def _spawn(self, child: _Child) -> bool:
-        env, error = self._env_for, None
+        env = self._env_for
+        error = None
         if callable(env):
             env, error = _attempt(lambda: _check_env(self._env_for(child.place)))
         if error is None:
@@ -11275,7 +11507,8 @@ class _PoolGroup(_Group):
     def settle(self, request: _Request, value: Any, error: BaseException | None) -> None:
         super().settle(request, value, error)
         if request.is_vital and error is None:
-            self._is_proven, self._lost_in_a_row = True, 0
+            self._is_proven = True
+            self._lost_in_a_row = 0
             self.dispatch()
 
     def fail(self, error: BaseException, seen: bool = False) -> None:
@@ -11361,14 +11594,17 @@ class _Map:
 
     def __init__(self, group: _PoolGroup, name: str, is_spread: bool, chunksize: int | None):
         """Without a `chunksize` it is an `imap`: lazy, and with one copy of the globals."""
-        self.group, self.name = group, name
-        self.is_lazy, self.chunksize = chunksize is None, chunksize or 1
+        self.group = group
+        self.name = name
+        self.is_lazy = chunksize is None
+        self.chunksize = chunksize or 1
         self.is_spread = is_spread  # Each item is a tuple of arguments.
         self.drawn: deque[Any] = deque()  # An item that is pickled also has its size and inventory.
         self.returned: _Dict = {}  # Items to send again, by their first position.
         self.finished: _Dict = {}  # By their first position: results, and their size.
         self.running: _Set = set()  # The batches that have items.
-        self.waiters, self.lock = _Waiters(), _Lock()
+        self.waiters = _Waiters()
+        self.lock = _Lock()
 
     def backlog(self) -> int:
         return len(self.drawn) + sum(map(len, self.returned.copy().values()))
@@ -11376,7 +11612,8 @@ class _Map:
     def offer(self, is_urgent: bool = False) -> None:
         """Have the pool come for the items that wait. A second batch in the queue does no harm."""
         if not (self.queued or self.failure or self.is_closed) and self.backlog():
-            batch, queue = _Batch(self), self.group.queue
+            batch = _Batch(self)
+            queue = self.group.queue
             try:
                 self.queued = batch
                 if self.is_owed:
@@ -11399,7 +11636,7 @@ class _Map:
             return start, []
         returned = self.returned.pop(start, None)
         source = returned or self.drawn
-        items = list(map(deque.popleft, itertools.repeat(source, self._count(start, source))))
+        items = list(map(deque.popleft, repeat(source, self._count(start, source))))
         if returned is None:
             self._next_position += len(items)
             self.bytes_cut += sum(map(_item_size, items)) if self.has_sizes else 0
@@ -11411,12 +11648,11 @@ class _Map:
     def _count(self, start: int, items: Any) -> int:
         """Return how many of the items make the next batch. It ends with a chunk."""
         # Toward the end the batches shrink, to a millisecond, so that the workers end together.
-        available, share = (
-            len(items),
-            max(self.backlog() // (2 * self.group.size), self.length // 20, 1),
-        )
+        available = len(items)
+        share = max(self.backlog() // (2 * self.group.size), self.length // 20, 1)
         count = min(self.length if self.group.lends else 1, share, available)
-        size, files = 0, set[object]()
+        size = 0
+        files = set[object]()
         for index in range(count if self.has_sizes else 0):
             size += _item_size(item := items[index])
             files.update(item[1] if type(item) is list else ())
@@ -11440,7 +11676,8 @@ class _Batch(_Request):
 
     def __init__(self, map_: _Map) -> None:
         super().__init__(None, map_.name)
-        self._map, self.timeout = map_, map_.group.timeout
+        self._map = map_
+        self.timeout = map_.group.timeout
 
     def weight(self) -> int:
         # More may follow an item that has just been drawn, but a worker is not started on a guess.
@@ -11454,7 +11691,8 @@ class _Batch(_Request):
             map_.running.add(self)
             self._start, self._items = map_.cut()
         heads, places, items = map_.heads, dict[object, int](), self._items
-        self.notices, self.number = (*map_.notices, *heads), next(_numbers)
+        self.notices = (*map_.notices, *heads)
+        self.number = next(_numbers)
         if map_.has_sizes:  # A pickled item names its descriptors by their places in the batch.
             items = [
                 [each[0], [places.setdefault(file, len(places)) for file in each[1]]]
@@ -11479,11 +11717,10 @@ class _Batch(_Request):
                 results, _aligned(self._start + len(results) + 1, map_.chunksize) - self._start
             )
         child.await_reply()
-        frame, (number, phase, ended) = child.take_reply(), process.progress()
-        self._journal, self._is_finished = (
-            process.journal(self.number),
-            (number, phase) == (self.number, _FINISHED),
-        )
+        frame = child.take_reply()
+        (number, phase, ended) = process.progress()
+        self._journal = process.journal(self.number)
+        self._is_finished = (number, phase) == (self.number, _FINISHED)
         # A message's padding tells how much of it is in buffers.
         self._size = len(marshal.dumps(self._journal)) + (
             frame.end << 12 * bool(frame.file_count) if frame else 0
@@ -11497,7 +11734,8 @@ class _Batch(_Request):
 
     def _hand_on(self, results: _List, count: int, size: int = 0) -> None:
         """Give the reader the results that are new, and the map all but `count` of our items."""
-        map_, news = self._map, results[self._handed_on :]
+        map_ = self._map
+        news = results[self._handed_on :]
         with map_.lock:
             if news and not map_.is_closed:
                 map_.bytes_finished += size
@@ -11509,7 +11747,8 @@ class _Batch(_Request):
             if self._items[count:]:
                 map_.returned[self._start + count] = deque(self._items[count:])
                 map_.offer(is_urgent=True)
-        self._handed_on, self._items = len(results), self._items[:count]
+        self._handed_on = len(results)
+        self._items = self._items[:count]
         map_.waiters.ring()
 
     def end(self, value: Any = None, error: BaseException | None = None) -> None:
@@ -11546,7 +11785,8 @@ class _MapInput:
     error: BaseException | None = None  # What ended the source early.
 
     def __init__(self, map_: _Map, func: object, source: Any) -> None:
-        self._map, self._maker = map_, map_.group.maker
+        self._map = map_
+        self._maker = map_.group.maker
         self.source = source  # None at its end.
         self._known = _Inventory()  # What the heads have brought, so the items leave it out.
         self._known.globals |= self._maker.kept.globals
@@ -11554,7 +11794,7 @@ class _MapInput:
         map_.notices = (_Context.now(),)
         self._add_head(func)
         head = map_.heads[0]
-        functions = [each for each in head.sent.met.values() if type(each) is types.FunctionType]
+        functions = [each for each in head.sent.met.values() if type(each) is FunctionType]
         may_change = (
             head.has_data
             or head.sent.classes
@@ -11564,7 +11804,8 @@ class _MapInput:
 
     def _packer(self) -> _Packer:
         packer = self._maker.packer(self._maker.buffers)
-        packer.known_globals, packer.known_settings = self._known.globals, self._settings
+        packer.known_globals = self._known.globals
+        packer.known_settings = self._settings
         packer.known_classes = *packer.known_classes, self._known.classes
         return packer
 
@@ -11593,12 +11834,14 @@ class _MapInput:
                 self._map.group.check_open()
                 self._map.is_owed = _Exit.takes_on_work()
                 if type(self.source) is type(iter(range(0))):  # These need no copy and no clock.
-                    numbers = list(itertools.islice(self.source, count))
+                    numbers = list(islice(self.source, count))
                     self._map.drawn += numbers
-                    self.count, count = self.count + len(numbers), count - len(numbers)
+                    self.count = self.count + len(numbers)
+                    count = count - len(numbers)
                 self._draw(count, until)
         except BaseException as error:
-            self.source, self.error = None, error
+            self.source = None
+            self.error = error
             if _is_interrupt(error):  # It may have come between drawing an item and keeping it.
                 self.error = RuntimeError("this map was interrupted while it drew its items")
                 raise
@@ -11612,7 +11855,7 @@ class _MapInput:
         keep = map_.drawn.append if map_.chunksize == 1 else chunk.append
         most_bytes = 2 * map_.group.size * _BATCH_BYTES if map_.is_lazy else _NEVER
         try:
-            for item in itertools.islice(self.source, count):
+            for item in islice(self.source, count):
                 is_scalar = type(item) in _SCALARS
                 keep(item if is_scalar else self._copy(item))
                 drawn += 1
@@ -11649,7 +11892,8 @@ class _MapInput:
         packer = (
             self._packer()
         )  # It refers to the head's objects, so that they keep their identity.
-        packer.references, packer.shells = head.memo, head.packer.pickler._shells
+        packer.references = head.memo
+        packer.shells = head.packer.pickler._shells
         packer.members = head.packer.settings.reach.members
         if head.has_data:
             packer.pickler_class = _ItemPickler
@@ -11666,18 +11910,22 @@ class _MapResults(_Results["T"]):
     """The iterator over a map's results. It goes on after an item's error."""
 
     _map: Any = None
-    _is_ordered, _returns_errors = True, False
+    _is_ordered = True
+    _returns_errors = False
     _deadline = _NEVER  # For `map`'s timeout.
     _position = _taken = 0  # That of `_unloaded[0]`, and how many results have left `finished`.
 
     def __init__(self, pool: Any, func: object, sources: _List, chunksize: int | None) -> None:
         super().__init__()
-        self._pool, self._name = pool, _name_of(func)  # A dropped pool would shut down.
+        # A dropped pool would shut down.
+        self._pool = pool
+        self._name = _name_of(func)
         map_ = _Map(pool._group, self._name, len(sources) != 1, chunksize)
         self._input = _MapInput(
             map_, func, zip(*sources, strict=False) if map_.is_spread else sources[0]
         )
-        self._map, self._unloaded = map_, deque[object]()
+        self._map = map_
+        self._unloaded = deque[object]()
         self._frame = _Frame(b"")  # To load the results in a journal.
         self._frame.flags = _NEEDS_CODE
 
@@ -11707,7 +11955,8 @@ class _MapResults(_Results["T"]):
 
     def _take_batch(self) -> None:
         """Wait for more results, or raise what ends the map: StopIteration, at best."""
-        map_, is_waiting = self._map, False
+        map_ = self._map
+        is_waiting = False
         while True:
             self._check_end()
             # Not for long, since results that are ready must not wait for a slow source.
@@ -11722,11 +11971,13 @@ class _MapResults(_Results["T"]):
                     raise TimeoutError
             is_waiting = True
         results, size, is_loaded = map_.finished[start]
-        target, count = self._ready if is_loaded else self._unloaded, len(results)
+        target = self._ready if is_loaded else self._unloaded
+        count = len(results)
         # No call until the last line, so no interrupt can split these steps.
         del map_.finished[start]
         target += results
-        self._position, self._taken = start, self._taken + count
+        self._position = start
+        self._taken = self._taken + count
         map_.bytes_read += size
         map_.wanted = self._taken if self._is_ordered else -1
         map_.offer()
@@ -11757,7 +12008,8 @@ class _MapResults(_Results["T"]):
     def _room(self, is_waiting: bool) -> Any:
         """Return how many items to draw now: enough to keep the workers busy, within the window."""
         map_ = self._map
-        backlog, enough = map_.backlog(), 2 * min(map_.group.size, 1024) * map_.length
+        backlog = map_.backlog()
+        enough = 2 * min(map_.group.size, 1024) * map_.length
         is_heavy = map_.bytes_drawn - map_.bytes_cut > map_.group.size * _BATCH_BYTES
         if (
             not map_.is_lazy
@@ -11772,7 +12024,8 @@ class _MapResults(_Results["T"]):
 
     def close(self) -> None:
         """Cancel the items that have not begun."""
-        map_, self._pool = self._map, None
+        map_ = self._map
+        self._pool = None
         map_.is_closed = True
         self._input.close()
         # New ones, since a child's thread may be in the middle of cutting a batch.
@@ -11793,7 +12046,7 @@ class _MapResults(_Results["T"]):
         """Yield as `Executor.map` does. Until its first step, dropping this cancels nothing."""
         try:
             while not is_buffered:
-                yield from itertools.islice(self._taker, len(self._ready))
+                yield from islice(self._taker, len(self._ready))
                 yield next(self)
             for count in itertools.count():
                 result = next(self)
@@ -11876,15 +12129,14 @@ class _PoolMethods(_Handle):
         """
         _check_count("chunksize", chunksize)
         _check_count("buffersize", buffersize)
-        deadline, sources = _deadline(timeout), list(map(iter, iterables))
+        deadline = _deadline(timeout)
+        sources = list(map(iter, iterables))
         self._group.check_open()
         results, error = _attempt(_MapResults, self, fn, sources, chunksize)
         if (
             error is not None
         ):  # As with `submit`, a function that cannot be pickled fails in its tasks.
-            results = _MapResults(
-                self, _Step(functools.partial, _rebuild_error, error), sources, chunksize
-            )
+            results = _MapResults(self, _Step(partial, _rebuild_error, error), sources, chunksize)
         results._deadline = deadline
         results._input.draw(sys.maxsize if buffersize is None else buffersize * chunksize)
         _unwrap((None, results._input.error))
@@ -11910,7 +12162,8 @@ class _PoolMethods(_Handle):
         sources = list(map(iter, iterables))
         self._group.check_open()
         results: MapResults[T] = _MapResults(self, fn, sources, None)
-        results._is_ordered, results._returns_errors = ordered, return_exceptions
+        results._is_ordered = ordered
+        results._returns_errors = return_exceptions
         return results
 
     def wait_ready(self, timeout: float | None = None) -> None:
@@ -11985,7 +12238,7 @@ class PropagatingThread(threading.Thread):
 
     def start(self) -> None:
         """Start the thread."""
-        vars(self).setdefault("run", functools.partial(self._keep_outcome, self.run))
+        vars(self).setdefault("run", partial(self._keep_outcome, self.run))
         super().start()
 
     def run(self) -> Any:
@@ -12037,11 +12290,14 @@ def _main() -> None:
     sys.argv = sys.argv[sys.argv[0] == "-c" :]
     scratch, settings = _read_settings()
     control, lifeline = map(_inherit_socket, settings["sockets"])
-    sys.path[:], sys.argv = settings["path"], settings["argv"]
+    sys.path[:] = settings["path"]
+    sys.argv = settings["argv"]
     _Here.depth, _Here.top = settings["family"]
-    _Here.hash_seed, _followed.pinned = settings["hash seed"], settings["pinned"]
+    _Here.hash_seed = settings["hash seed"]
+    _followed.pinned = settings["pinned"]
     sys.setrecursionlimit(settings["recursion limit"])
-    module, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    module = sys.modules["__main__"]
+    sys.modules["__main__"] = ModuleType("__main__")
     package, _, leaf = settings["name"].rpartition(".")
     vars(module).update(__file__=settings["file"], __package__=package, __loader__=None)
     _take_name(settings["name"], module)
