@@ -148,7 +148,14 @@ if TYPE_CHECKING:
     Ts = TypeVarTuple("Ts")
     GroupT = TypeVar("GroupT", bound="_Group")
     P = ParamSpec("P")
-    Env = Mapping[str, str | None]
+    Env = Mapping[str, str | None] | None
+    Seconds = float | None
+    Count = int | None
+    Name = str | None
+    Returned = Coroutine[Any, Any, T] | T
+    Method = Callable[Concatenate[T, P], Returned[R]]
+    Arrays = Mapping[str, ArrayLike]
+    NewArrays = dict[str, NDArray[Any]]
     Stream: TypeAlias = "_Stream[T]"
     MapResults: TypeAlias = "_MapResults[T]"
     Wire: TypeAlias = "_Wire"
@@ -159,6 +166,15 @@ if TYPE_CHECKING:
     _List = list[Any]
     _Set = set[Any]
     _Func = Callable[..., Any]
+    _Names = dict[str, Any]
+    _Tuple = tuple[Any, ...]
+    _Items = Iterable[Any]
+    _Queue = deque[Any]
+    _Ints = list[int]
+    _Texts = list[str]
+    _Steps = list["_Step"]
+    _Classes = dict[int, type]
+    _Error = BaseException | None
 
     class Future(futures.Future[T]):
         def __await__(self) -> Generator[Any, None, T]: ...
@@ -246,7 +262,7 @@ class ProcDied(ProcConnectionDied):
     """
 
     def __init__(
-        self, message: str, pid: int | None = None, stack: str = "", exitcode: int | None = None
+        self, message: str, pid: Count = None, stack: str = "", exitcode: Count = None
     ) -> None:
         super().__init__(message)
         self.pid, self.stack, self.exitcode = pid, stack, exitcode
@@ -260,7 +276,7 @@ class ProcTimeout(TimeoutError):
     stacks on SIGURG and SIGWINCH, so a Go extension, which takes SIGURG, leaves `stack` empty.
     """
 
-    def __init__(self, message: str, pid: int | None = None, stack: str = "") -> None:
+    def __init__(self, message: str, pid: Count = None, stack: str = "") -> None:
         super().__init__(message)
         self.pid = pid
         self.stack = stack
@@ -281,7 +297,7 @@ def _is_interrupt(error: BaseException) -> bool:
     handler leaves a frame in the traceback whose arguments hold a signal's number and a frame.
     """
     entry = error.__traceback__
-    while entry is not None:
+    while entry:
         frame = entry.tb_frame
         entry = entry.tb_next
         if frame.f_globals is not globals() and {int, FrameType} <= _argument_types(frame):
@@ -309,7 +325,7 @@ class _Ignoring:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+    def __exit__(self, kind: object, error: _Error, traceback: object) -> bool:
         return isinstance(error, self._kinds) and not _is_interrupt(error)
 
 
@@ -337,9 +353,9 @@ class _Failure:
     """An error that waits for its owner, and is printed if the owner never asks."""
 
     # By id. A WeakSet cannot be listed while another thread adds to it.
-    alive: WeakValueDictionary[int, _Failure] = WeakValueDictionary()
+    alive: Any = WeakValueDictionary()
 
-    def __init__(self, name: str, error: BaseException, seen: bool = False) -> None:
+    def __init__(self, name: str, error: BaseException, seen: bool = False):
         self.name, self.error, self.seen = name, error, seen  # `seen`: its owner has been shown it.
         self._pid = os.getpid()
         self._traceback = error.__traceback__
@@ -350,8 +366,8 @@ class _Failure:
         self.seen = True
         return BaseException.with_traceback(self.error, self._traceback)
 
-    def report(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not (self.seen or _exiting()) and self._pid == os.getpid() and sys.stderr is not None:
+    def report(self, _exiting: _Func = sys.is_finalizing) -> None:
+        if not (self.seen or _exiting()) and self._pid == os.getpid() and sys.stderr:
             print(f"{self.name!r} failed, and nobody asked for the error:", file=sys.stderr)
             sys.__excepthook__(type(self.error), self.take(), self.error.__traceback__)
 
@@ -370,12 +386,12 @@ def _check_count(role: str, count: int | None) -> None:
         raise ValueError(f"{role} must be at least 1, not {count}")
 
 
-def _check_seconds(role: str, seconds: float | None) -> None:
+def _check_seconds(role: str, seconds: Seconds) -> None:
     if seconds is not None and not seconds >= 0:
         raise ValueError(f"{role} must be a number of seconds that is not negative, not {seconds}")
 
 
-def _check_env(update: Env | None) -> Env:
+def _check_env(update: Env) -> _Dict:
     """Return a copy of `env_update`, or raise if no environment could hold it."""
     if update is not None and not hasattr(update, "items"):
         raise TypeError(f"env_update must be a mapping, not {type(update).__name__}")
@@ -426,23 +442,23 @@ if sys.platform != "linux":
 # ---- Steps that no interrupt can split
 
 
-def _call_into(results: list[Any], func: Callable[..., Any], *args: Any) -> None:
+def _call_into(results: _List, func: _Func, *args: Any) -> None:
     """Do `results.append(func(*args))`, so that no interrupt can lose the result."""
     results.extend(starmap(func, [args]))
 
 
-def _transfer(totals: list[int], move: _Func, *args: Any) -> None:
+def _transfer(totals: _Ints, move: _Func, *args: Any) -> None:
     """Do `totals.append(totals[-1] + move(*args))`, so that no interrupt can lose the count."""
     totals.extend(map(totals[-1].__add__, starmap(move, [args])))
 
 
-def _call_if(condition: Callable[[], bool], func: Callable[..., Any], *args: Any) -> bool:
+def _call_if(condition: _Func, func: _Func, *args: Any) -> bool:
     """Do `if condition(): func(*args)`, and return the condition. Both must be C functions."""
     chosen = itertools.compress([args], map(operator.call, [condition]))
     return bool(list(starmap(func, chosen)))
 
 
-def _uninterrupted(step_lists: Iterable[Iterable[Callable[[], object]]]) -> Callable[[], None]:
+def _uninterrupted(step_lists: _Items) -> _Func:
     """Return a C function that does this:
 
         for step in next(step_lists):
@@ -455,10 +471,10 @@ def _uninterrupted(step_lists: Iterable[Iterable[Callable[[], object]]]) -> Call
     return partial(next, map(discard.extend, calls))
 
 
-_do_nothing: Callable[[], object] = int  # As a C function, and so as such a step.
+_do_nothing: _Func = int  # As a C function, and so as such a step.
 
 
-def _closer(fds: list[int]) -> Callable[[], object]:
+def _closer(fds: _Ints) -> _Func:
     """Return a C function that does `if fds: os.close(fds.pop())`, once, and never raises."""
     popped = map(list.pop, filter(None, [fds]))
     first, last = itertools.tee(popped)
@@ -468,7 +484,7 @@ def _closer(fds: list[int]) -> Callable[[], object]:
 # ---- Threads and waiting
 
 
-def _deadline(timeout: float | None) -> float:
+def _deadline(timeout: Seconds) -> float:
     if timeout is None:
         return _NEVER
     if not timeout <= _NEVER:
@@ -517,14 +533,14 @@ def _popping(items: deque[T]) -> Iterator[T]:
 
 def _refuse_gevent() -> None:
     monkey = sys.modules.get("gevent.monkey")
-    if monkey is not None and monkey.is_module_patched("threading"):
+    if monkey and monkey.is_module_patched("threading"):
         raise RuntimeError("children need real threads here, and gevent has patched `threading`")
 
 
 class _Lock(_thread.RLock):  # type: ignore[misc]
     """A re-entrant lock that KeyboardInterrupt never leaves held."""
 
-    _is_owned: Callable[[], bool]
+    _is_owned: _Func
 
     if sys.version_info >= (3, 14):  # There it can come between a C `__enter__` and the block.
 
@@ -541,7 +557,7 @@ class _Lock(_thread.RLock):  # type: ignore[misc]
 class _Waiters(set["Callable[[], None]"]):
     """Threads that wait for a change. Unlike a Condition, it is sound under interrupts."""
 
-    def wait(self, ready: Callable[[], object], deadline: float = _NEVER) -> bool:
+    def wait(self, ready: _Func, deadline: float = _NEVER) -> bool:
         """Sleep until `ready()` is true after a `ring`, or return False at the deadline."""
         bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         ring = partial(bell.put, None)
@@ -552,7 +568,7 @@ class _Waiters(set["Callable[[], None]"]):
             self.discard(ring)
 
     @staticmethod
-    def _sleep(bell: queue.SimpleQueue[None], ready: Callable[[], object], deadline: float) -> bool:
+    def _sleep(bell: queue.SimpleQueue[None], ready: _Func, deadline: float) -> bool:
         while not ready():
             if not (seconds := _left(deadline)):
                 return False
@@ -618,7 +634,7 @@ def _private(file: T) -> T:
     return _forks.call(file, "close")
 
 
-def _private_pair() -> tuple[_Socket, _Socket]:
+def _private_pair() -> _Tuple:
     """Return our end of a new socket pair, which forked copies close, and a child's end."""
     with _forks.lock:
         ours, theirs = _socket_pair()
@@ -641,10 +657,10 @@ class _File(io.IOBase):
     The base class's finalizer calls `close`. Both are C code, so no interrupt can cause a leak.
     """
 
-    def __init__(self, opener: Callable[..., int] | None = None, *args: Any) -> None:
-        self.fds: list[int] = []  # The descriptor, or nothing. Popping it hands it over.
+    def __init__(self, opener: Any = None, *args: Any):
+        self.fds: _Ints = []  # The descriptor, or nothing. Popping it hands it over.
         vars(self)["close"] = _closer(self.fds)
-        if opener is not None:
+        if opener:
             _call_into(self.fds, opener, *args)
             self.fds[0] = _above_streams(self.fds[0])
 
@@ -658,7 +674,7 @@ class _File(io.IOBase):
 class _Socket(socket.socket):
     """A non-blocking stream socket that closes quietly when dropped."""
 
-    def __init__(self, fd: Any) -> None:
+    def __init__(self, fd: Any):
         super().__init__(fileno=_above_streams(fd))
         self.setblocking(False)  # Also undoes socket.setdefaulttimeout().
 
@@ -761,7 +777,7 @@ def _keep_trying(take_lock: _Func, deadline: float) -> bool:
         time.sleep(0.001)
 
 
-def _send_files(sock: _Socket, files: Sequence[_File], sent: list[int]) -> None:
+def _send_files(sock: _Socket, files: Sequence[_File], sent: _Ints) -> None:
     """Send one byte that carries `files`, and append the new total to `sent`."""
     if sys.platform != "win32":
         fds = struct.pack(f"{len(files)}i", *map(_File.fileno, files))
@@ -780,7 +796,7 @@ class _ReceivedFiles:
     """Owns the descriptors that came with one message. At our limit, the kernel leaves some out."""
 
     _batches: Any = ()  # For an instance whose __init__ was interrupted.
-    _loose: Iterator[int] | None = None  # The descriptors that have no owner yet.
+    _loose: Any = None  # The descriptors that have no owner yet.
 
     def __init__(self) -> None:
         self._batches = []  # Results of `recvmsg`.
@@ -816,19 +832,19 @@ class _ReceivedFiles:
                 os.set_inheritable(file.fds[0], False)
         return files
 
-    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+    def __del__(self, _exiting: _Func = sys.is_finalizing) -> None:
         if self._batches and not _exiting():
             self.take()
 
 
-def _integers(data: bytes, code: Literal["i", "I"] = "i") -> Iterable[int]:
+def _integers(data: bytes, code: Any = "i") -> Iterable[int]:
     return memoryview(data).cast(code)
 
 
 class _Reserve:
     """One descriptor that connections keep between them, to receive an array at the limit."""
 
-    _shared: WeakValueDictionary[None, _Reserve] = WeakValueDictionary()
+    _shared: Any = WeakValueDictionary()
     _file: _File | None = None
 
     @classmethod
@@ -842,7 +858,7 @@ class _Reserve:
             file.close()  # Without the GIL, dropping it would wait for the thread that made it.
 
     def refill(self) -> None:
-        if self._file is None:
+        if not self._file:
             with _Ignoring(OSError):
                 self._file = _File(os.open, os.devnull, os.O_RDONLY)
 
@@ -856,20 +872,20 @@ class _Selector(dict[int, int]):
 
     register = dict.__setitem__
 
-    def poll(self, milliseconds: float) -> list[tuple[int, int]]:
+    def poll(self, milliseconds: float) -> _List:
         readers = [fd for fd in self if self[fd] & _READABLE]
         writers = [fd for fd in self if self[fd] & _WRITABLE]
         ready = select.select(readers, writers, [], milliseconds / 1000)
         return [(fd, 0) for fds in ready for fd in fds]
 
 
-_new_poller: Callable[[], Any] = getattr(select, "poll", _Selector)
+_new_poller: _Func = getattr(select, "poll", _Selector)
 
 
 # ---- Memory and files
 
 
-def _libc(name: str, *args: int | bytes, results: list[int] | None = None) -> int:
+def _libc(name: str, *args: int | bytes, results: Any = None) -> int:
     """Call the C library. Some Python builds lack calls that it has, and `mmap` holds a file.
 
     The result is also appended to `results`, before any interrupt can come.
@@ -891,7 +907,7 @@ def _libc_function(name: str) -> Any:
     import ctypes
 
     function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
-    if function is None:
+    if not function:
         raise OSError(errno.ENOSYS, f"the C library has no {name}")
     function.restype = ctypes.c_size_t  # On 32-bit systems, a signed address can be negative.
     return function
@@ -911,7 +927,7 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
         with _Ignoring(OSError):  # A sandbox may refuse the call.
             create = getattr(os, "memfd_create", partial(_libc, "memfd_create"))
             file = _File(create, label.encode(), 1)  # The flag closes it on exec.
-    if file is None:
+    if not file:
         import tempfile
 
         with tempfile.TemporaryFile(buffering=0) as temporary:
@@ -991,13 +1007,13 @@ def _cgroup_folders() -> set[str]:
     return folders
 
 
-def _read_words(path: str) -> list[str]:
+def _read_words(path: str) -> _Texts:
     with _Ignoring(OSError), open(path, "rb") as file:
         return os.fsdecode(file.read()).split()
     return []
 
 
-_last_umask: list[int] = []
+_last_umask: _Ints = []
 
 
 def _read_umask() -> int:
@@ -1020,7 +1036,7 @@ class _Mapping:
     addresses: set[int] = set()  # Of all mappings.
     _mapped: Any = ()  # Its address, or nothing once it is unmapped.
 
-    def __init__(self, file: _File, size: int, mode: str = "shared", start: int = 0) -> None:
+    def __init__(self, file: _File, size: int, mode: str = "shared", start: int = 0):
         """`mode` is one of these:
 
         shared    Writes reach the file.
@@ -1055,7 +1071,7 @@ class _Mapping:
         return bool(self._mapped)
 
     @property
-    def __array_interface__(self) -> dict[str, Any]:
+    def __array_interface__(self) -> _Names:
         return dict(version=3, typestr="|u1", shape=(self.size,), data=(self.address, False))
 
     @staticmethod
@@ -1078,12 +1094,12 @@ class _Mapping:
 class _ByteLocks:
     """This process's locks on byte ranges of one file. The kernel frees them when it dies."""
 
-    users: dict[object, Any] = {}  # The segments whose locks are in use, which must stay open.
+    users: _Dict = {}  # The segments whose locks are in use, which must stay open.
     # F_OFD_SETLK and F_OFD_SETLKW, whose names some builds lack.
     _SET = 37
     _SET_AND_WAIT = 38
 
-    def __init__(self, file: _File) -> None:
+    def __init__(self, file: _File):
         self._file = file
         self._mutex = _Lock()
         self._own: _File | None = None  # The file opened anew, where Linux's own locks are used.
@@ -1119,7 +1135,7 @@ class _ByteLocks:
             if self._own or not any(user.locks is self for user in self.users.copy().values()):
                 self._twins.clear()
 
-    def step(self, mode: str, start: int, length: int = 1, wait: bool = False) -> Callable[[], Any]:
+    def step(self, mode: str, start: int, length: int = 1, wait: bool = False) -> _Func:
         """Return a C function that makes bytes "shared", "exclusive" or "free"."""
         if sys.platform == "linux" and self._own:
             kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
@@ -1160,7 +1176,7 @@ _JOURNAL_BYTES = _BOOT_START - _JOURNAL_START
 class _Launch:
     """What a child inherits, as it is now in this thread. Another thread starts it, maybe later."""
 
-    def __init__(self, settings: dict[str, Any]) -> None:
+    def __init__(self, settings: _Names):
         import subprocess
 
         self.settings = settings
@@ -1207,7 +1223,7 @@ class _BaseProcess:
     exit_watch: _File | None = None  # Readable once the child has ended. Without one, poll `reap`.
 
     def __init__(self) -> None:
-        self._pids: list[int] = []  # Its pid, once it is started.
+        self._pids: _Ints = []  # Its pid, once it is started.
         # Guards reaping, signalling and closing. Otherwise A sees "alive", B reaps, the pid is
         # reused, and A signals a stranger.
         self._lock = _Lock()
@@ -1219,7 +1235,7 @@ class _BaseProcess:
     def pid(self) -> int:
         return self._pids[0] if self._pids else 0
 
-    def _exec(self, launch: _Launch, settings: Any, env: Env, fd: int, **options: Any) -> Any:
+    def _exec(self, launch: _Launch, settings: Any, env: _Dict, fd: int, **options: Any) -> Any:
         """Write the boot data into the scratch file, and start Python with that as its stdin."""
         import subprocess
 
@@ -1244,7 +1260,7 @@ class _BaseProcess:
         launch.schedule(popen.pid)
         return popen
 
-    def _read_steadily(self, layout: struct.Struct, offset: int) -> tuple[Any, ...]:
+    def _read_steadily(self, layout: struct.Struct, offset: int) -> _Tuple:
         data = b""
         before = None
         while data != before:  # The child may be writing just now.
@@ -1252,7 +1268,7 @@ class _BaseProcess:
             data = _pread(self.scratch.fileno(), layout.size, offset)
         return layout.unpack(data)
 
-    def progress(self) -> tuple[int, int, float]:
+    def progress(self) -> _Tuple:
         """Return what the child noted last. The number is 0 while it starts."""
         return self._read_steadily(_PROGRESS, 0)
 
@@ -1263,7 +1279,7 @@ class _BaseProcess:
         (count,) = self._read_steadily(_COUNT, _PROGRESS.size)
         records = _pread(self.scratch.fileno(), _JOURNAL_BYTES, _JOURNAL_START)
         # A list's header makes one list of them, and `marshal` ignores whatever follows it.
-        results: list[Any] = marshal.loads(b"[" + count.to_bytes(4, "little") + records)
+        results: _List = marshal.loads(b"[" + count.to_bytes(4, "little") + records)
         return results
 
     def stop_batch(self, number: int) -> None:
@@ -1304,7 +1320,7 @@ def _marshalled_self() -> bytes:
     return marshal.dumps(_BYTECODE)
 
 
-def _boot_settings() -> tuple[_File, dict[str, Any]]:
+def _boot_settings() -> _Tuple:
     """In a new child: return the scratch file, which came as stdin, and the settings in it."""
     file = _File(os.dup, 0)
     with mmap.mmap(file.fileno(), 0) as scratch:
@@ -1381,12 +1397,12 @@ if sys.platform != "win32":
     def _require_posix(feature: str) -> None:
         """Raise NotImplementedError on Windows."""
 
-    def _socket_pair() -> tuple[_Socket, _Socket]:
+    def _socket_pair() -> _Tuple:
         with contextlib.ExitStack() as undo:
             pair = [undo.enter_context(closing(end)) for end in socket.socketpair()]
             return _Socket(pair[0].detach()), _Socket(pair[1].detach())
 
-    def _lend_file(fd: int, attach: Callable[[_File], int]) -> int:
+    def _lend_file(fd: int, attach: _Func) -> int:
         """Attach a copy of a descriptor, which may be a socket's, and return its index."""
         copy = _File(os.dup, fd)
         if "inflight" not in _linux:
@@ -1397,14 +1413,14 @@ if sys.platform != "win32":
             _start_thread(lambda _kept: ours.wait(_NEVER), _private(_File(os.dup, fd)))
         return attach(copy)
 
-    def _lend_socket(sock: _Socket, attach: Callable[[_File], int], keeper: object) -> Any:
+    def _lend_socket(sock: _Socket, attach: _Func, keeper: object) -> Any:
         """Return a ticket with which a message's receiver gets a copy of `sock`.
 
         A message for many receivers has a `keeper`, which lives as long as they may come.
         """
         return _lend_file(sock.fileno(), attach)
 
-    def _claim_socket(ticket: Any, attached: Callable[[int], _File]) -> _Socket:
+    def _claim_socket(ticket: Any, attached: _Func) -> _Socket:
         return _Socket(attached(ticket).detach())
 
     _inherit_socket = _Socket
@@ -1427,7 +1443,7 @@ if sys.platform != "win32":
     class _Process(_BaseProcess):
         """A child that leads its own session, so that one signal reaches all that it started."""
 
-        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: Env) -> None:
+        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: _Dict) -> None:
             settings["sockets"] = fds = control.fileno(), self._far_end.fileno()
             with self._holding_sigint():
                 popen = self._exec(
@@ -1437,7 +1453,7 @@ if sys.platform != "win32":
             # If we die before this, the child reads EOF in place of its first request.
             self._arm_lifeline(self.pid)
 
-        def fork(self, main: Callable[[_Socket, _File], int]) -> None:
+        def fork(self, main: _Func) -> None:
             """Fork, and end the copy with the status that `main(lifeline, scratch)` returns."""
             import warnings
 
@@ -1449,7 +1465,7 @@ if sys.platform != "win32":
                     if self._pids == [0]:
                         self._run_forked(main)
 
-        def _run_forked(self, main: Callable[[_Socket, _File], int]) -> NoReturn:
+        def _run_forked(self, main: _Func) -> NoReturn:
             status = 1
             try:
                 os.setsid()
@@ -1586,7 +1602,7 @@ else:
         listener.listen()
         return listener
 
-    def _socket_pair() -> tuple[_Socket, _Socket]:
+    def _socket_pair() -> _Tuple:
         """Connect over loopback, since only sockets work with `selectors`."""
         listener = _listener()
         first = _tcp()
@@ -1595,7 +1611,7 @@ else:
             pass  # It was a stranger.
         return _Socket(first.detach()), _Socket(second.detach())
 
-    _lenders: dict[object, Any] = {}  # Listeners, by the address of the socket that each lends.
+    _lenders: _Dict = {}  # Listeners, by the address of the socket that each lends.
 
     def _lend_file(fd: int, attach: object) -> int:
         raise TypeError("Windows cannot pass descriptors; use our own Pipe")
@@ -1603,7 +1619,7 @@ else:
     def _lend_socket(sock: _Socket, attach: object = None, keeper: object = None) -> Any:
         """Sharing a socket takes the receiver's pid, so a thread waits to be told it."""
         copy, secret, listener = _tcp(sock.share(os.getpid())), os.urandom(16), _listener()
-        if keeper is None:
+        if not keeper:
             _lenders[sock.getsockname()] = listener
         else:
             weakref.finalize(keeper, listener.close)
@@ -1676,7 +1692,7 @@ else:
         _job = 0
         _lent: Sequence[object] = ()
 
-        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: Env) -> None:
+        def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: _Dict) -> None:
             import subprocess
 
             self._lent = [control.getsockname(), self._far_end.getsockname()]
@@ -1698,7 +1714,7 @@ else:
         def watch(self) -> None:
             self._far_end.close()
 
-        def fork(self, main: Callable[[_Socket, _File], int]) -> None:
+        def fork(self, main: _Func) -> None:
             _require_posix("fork=True")
 
         def reap(self) -> bool:
@@ -1790,8 +1806,8 @@ class _Load:
     number = 0  # That of its request.
     head: Any = None  # The function that came ahead of it, whose objects it may refer to.
     dice: Any = None  # The random generators that it has brought.
-    classes: Mapping[int, type] = {}  # Those that the sender keeps until it has our reply, by id.
-    unfinished: tuple[type, ...] = ()  # The classes that are being filled.
+    classes: _Classes = {}  # Those that the sender keeps until it has our reply, by id.
+    unfinished: _Tuple = ()  # The classes that are being filled.
     # The globals that it has brought, by module and name, if somebody asks for them.
     arrivals: Any = None
 
@@ -1810,9 +1826,9 @@ class _Step:
 
     __slots__ = ("call", "trail")
 
-    def __init__(self, func: Callable[..., Any], *args: Any) -> None:
+    def __init__(self, func: _Func, *args: Any):
         self.call = func, args
-        self.trail: tuple[str, ...] | None = None
+        self.trail: Any = None
 
 
 class _Output:
@@ -1820,7 +1836,7 @@ class _Output:
 
     error: Exception | None = None
 
-    def __init__(self, file: SupportsWrite[bytes]) -> None:
+    def __init__(self, file: SupportsWrite[bytes]):
         if not hasattr(file, "write"):
             raise TypeError("the file must have a 'write' method")
         self._file = file
@@ -1847,24 +1863,24 @@ class Pickler(pickle.Pickler):
     exception what cannot travel becomes its repr.
     """
 
-    _trail: tuple[str, ...] = ()  # The variables that led to the present object.
+    _trail: _Tuple = ()  # The variables that led to the present object.
     _last: object = None  # The latest object, which an error blames.
     _probing = False  # It only finds out whether something can travel.
     _for_child = False  # Only there do the stand-ins for our modules go into sys.modules.
     _protocol = 5
     _output: _Output | None = None
-    _reducers: Any = None  # These three are made on first use, which plain data never comes to.
+    _reducers: Any = None  # These two are made on first use, which plain data never comes to.
     _shells: Any = None  # By id: an object, and the step that makes its shell.
-    _sent: Any = None  # An `_Inventory`.
+
     # What the receiver has already:
     _home: str | None = None  # The token of a receiver that needs no copy of its own globals.
-    _known_globals: Mapping[tuple[int, str], object] = {}  # By their dict's id, and name.
-    _known_classes: Sequence[Mapping[int, type]] = ()  # By id.
+    _known_globals: _Dict = {}  # By their dict's id, and name.
+    _known_classes: Any = ()  # By id.
     _references: _Dict = {}  # By id: (the receiver's key for it, object).
     _members: _Dict = {}  # By id: the reducer for an object in a global that it follows.
 
     def __init__(
-        self, file: SupportsWrite[bytes], protocol: int | None = None, *args: Any, **kwargs: Any
+        self, file: SupportsWrite[bytes], protocol: Count = None, *args: Any, **kwargs: Any
     ) -> None:
         self._protocol = 5 if protocol is None or protocol < 0 else protocol
         self._output = _Output(file)
@@ -1886,7 +1902,7 @@ class Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         """Choose how `obj` travels; `pickle` calls this for all but the simplest types."""
         kind = type(obj)
-        if self._reducers is None:
+        if not self._reducers:
             self._prepare()
         if obj is _helper or (kind is BuiltinFunctionType and obj.__module__):
             return NotImplemented
@@ -1904,11 +1920,16 @@ class Pickler(pickle.Pickler):
             reducer = self._reducers[kind]
         except KeyError:
             reducer = self._reducers[kind] = self._choose(kind)
-        return NotImplemented if reducer is None else reducer(self, obj)
+        return NotImplemented if not reducer else reducer(self, obj)
 
     def _prepare(self) -> None:
-        self._reducers, self._shells, self._sent = _EXACT_REDUCERS.copy(), {}, _Inventory()
+        self._reducers = _EXACT_REDUCERS.copy()
+        self._shells = {}
         _own_name()
+
+    @cached_property
+    def _sent(self) -> _Inventory:
+        return _Inventory()
 
     def _choose(self, kind: type) -> _Reducer | None:
         """Return the reducer for a type that this pickler meets for the first time."""
@@ -1926,12 +1947,12 @@ class Pickler(pickle.Pickler):
             entry = self._shells[id(obj)] = obj, make(self, obj)
         return entry[1]  # type: ignore[no-any-return]
 
-    def _step(self, label: str, func: Callable[..., Any], *args: Any) -> _Step:
+    def _step(self, label: str, func: _Func, *args: Any) -> _Step:
         step = _Step(func, *args)
         step.trail = (*self._trail, label)
         return step
 
-    def _filled(self, call: Any, steps: list[Any], attrs: Any = None, last: Any = None) -> Any:
+    def _filled(self, call: Any, steps: _List, attrs: Any = None, last: Any = None) -> Any:
         """Return the reduction that makes a shell, takes the steps, and sets the attributes."""
         if steps:
             steps.append(last := last or _Step(_rebuild_same, None))
@@ -1982,12 +2003,12 @@ class _Inventory:
     """The classes and globals that one pickle has sent by value."""
 
     def __init__(self) -> None:
-        self.classes: dict[int, type] = {}  # By id.
-        self.globals: dict[tuple[int, str], dict[str, Any]] = {}  # By their dict's id, and name.
-        self.absent: dict[tuple[int, str], dict[str, Any]] = {}  # Names that were not defined.
-        self.origins: dict[int, _Origin] = {}  # By their dict's id.
+        self.classes: _Classes = {}  # By id.
+        self.globals: _Dict = {}  # By their dict's id, and name.
+        self.absent: _Dict = {}  # Names that were not defined.
+        self.origins: _Dict = {}  # By their dict's id.
         self.met: _Dict = {}  # What leads to settings, by keys that are equal for equal code.
-        self.generators: dict[int, tuple[Any, str]] = {}  # Random ones by id, with a description.
+        self.generators: _Dict = {}  # Random ones by id, with a description.
         self.others: list[object] = []  # What else must live until the receiver has loaded it.
 
 
@@ -2000,7 +2021,7 @@ def _is_users_reducer(reducer: object) -> bool:
     return bool(reducer) and not str(getattr(reducer, "__module__", "")).startswith("tblib")
 
 
-def dumps(obj: Any, protocol: int | None = None, **options: Any) -> bytes:
+def dumps(obj: Any, protocol: Count = None, **options: Any) -> bytes:
     """Pickle `obj` with `Pickler` and pickle's options. Shared arrays are stored as values."""
     file = io.BytesIO()
     Pickler(file, protocol, **options).dump(obj)
@@ -2040,7 +2061,7 @@ def _rebuild_error(error: BaseException, *_args: object) -> NoReturn:
     raise error
 
 
-def _fill_shell(obj: object, state: tuple[object, dict[str, Any] | None]) -> None:
+def _fill_shell(obj: object, state: _Tuple) -> None:
     """Set a shell's plain attributes. Loading `state` has already taken the steps in it."""
     if state[1]:
         _fill_attributes(obj, state[1])
@@ -2073,6 +2094,11 @@ def _class_dict(cls: type) -> Any:
     return get_referents(vars(cls))[0]
 
 
+def _is_a(obj: object, kinds: Any) -> bool:
+    """Like `isinstance`, which may run the object's own code for `__class__`."""
+    return issubclass(type(obj), kinds)
+
+
 def _is_kind(kind: type, module: str, name: str) -> bool:
     """Tell whether `kind` derives from a library's class, without importing that."""
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
@@ -2081,7 +2107,7 @@ def _is_kind(kind: type, module: str, name: str) -> bool:
 # ---- What the child can import
 
 
-def _drop_empty_spec(variables: dict[str, Any]) -> None:
+def _drop_empty_spec(variables: _Names) -> None:
     """Since 3.15, a traceback warns of a module whose `__spec__` is None, unless it is missing.
 
     The import system needs the attribute in a package.
@@ -2097,7 +2123,7 @@ def _take_name(name: str, module: ModuleType | None = None) -> None:
         if isinstance(value, type | FunctionType) and value.__module__ == __name__:
             value.__module__ = name
     globals()["__name__"] = name
-    if module is None:
+    if not module:
         module = ModuleType(name)
         vars(module).update(globals())
     sys.modules[name] = module
@@ -2119,7 +2145,7 @@ def _own_name() -> str:
 def _importable(name: str) -> bool:
     """Tell whether a fresh interpreter on our path would import this module as we have it."""
     module = sys.modules.get(name)
-    if module is None or name == "__main__":
+    if not module or name == "__main__":
         return False
     attrs = getattr(module, "__dict__", {})
     if name.partition(".")[0] in sys.stdlib_module_names or attrs.get("_BYTECODE") is _BYTECODE:
@@ -2129,17 +2155,17 @@ def _importable(name: str) -> bool:
     return _finders_have(name, attrs.get("__file__"), _working_folder(), *sys.path)
 
 
-def _search_path() -> list[str]:
+def _search_path() -> _Texts:
     return [str(entry) for entry in sys.path if isinstance(entry, str)]
 
 
-def _absolute_path() -> list[str]:
+def _absolute_path() -> _Texts:
     """Return the search path as a process that starts now would understand it."""
     folder = _working_folder()
     return [os.path.normpath(os.path.join(folder, entry)) for entry in _search_path()]
 
 
-def _start_up_finders() -> list[Any]:
+def _start_up_finders() -> _List:
     """Return the import finders that a fresh interpreter has, without those added since."""
     # A module moves to the end of sys.modules when its import is over, so `site` stands behind
     # all that it has imported, such as the finders of editable installs.
@@ -2148,7 +2174,7 @@ def _start_up_finders() -> list[Any]:
     return [finder for finder in sys.meta_path if getattr(finder, "__module__", None) in early]
 
 
-def _is_library(variables: Mapping[str, Any]) -> bool:
+def _is_library(variables: _Names) -> bool:
     """Tell whether these are the globals of an installed module, as against the user's own."""
     folders = str(variables.get("__file__")).split(os.sep)
     is_standard = str(variables.get("__name__")).partition(".")[0] in sys.stdlib_module_names
@@ -2162,7 +2188,7 @@ def _finders_have(name: str, file: str | None, *_search_path: str) -> bool:
     package = name.rpartition(".")[0]
     if package and not _importable(package):
         return False
-    if package and file is None:
+    if package and not file:
         return True  # Extensions make submodules that no finder knows.
     path = getattr(sys.modules[package], "__path__", []) if package else None
     for finder in sys.meta_path if package else _start_up_finders():  # A package brings its own.
@@ -2189,12 +2215,17 @@ def _findable(obj: Any) -> bool:
     return found is obj and _importable(module)
 
 
-def _variables_of(obj: Any) -> dict[str, Any]:
+def _globals_of(module: Any) -> Any:
+    """Return the globals of the module with this name, or an empty dict if it is not imported."""
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
+def _variables_of(obj: Any) -> _Names:
     """Return the globals of the module in which `obj` says it was made."""
-    return getattr(sys.modules.get(obj.__module__), "__dict__", {})
+    return _globals_of(obj.__module__)
 
 
-def _names_of(obj: object, variables: dict[str, Any]) -> list[str]:
+def _names_of(obj: object, variables: _Names) -> _Texts:
     return [name for name, value in variables.copy().items() if value is obj]
 
 
@@ -2221,10 +2252,10 @@ class _Origin:
     by_anchor: Any = WeakKeyDictionary()
     deaths = [0]  # How many have ended. In a list, so that a finalizer can count.
 
-    def __init__(self, variables: _Dict) -> None:
+    def __init__(self, variables: _Dict):
         self.serial = next(_numbers)
         for value in list(variables.values()):
-            for member in list(vars(value).values()) if issubclass(type(value), type) else [value]:
+            for member in list(vars(value).values()) if _is_a(value, type) else [value]:
                 if type(member) is FunctionType and member.__globals__ is variables:
                     self.by_anchor.setdefault(member, self)
 
@@ -2239,17 +2270,17 @@ class _StandIn:
     whether `sys.modules` lists it there. One that no task brought is a snapshot, which grows stale.
     """
 
-    shared: dict[Any, ModuleType] = {}  # The stand-ins that tasks share.
+    shared: _Dict = {}  # The stand-ins that tasks share.
     ever_sent: set[str] = set()  # The names of the globals that we have ever sent.
 
-    def __init__(self, key: tuple[str, str, int, bool]) -> None:
+    def __init__(self, key: _Tuple):
         self.key = key
         self.is_snapshot = _loading.message.mode != "task"
-        self.arrived: dict[str, Any] = {}  # Each global's value as it last came.
-        self.last_request: dict[str, int] = {}  # The last that brought each name's current value.
+        self.arrived: _Names = {}  # Each global's value as it last came.
+        self.last_request: _Dict = {}  # The last that brought each name's current value.
         self.owned: set[str] = set()  # The child's value of these stays.
 
-    def admit(self, variables: dict[str, Any], name: str, value: Any) -> None:
+    def admit(self, variables: _Names, name: str, value: Any) -> None:
         if name in variables and variables[name] is not self.arrived.get(name, _MISSING):
             self.owned.add(name)  # It was rebound here.
         if name not in self.owned:
@@ -2258,7 +2289,7 @@ class _StandIn:
                 del variables[name], self.arrived[name]
 
     @classmethod
-    def forget(cls, process: str, is_dead: Callable[[int], bool]) -> None:
+    def forget(cls, process: str, is_dead: _Func) -> None:
         """Let go of the stand-ins for globals that `process` has dropped."""
         for key in [key for key in cls.shared if key[0] == process and is_dead(key[2])]:
             module = cls.shared.pop(key)
@@ -2276,18 +2307,18 @@ def _keep_arrivals(message: _Load) -> None:
     _Identity.in_parent.update(message.classes)
 
 
-def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
+def _namespace_shell(pickler: Pickler, variables: _Names) -> _Step:
     """Return the step that gives the receiver the module of these globals, or a stand-in."""
     if variables is globals():
         return _Step(_rebuild_import, _own_name())
     name = str(variables.get("__name__"))
     for known in {getattr(variables.get("__spec__"), "name", name), name} - {"__main__"}:
-        if getattr(sys.modules.get(known), "__dict__", None) is variables and _importable(known):
+        if _globals_of(known) is variables and _importable(known):
             return _Step(_rebuild_import, known)
     if _STAND_IN in variables:
         key = variables[_STAND_IN].key
     else:
-        listed = getattr(sys.modules.get(name), "__dict__", None) is variables
+        listed = _globals_of(name) is variables
         origin = _Origin.by_id.get(id(variables)) or _Origin(variables)
         origin = pickler._sent.origins[id(variables)] = _Origin.by_id.setdefault(
             id(variables), origin
@@ -2295,7 +2326,7 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
         if listed:
             _Origin.by_anchor[sys.modules[name]] = origin
         key = _PROCESS_TOKEN, name, origin.serial, listed
-    basics: dict[str, Any] = {"__name__": name, "__package__": variables.get("__package__")}
+    basics: _Names = {"__name__": name, "__package__": variables.get("__package__")}
     if "__file__" in variables:
         basics["__file__"] = variables["__file__"]
     if "__path__" in variables:
@@ -2305,14 +2336,14 @@ def _namespace_shell(pickler: Pickler, variables: dict[str, Any]) -> _Step:
     return _Step(_rebuild_namespace, key, basics, outer)
 
 
-def _anchored_namespace(pickler: Pickler, variables: dict[str, Any], anchor: object) -> _Step:
+def _anchored_namespace(pickler: Pickler, variables: _Names, anchor: object) -> _Step:
     shell = pickler._shell(variables, _namespace_shell)
     if origin := pickler._sent.origins.get(id(variables)):
         _Origin.by_anchor[anchor] = origin
     return shell
 
 
-def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> ModuleType:
+def _rebuild_namespace(key: Any, basics: _Names, _package: object) -> ModuleType:
     """Make the stand-in module for the sender's globals, or find the one that we have."""
     (process, name, _, listed) = key
     mode = _loading.message.mode
@@ -2330,7 +2361,7 @@ def _rebuild_namespace(key: Any, basics: dict[str, Any], _package: object) -> Mo
     return module
 
 
-def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner: str) -> list[Any]:
+def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner: str) -> _List:
     """Return the steps that bring the named globals along, if the receiver needs them."""
     shell = pickler._shell(variables, _namespace_shell)
     func, (key, *_) = shell.call
@@ -2363,7 +2394,7 @@ def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner:
     return [_Step(fill, shell, plain), *early, *late] if plain else early + late
 
 
-def _fill_globals(module: ModuleType, values: dict[str, Any]) -> None:
+def _fill_globals(module: ModuleType, values: _Names) -> None:
     """Put globals that have come by value into their stand-in module."""
     # Our real globals have no stand-in, and stay as they are.
     if stand_in := vars(module).get(_STAND_IN):
@@ -2375,7 +2406,7 @@ def _fill_globals(module: ModuleType, values: dict[str, Any]) -> None:
                 message.arrivals[module, name] = value
 
 
-def _fill_stale_globals(module: ModuleType, values: dict[str, Any]) -> None:
+def _fill_stale_globals(module: ModuleType, values: _Names) -> None:
     """Fill in a snapshot's globals, except those whose current values came in this message."""
     if stand_in := vars(module).get(_STAND_IN):
         message = _loading.message
@@ -2385,14 +2416,14 @@ def _fill_stale_globals(module: ModuleType, values: dict[str, Any]) -> None:
                 stand_in.admit(vars(module), name, value)
 
 
-def _importable_steps(shell: _Step, variables: dict[str, Any], names: Iterable[str]) -> list[_Step]:
+def _importable_steps(shell: _Step, variables: _Names, names: Iterable[str]) -> _Steps:
     """Return the steps for code whose globals the receiver gets by importing their module."""
     # An import hook, such as pytest's, adds names that no source could. The child lacks the hook.
     added = {name: variables[name] for name in variables.keys() & names if not name.isidentifier()}
     return [_Step(_fill_missing_globals, shell, added)] if added else []
 
 
-def _fill_missing_globals(module: ModuleType, values: dict[str, Any]) -> None:
+def _fill_missing_globals(module: ModuleType, values: _Names) -> None:
     """Give an imported module the globals that only the sender's import hook has made."""
     for name, value in values.items():
         vars(module).setdefault(name, value)
@@ -2400,7 +2431,7 @@ def _fill_missing_globals(module: ModuleType, values: dict[str, Any]) -> None:
 
 def _is_definition(value: object) -> bool:
     kinds = type, ModuleType, FunctionType, staticmethod, classmethod, property
-    return issubclass(type(value), kinds)
+    return _is_a(value, kinds)
 
 
 def _reduce_module(pickler: Pickler, module: ModuleType) -> Any:
@@ -2417,7 +2448,7 @@ def _reduce_module(pickler: Pickler, module: ModuleType) -> Any:
 def _submodules(values: Iterable[object], attributes: set[str]) -> Iterator[object]:
     """Yield the loaded submodules that code with these attribute names could reach."""
     for value in values:
-        if issubclass(type(value), ModuleType) and "__path__" in vars(value):
+        if _is_a(value, ModuleType) and "__path__" in vars(value):
             names = (f"{vars(value)['__name__']}.{attribute}" for attribute in sorted(attributes))
             found = [sys.modules[name] for name in names if name in sys.modules]
             # An alias of an outer package would lead round in a circle.
@@ -2426,11 +2457,11 @@ def _submodules(values: Iterable[object], attributes: set[str]) -> Iterator[obje
             yield from _submodules(found, attributes)
 
 
-def _words(text: str) -> list[str]:
+def _words(text: str) -> _Texts:
     return "".join(c if c.isalnum() or c == "_" else " " for c in text).split()
 
 
-def _annotation_names(annotations: Any, variables: Mapping[str, Any]) -> Iterator[str]:
+def _annotation_names(annotations: Any, variables: _Names) -> Iterator[str]:
     """Yield the globals that string annotations name, as far as they hold types or modules."""
     if isinstance(annotations, dict):
         annotations = tuple(annotations.values())
@@ -2478,7 +2509,7 @@ class _Scan:
     with the level of an import. A constant is in a list, and all else is an empty tuple.
     """
 
-    def __init__(self, code: CodeType, aliases: Any = ()) -> None:
+    def __init__(self, code: CodeType, aliases: Any = ()):
         import dis
 
         self.globals: _Dict = {}  # The names of those that it reads, in order.
@@ -2633,7 +2664,7 @@ def _cell_shell(pickler: Pickler, cell: CellType) -> _Step:
     return _Step(_rebuild_cell)
 
 
-def _cell_steps(pickler: Pickler, cell: CellType, label: str, name: str = "") -> list[_Step]:
+def _cell_steps(pickler: Pickler, cell: CellType, label: str, name: str = "") -> _Steps:
     shell = pickler._shell(cell, _cell_shell)
     try:
         contents = cell.cell_contents
@@ -2675,7 +2706,7 @@ def _reduce_function(pickler: Pickler, func: FunctionType) -> Any:
         pickler._meet(func.__name__)
     shell = pickler._shell(func, _function_shell)
     owner = f"{func.__qualname__}()"
-    attrs: dict[str, Any] = {"__module__": func.__module__, "__doc__": func.__doc__}
+    attrs: _Names = {"__module__": func.__module__, "__doc__": func.__doc__}
     lazy = getattr(func, "__annotate__", None)  # Evaluating it could fail; it goes as code.
     if annotations := lazy or func.__annotations__:
         attrs["__annotate__" if lazy else "__annotations__"] = annotations
@@ -2691,7 +2722,7 @@ def _reduce_function(pickler: Pickler, func: FunctionType) -> Any:
     return pickler._filled((_rebuild_same, (shell,)), steps, attrs)
 
 
-def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> list[Any]:
+def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> _List:
     """Return the steps that bring the globals and the submodules that a function uses."""
     variables = func.__globals__
     scan = _scan(func.__code__)
@@ -2710,13 +2741,13 @@ def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> 
     return steps
 
 
-def _own_global(obj: Any, variables: Mapping[str, Any]) -> tuple[str, ...]:
+def _own_global(obj: Any, variables: _Names) -> _Tuple:
     """Return `obj`'s name if it is a global: under it, plain pickle finds `obj` in a child."""
     name = obj.__name__
     return (name,) if variables.get(name) is obj else ()
 
 
-def _closure_steps(pickler: Pickler, func: FunctionType, owner: str) -> list[_Step]:
+def _closure_steps(pickler: Pickler, func: FunctionType, owner: str) -> _Steps:
     """Return the steps that fill a function's cells."""
     steps = []
     *_, cell_shells = pickler._shell(func, _function_shell).call[1]
@@ -2737,7 +2768,7 @@ def _rebuild_function(code: CodeType, module: Any, name: str, path: str, cells: 
     return func
 
 
-def _fill_attributes(obj: object, attrs: dict[str, Any]) -> None:
+def _fill_attributes(obj: object, attrs: _Names) -> None:
     """Set some attributes of an object that has been made already."""
     for name, value in attrs.items():
         setattr(obj, name, value)
@@ -2774,7 +2805,7 @@ def _reduce_lru_cache(pickler: Pickler, wrapper: Any) -> Any:
     return _rebuild_lru_cache, (wrapper.__wrapped__, wrapper.cache_parameters()), vars(wrapper)
 
 
-def _rebuild_lru_cache(func: Any, parameters: dict[str, Any]) -> Any:
+def _rebuild_lru_cache(func: Any, parameters: _Names) -> Any:
     """Make a `functools.lru_cache` wrapper, whose cache is empty."""
     return lru_cache(**parameters)(func)
 
@@ -2785,13 +2816,13 @@ def _rebuild_lru_cache(func: Any, parameters: dict[str, Any]) -> Any:
 class _Identity:
     """Lets a class or type variable that travels by value be the same object when it returns."""
 
-    by_id: dict[int, _Identity] = {}  # A metaclass may redefine hashing.
-    by_token: WeakValueDictionary[str, Any] = WeakValueDictionary()
+    by_id: _Dict = {}  # A metaclass may redefine hashing.
+    by_token: Any = WeakValueDictionary()
     # A class that its receiver is sure to have travels as its token alone. These are by id too.
-    kept_for_children: dict[int, type] = {}
-    in_parent: dict[int, type] = {}
+    kept_for_children: _Classes = {}
+    in_parent: _Classes = {}
 
-    def __init__(self, obj: object, token: str, *, foreign: bool) -> None:
+    def __init__(self, obj: object, token: str, *, foreign: bool):
         self.token = token  # Names it in all processes.
         self.complete = not foreign  # It has all its attributes.
         self.follows_sender = foreign  # Each task that brings it sets those again.
@@ -2809,7 +2840,7 @@ class _Identity:
         return not known.complete or (known.follows_sender and _loading.message.mode == "task")
 
 
-def _rebuild_once(token: str, make: Callable[..., Any], *args: Any) -> Any:
+def _rebuild_once(token: str, make: _Func, *args: Any) -> Any:
     """Return the class or type variable that has this token. Only the first time is it made."""
     obj = _Identity.by_token.get(token)
     if obj is None:
@@ -2819,22 +2850,13 @@ def _rebuild_once(token: str, make: Callable[..., Any], *args: Any) -> Any:
     return obj
 
 
-def _identify_classes() -> None:
-    """Give every class without an importable name its token, so that a fork knows it too."""
-    found: dict[int, type] = {}
-    importable = cache(_importable)
-    todo: list[type] = [object]
-    while todo:
-        subclasses: list[type] = type.__subclasses__(todo.pop())
-        for cls in subclasses:
-            if id(cls) not in found:
-                found[id(cls)] = cls
-                todo.append(cls)
-                module = vars(cls).get("__module__")
-                listed = sys.modules.get(module) if isinstance(module, str) else None
-                named = getattr(listed, "__dict__", {}).get(cls.__name__) is cls
-                if isinstance(module, str) and not (named and importable(module)):
-                    _Identity.token_of(cls)
+def _identify_classes(base: Any = object) -> None:
+    """Give every class that is written in Python its token, so that a fork knows it too."""
+    for cls in type.__subclasses__(base):
+        if cls.__base__ is base:  # So each is met once.
+            _identify_classes(cls)
+            if not cls.__flags__ & _IMMUTABLE_TYPE:
+                _Identity.token_of(cls)
 
 
 def _rebuild_known(token: str) -> Any:
@@ -2842,12 +2864,16 @@ def _rebuild_known(token: str) -> Any:
     return _Identity.by_token[token]
 
 
+_type_names = {kind: name for name, kind in vars(types).items() if type(kind) is type}
+
+
 def _reduce_class(pickler: Pickler, cls: type) -> Any:
     """Reduce a class to its name, its token, or else a shell and the steps that fill it."""
     if cls.__flags__ & _IMMUTABLE_TYPE:
-        if cls.__module__ == "builtins":  # Quicker than pickle's import, and finds `function` too.
-            return _reduce_constant(cls, "types" if id(cls) in _constants("types") else "builtins")
-        return NotImplemented
+        name = type(cls) is type and _type_names.get(
+            cls
+        )  # `pickle` would look for these among the built-in names.
+        return (_rebuild_constant, ("types", name)) if name else NotImplemented
     pickler._meet(cls)
     for known in pickler._known_classes:
         if id(cls) in known:
@@ -2872,7 +2898,7 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
     return pickler._filled(shell, steps, last=_Step(_fill_class_last, cls, _registrations(cls)))
 
 
-def _lending_steps(pickler: Pickler, cls: type) -> list[_Step]:
+def _lending_steps(pickler: Pickler, cls: type) -> _Steps:
     """Return the last steps of a class in a task: what it needs in order to be at home there."""
     pickler._sent.classes[id(cls)] = cls
     # A child often keeps an instance of a script's class, so those stay until they are redefined.
@@ -2894,7 +2920,7 @@ def _fill_lent_class(cls: type, is_kept: bool) -> None:
             _Identity.in_parent[id(cls)] = cls
 
 
-def _subclass_hook_steps(pickler: Pickler, cls: type) -> list[_Step]:
+def _subclass_hook_steps(pickler: Pickler, cls: type) -> _Steps:
     """Return the steps that enter a class where its importable bases' `__init_subclass__` has.
 
     The class's keywords are lost, so we look for it in the containers that those hooks name, and
@@ -2915,7 +2941,7 @@ def _subclass_hook_steps(pickler: Pickler, cls: type) -> list[_Step]:
     return []
 
 
-def _entries_of(cls: type, base: type, hook: FunctionType) -> Iterator[tuple[Any, ...]]:
+def _entries_of(cls: type, base: type, hook: FunctionType) -> _Items:
     """Yield (owner, container's name, key) for the places where `hook` may have put `cls`."""
     module = sys.modules.get(base.__module__)
     for owner, name in itertools.product([base, module], _scan(hook.__code__).words):
@@ -2931,7 +2957,7 @@ def _is_new_in_task(cls: type) -> bool:
     return _loading.message.mode == "task" and not _Identity.by_id[id(cls)].complete
 
 
-def _fill_registries(cls: type, entries: list[tuple[object, str, object]]) -> None:
+def _fill_registries(cls: type, entries: _List) -> None:
     """Enter a new class into its bases' registries, where the sender has it too."""
     for owner, name, key in entries if _is_new_in_task(cls) else ():
         container = vars(owner).get(name)
@@ -2952,7 +2978,7 @@ def _fill_by_hook(cls: type, base: type) -> None:
         _fill_class(cls, body)  # What the hook does to the class had been done already.
 
 
-def _registrations(cls: type) -> list[tuple[type, type]]:
+def _registrations(cls: type) -> _List:
     """Return the (ABC, subclass) pairs of `register` calls on `cls`, or for it on standard ABCs."""
     subclasses = [ref() for ref in _abc._get_dump(cls)[0]] if "_abc_impl" in vars(cls) else []
     pairs = [(cls, subclass) for subclass in subclasses if subclass is not None]
@@ -2967,7 +2993,7 @@ def _registrations(cls: type) -> list[tuple[type, type]]:
     return pairs
 
 
-def _class_body(cls: type) -> dict[str, Any]:
+def _class_body(cls: type) -> _Names:
     """Return the attributes of a class, less those that come with making it."""
     body = vars(cls).copy()
     for name in "_abc_impl", "__slotnames__", "__dict__", "__weakref__", "__classdictcell__":
@@ -2982,7 +3008,7 @@ def _class_body(cls: type) -> dict[str, Any]:
     return {k: v for k, v in body.items() if type(v) is not slot or v.__objclass__ is not cls}
 
 
-def _class_steps(pickler: Pickler, cls: type, body: dict[str, Any]) -> list[_Step]:
+def _class_steps(pickler: Pickler, cls: type, body: _Names) -> _Steps:
     """Return the steps that fill a class, in the order that lets its instances load soonest."""
     plain, shells, special, hooks, methods = {}, {}, {}, {}, {}
     descriptors = list[_Step]()
@@ -3028,7 +3054,7 @@ def _cannot_rebuild(name: str, reason: object) -> Exception:
     return pickle.PicklingError(f"the class {name} cannot be sent by value ({reason}); {remedy}")
 
 
-def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[str, Any]) -> Any:
+def _rebuild_class(meta: type, name: str, bases: _Tuple, blank: _Names) -> Any:
     """Make the shell of a class, with None for each attribute, and without running its hooks."""
     catcher = _ClassCatcher()
     try:
@@ -3048,7 +3074,7 @@ def _rebuild_class(meta: type, name: str, bases: tuple[type, ...], blank: dict[s
     return cls
 
 
-def _fill_class_early(cls: type, plain: dict[str, Any], shells: dict[str, Any]) -> None:
+def _fill_class_early(cls: type, plain: _Names, shells: _Names) -> None:
     """Give a class its plain attributes and its methods' shells, before any instance is loaded."""
     _fill_class(cls, plain)
     if (message := _loading.message).mode == "task":
@@ -3057,7 +3083,7 @@ def _fill_class_early(cls: type, plain: dict[str, Any], shells: dict[str, Any]) 
         _fill_class(cls, {name: shell for name, shell in shells.items() if not vars(cls)[name]})
 
 
-def _fill_class(cls: type, attrs: dict[str, Any]) -> None:
+def _fill_class(cls: type, attrs: _Names) -> None:
     """Set attributes of a class past its metaclass, unless the class is our own."""
     if _Identity.accepts_changes(cls):
         meta = type(cls)
@@ -3072,7 +3098,7 @@ def _fill_class(cls: type, attrs: dict[str, Any]) -> None:
                 assign(cls, name, value)
 
 
-def _fill_class_last(cls: type, registrations: list[tuple[type, type]]) -> None:
+def _fill_class_last(cls: type, registrations: _List) -> None:
     """Register a class with its ABCs, and mark it as complete."""
     if _Identity.accepts_changes(cls):
         for base, subclass in registrations:
@@ -3091,7 +3117,7 @@ def _reduce_member(pickler: Pickler, member: Any) -> Any:
     return _rebuild_member, shell, vars(member), None, None, _fill_member
 
 
-def _rebuild_member(cls: Any, name: str | None, value: Any, args: tuple[Any, ...]) -> Any:
+def _rebuild_member(cls: Any, name: str | None, value: Any, args: _Tuple) -> Any:
     """Make an enum's member, or find it if the enum is complete."""
     if _Identity.by_id[id(cls)].complete:
         return cls._member_map_[name] if name in cls._member_map_ else cls(value)
@@ -3100,7 +3126,7 @@ def _rebuild_member(cls: Any, name: str | None, value: Any, args: tuple[Any, ...
     return member
 
 
-def _fill_member(member: Any, attrs: dict[str, Any]) -> None:
+def _fill_member(member: Any, attrs: _Names) -> None:
     """Give an enum's member its attributes."""
     if _Identity.accepts_changes(type(member)):
         vars(member).update(attrs)
@@ -3132,7 +3158,7 @@ def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
     return _rebuild_once, (_Identity.token_of(obj), _rebuild_typing_name, make, obj.__module__)
 
 
-def _rebuild_typing_name(make: Callable[[], Any], module: str) -> Any:
+def _rebuild_typing_name(make: _Func, module: str) -> Any:
     """Make a type variable or a NewType, as from `module`."""
     obj = make()
     obj.__module__ = module
@@ -3145,7 +3171,7 @@ def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
         return NotImplemented
     stars = {"TypeVarTuple": "*", "ParamSpec": "**"}
     params = [stars.get(type(p).__name__, "") + p.__name__ for p in alias.__type_params__]
-    box: list[Any] = []
+    box: _List = []
     shell = _Step(_rebuild_alias, alias.__module__, alias.__name__, params, box)
     for index, param in enumerate(alias.__type_params__):
         own = _Step(getattr, shell, "__type_params__")
@@ -3154,7 +3180,7 @@ def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
     return pickler._filled((_rebuild_same, (shell,)), [fill])
 
 
-def _rebuild_alias(module: str, name: str, params: list[str], box: list[Any]) -> Any:
+def _rebuild_alias(module: str, name: str, params: _Texts, box: _List) -> Any:
     """Make a `type` alias. Its value is lazy, and is put into `box` later."""
     variables = {"__name__": module, "__box__": box}
     exec(f"type {name}{'[' + ', '.join(params) + ']' if params else ''} = __box__[0]", variables)
@@ -3172,7 +3198,7 @@ def _reduce_forward_ref(pickler: Pickler, ref: Any) -> Any:
 def _reduce_exception(pickler: Pickler, error: Any) -> Any:
     """Reduce an exception without its `__init__`. A part that cannot travel becomes its repr."""
     portable = pickler._portable
-    fields: list[Any] = [(BaseException, "args", tuple(map(portable, error.args)))]
+    fields: _List = [(BaseException, "args", tuple(map(portable, error.args)))]
     for base in type(error).__mro__[:-1]:
         built_in = base.__module__ == "builtins"
         for name, field in vars(base).items():
@@ -3190,12 +3216,12 @@ def _reduce_exception(pickler: Pickler, error: Any) -> Any:
     return _rebuild_exception, (type(error), args), (fields, state), None, None, _fill_exception
 
 
-def _rebuild_exception(kind: type, args: tuple[Any, ...]) -> Any:
+def _rebuild_exception(kind: type, args: _Tuple) -> Any:
     """Make an empty exception, without running its `__init__`."""
     return _native(kind, "__new__")(kind, *args)
 
 
-def _fill_exception(error: Any, parts: tuple[list[tuple[type, str, Any]], Any]) -> None:
+def _fill_exception(error: Any, parts: _Tuple) -> None:
     """Give an exception its built-in fields and its attributes."""
     fields, state = parts
     for base, name, value in fields:
@@ -3230,7 +3256,7 @@ def _check_fits_memory(size: int) -> None:
         raise MemoryError(f"cannot hold {size:,} bytes of arrays: this machine has less memory")
 
 
-def _layout(array: _Array) -> tuple[tuple[int, ...], Any, Literal["C", "F"]]:
+def _layout(array: _Array) -> _Tuple:
     # A text is quicker to pickle. It names the width, which a C type's letter would leave open.
     dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
     return array.shape, dtype, "F" if array.flags.fnc else "C"
@@ -3243,7 +3269,7 @@ def _raw_bytes(array: _Array) -> memoryview:
     return numpy.frombuffer(flat, "u1").data if array.nbytes else memoryview(b"")
 
 
-def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
+def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Any) -> _Array:
     """Make a writable, aligned array from bytes that came inside the pickle."""
     import numpy
 
@@ -3264,7 +3290,7 @@ def _reduce_property_like(pickler: Pickler, obj: Any) -> Any:
     """Reduce a property, a class method or the like to the functions that it wraps."""
     state: Any = object.__getstate__(obj)
     base: Any
-    args: tuple[Any, ...]
+    args: _Tuple
     if isinstance(obj, property):
         base = property
         args = (obj.fget, obj.fset, obj.fdel, obj.__doc__)
@@ -3320,7 +3346,7 @@ def _rebuild_memoryview(data: bytes | bytearray, code: Any, shape: Any) -> Any:
     return memoryview(data).cast(code, shape) if data else memoryview(data).cast(code)
 
 
-def _streams() -> dict[str, object]:
+def _streams() -> _Dict:
     names = "stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__"
     return {name: getattr(sys, name, None) for name in names}
 
@@ -3336,8 +3362,8 @@ class _Markers:
     They take no weak reference, so now and then we drop those that nobody else holds.
     """
 
-    by_token: dict[str, object] = {}
-    tokens: dict[int, str] = {}  # By id.
+    by_token: _Dict = {}
+    tokens: _Dict = {}  # By id.
     _limit = 256
 
     @classmethod
@@ -3351,7 +3377,7 @@ class _Markers:
 
     @classmethod
     def _drop_unused(cls) -> None:
-        def holders(markers: dict[str, object], token: str) -> int:
+        def holders(markers: _Dict, token: str) -> int:
             return sys.getrefcount(markers.get(token))
 
         only_ours = holders({"": object()}, "")
@@ -3376,9 +3402,9 @@ def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
 
 
 @lru_cache(maxsize=1)
-def _marker_homes(_module_count: int) -> dict[object, dict[str, list[str]]]:
+def _marker_homes(_module_count: int) -> _Dict:
     """Return the modules in which each `object()` is a global, with its names there."""
-    homes: dict[object, dict[str, list[str]]] = {}
+    homes: _Dict = {}
     for module_name, module in sys.modules.copy().items():
         if type(module) is ModuleType:  # Looking into a lazy one would load it.
             for name, value in vars(module).copy().items():
@@ -3387,15 +3413,21 @@ def _marker_homes(_module_count: int) -> dict[object, dict[str, list[str]]]:
     return homes
 
 
-def _reduce_blank(pickler: Pickler, obj: object) -> Any:
-    """Reduce an instance of a private class. With no state, a library's global is a sentinel."""
-    names = object.__getstate__(obj) is None and _names_of(obj, _variables_of(type(obj)))
-    if not names or obj.__getstate__() is not None:
-        return NotImplemented
-    return _rebuild_library_marker, (type(obj), type(obj).__module__, names)
+_SINGLETON_MODULES = "dataclasses", "os"
 
 
-def _rebuild_library_marker(kind: type, module: str, names: list[str]) -> object:
+def _reduce_singleton(pickler: Pickler, obj: object) -> Any:
+    """Reduce a library's global of which there is one, such as `os.environ` or a sentinel."""
+    kind = type(obj)
+    is_blank = object.__getstate__(obj) is None and obj.__getstate__() is None
+    if (is_blank or kind.__module__ in _SINGLETON_MODULES) and (
+        names := _names_of(obj, _variables_of(kind))
+    ):
+        return _rebuild_library_marker, (kind, kind.__module__, names)
+    return NotImplemented
+
+
+def _rebuild_library_marker(kind: type, module: str, names: _Texts) -> object:
     """Return the library's object of these names, or a new one if the sender has rebound them."""
     with _Ignoring(ImportError):
         variables = vars(_rebuild_import(module))
@@ -3405,26 +3437,9 @@ def _rebuild_library_marker(kind: type, module: str, names: list[str]) -> object
     return object.__new__(kind)
 
 
-def _rebuild_marker(token: str, kind: Any, args: tuple[Any, ...]) -> object:
+def _rebuild_marker(token: str, kind: Any, args: _Tuple) -> object:
     """Return the one object that stands here for the marker with this token."""
     return _Markers.add(token, kind(*args))
-
-
-def _reduce_sentinel(pickler: Pickler, obj: object) -> Any:
-    """Reduce an object such as `dataclasses.MISSING` or `os.environ`, of which there is one."""
-    return _reduce_constant(obj, type(obj).__module__)
-
-
-def _reduce_constant(obj: object, module: str) -> Any:
-    name = _constants(module).get(id(obj))
-    if name is None or getattr(sys.modules[module], name, None) is not obj:
-        return NotImplemented
-    return _rebuild_constant, (module, name)
-
-
-@cache
-def _constants(module: str) -> dict[int, str]:
-    return {id(value): name for name, value in reversed(vars(sys.modules[module]).copy().items())}
 
 
 def _rebuild_constant(module: str, name: str) -> Any:
@@ -3432,7 +3447,7 @@ def _rebuild_constant(module: str, name: str) -> Any:
     return getattr(_rebuild_import(module), name)
 
 
-_EXACT_REDUCERS: dict[type, _Reducer] = {
+_EXACT_REDUCERS: _Dict = {
     type: _reduce_class,
     FunctionType: _reduce_function,
     MethodType: _reduce_method,
@@ -3452,7 +3467,7 @@ _EXACT_REDUCERS: dict[type, _Reducer] = {
 
 
 # These also serve subclasses with no pickling of their own. Names spare us importing the types.
-_REDUCERS: dict[str, _Reducer] = {
+_REDUCERS: _Dict = {
     "builtins.BaseException": _reduce_exception,
     "builtins.module": _reduce_module,
     "builtins.lazy_import": lambda _, lazy: (_rebuild_same, (lazy.resolve(),)),
@@ -3506,10 +3521,8 @@ def _reducer_for(kind: type) -> _Reducer | None:
             return reducer
         if base.__module__ != "builtins" and vars(base).keys() & {"__reduce__", "__reduce_ex__"}:
             return None
-    if kind.__module__ in ("dataclasses", "functools", "os"):
-        return _reduce_sentinel
     is_bare = kind.__name__.startswith("_") and kind.__bases__ == (object,) and _findable(kind)
-    return _reduce_blank if is_bare else None
+    return _reduce_singleton if is_bare or kind.__module__ in _SINGLETON_MODULES else None
 
 
 _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild_", "_fill_"))}
@@ -3538,7 +3551,7 @@ def _aligned(size: int, unit: int = _ALIGNMENT) -> int:
     return -(-size // unit) * unit
 
 
-def _inode(file: _File) -> tuple[tuple[int, int], int]:
+def _inode(file: _File) -> _Tuple:
     """Return a file's identity, which is the same for all its descriptors, and its size."""
     status = os.fstat(file.fileno())
     return (status.st_dev, status.st_ino), status.st_size
@@ -3548,7 +3561,7 @@ def _inode(file: _File) -> tuple[tuple[int, int], int]:
 class _Attachable:
     """An object that travels only in a message between processes, not through plain `dumps`."""
 
-    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+    def _reduce_in_message(self, pickler: _Packer) -> Any:
         raise NotImplementedError
 
     def __reduce__(self) -> Any:
@@ -3558,9 +3571,9 @@ class _Attachable:
 class _Segment(_Attachable):
     """Memory that processes share by reference. It is its arrays' base, and goes with the last."""
 
-    _known: WeakValueDictionary[object, _Segment] = WeakValueDictionary()
+    _known: Any = WeakValueDictionary()
 
-    def __init__(self, file: _File) -> None:
+    def __init__(self, file: _File):
         identity, self.size = _inode(file)
         self.file = file
         self.mapping = _Mapping(file, self.size)
@@ -3588,7 +3601,7 @@ class _Segment(_Attachable):
         """Return this process's one segment for `file`, and take the descriptor over."""
         with _forks.lock:
             segment = cls._known.get(_inode(file)[0])
-            if segment is None:
+            if not segment:
                 return cls(file)
             segment.locks.discard(file)
             return segment
@@ -3605,7 +3618,7 @@ class _Segment(_Attachable):
 
         return numpy.ndarray(shape, dtype, numpy.asarray(self), offset, **layout)
 
-    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+    def _reduce_in_message(self, pickler: _Packer) -> Any:
         return _rebuild_segment, (pickler.attach(self.file),)
 
     def __repr__(self) -> str:
@@ -3734,7 +3747,7 @@ class _SendBuffer(_Flagged):
 
     _pid = 0
 
-    def __init__(self, file: _File, capacity: int) -> None:
+    def __init__(self, file: _File, capacity: int):
         self.file = file
         self.capacity = capacity
         self.age = 0
@@ -3745,7 +3758,7 @@ class _SendBuffer(_Flagged):
         self._fresh = True
         self._pid = os.getpid()
 
-    def fill(self, arrays: list[tuple[int, _Array]]) -> None:
+    def fill(self, arrays: _List) -> None:
         """Copy each array to its offset."""
         import numpy
 
@@ -3754,7 +3767,7 @@ class _SendBuffer(_Flagged):
             if self._fresh and array.flags.forc:  # This spares a fault and zeroing for each page.
                 _write_at(self.file, _raw_bytes(array), offset)
                 continue
-            if self._mapping is None:
+            if not self._mapping:
                 self._mapping = _Mapping(self.file, self.capacity, "warm")
             memory = numpy.asarray(self._mapping)
             numpy.ndarray(array.shape, array.dtype, memory, offset, order=order)[...] = array
@@ -3774,9 +3787,9 @@ class _SendBuffer(_Flagged):
 class _BufferPool:
     """The buffers that one sender may use again. Whoever pops one from `buffers` has it alone."""
 
-    def __init__(self, limit: int = 4) -> None:
+    def __init__(self, limit: int = 4):
         self._limit = limit  # How many it keeps.
-        self.buffers: dict[_SendBuffer, bool] = {}  # The most recently used comes last.
+        self.buffers: _Dict = {}  # The most recently used comes last.
         self.kept: _Dict = {}  # Other things that may be wanted again, each with its last use.
 
     def keep(self, key: object, obj: object) -> None:
@@ -3807,7 +3820,7 @@ class _BufferPool:
             if last_use < since:
                 self.kept.pop(key, None)
 
-    def load(self, arrays: list[tuple[int, _Array]], size: int) -> _File | None:
+    def load(self, arrays: _List, size: int) -> _File | None:
         """Copy the arrays into a buffer, or return None if descriptors or mappings run low."""
         with _Ignoring(OSError):
             if buffer := self._reuse(size) or self._create(size):
@@ -3886,7 +3899,7 @@ _trimmer = _Trimmer()
 class _MappedBuffer(_Flagged):
     """The receiver's side of a buffer. It is mapped once, and holds no descriptor."""
 
-    def __init__(self, file: _File, size: int) -> None:
+    def __init__(self, file: _File, size: int):
         self.mapping = _Mapping(file, size)
         self.flags = self.mapping.head()
         # Never touched, so on Linux it shows the file as it is at the time of a fork.
@@ -3907,7 +3920,7 @@ class _MappedBuffers(dict[object, _MappedBuffer]):
             if idle.flags[idle.DROPPED] or rank >= 8:
                 self.pop(key, None)
         with _Ignoring(OSError):
-            if mapped is not None and mapped.standby:
+            if mapped and mapped.standby:
                 return numpy.asarray(_ReceivedBuffer(mapped, self, identity))
             if _Mapping.can_replace() and len(_Mapping.addresses) < _MOST_MAPPINGS:
                 return numpy.asarray(_ReceivedBuffer(_MappedBuffer(file, size), self, identity))
@@ -3931,7 +3944,7 @@ class _ReceivedBuffer:
 
     _home: Any = None  # For an instance whose __init__ was interrupted.
 
-    def __init__(self, mapped: _MappedBuffer, home: _MappedBuffers, identity: object) -> None:
+    def __init__(self, mapped: _MappedBuffer, home: _MappedBuffers, identity: object):
         self._mapped = mapped
         self._identity = identity
         self._home = weakref.ref(home)
@@ -3947,10 +3960,10 @@ class _ReceivedBuffer:
             self._mapped.mapping.replace(standby)
 
     def __del__(self) -> None:
-        if self._home is not None:
+        if self._home:
             mapped = self._mapped
             home = self._home()
-            if home is not None and mapped.standby and not mapped.flags[mapped.DROPPED]:
+            if home and mapped.standby and not mapped.flags[mapped.DROPPED]:
                 home[self._identity] = mapped
             mapped.flags[mapped.IN_USE] = False
 
@@ -3968,7 +3981,7 @@ def _rebuild_buffered(index: int, offset: int, shape: Any, dtype: Any, order: An
 class _Snapshot(_File):
     """A copy of an array's bytes that never changes. Messages and a `_BufferPool` keep it."""
 
-    _latest: WeakValueDictionary[int, _Snapshot] = WeakValueDictionary()
+    _latest: Any = WeakValueDictionary()
     _mapping: _Mapping
 
     @classmethod
@@ -3978,7 +3991,7 @@ class _Snapshot(_File):
 
         data = numpy.asarray(_raw_bytes(array))
         last = cls._latest.get(id(array))
-        is_as_large = last is not None and last._mapping.size == data.size
+        is_as_large = last and last._mapping.size == data.size
         if last and is_as_large and _same_memory(last._mapping.address, _address(data), data.size):
             return last
         with _Ignoring(OSError):
@@ -3992,7 +4005,7 @@ class _Snapshot(_File):
         return None
 
 
-def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Literal["C", "F"]) -> _Array:
+def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Any) -> _Array:
     """Make an ordinary array as a copy-on-write mapping of a snapshot."""
     import numpy
 
@@ -4008,11 +4021,11 @@ def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Literal["C", "F
 # ---- Memory-mapped files, tensors, and the standard library's shared things
 
 # The file of each mapping, for as long as a message holds it: the rows of one table share it.
-_mapped_files: WeakKeyDictionary[mmap.mmap, Any] = WeakKeyDictionary()
-_file_roots: WeakValueDictionary[object, Any] = WeakValueDictionary()
+_mapped_files: Any = WeakKeyDictionary()
+_file_roots: Any = WeakValueDictionary()
 
 
-def _reduce_file_view(pickler: _MessagePickler, array: _Array) -> Any:
+def _reduce_file_view(pickler: _Packer, array: _Array) -> Any:
     """Reduce a view of a `numpy.memmap` to a reference. Return None if it has to be copied."""
     import numpy
 
@@ -4047,7 +4060,7 @@ def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) 
     file = None if index is None else _loading.message.attachments.file(index)
     memory = None
     mode = "r+" if is_shared else "c"
-    if file is not None and not is_shared:
+    if file and not is_shared:
         low, high = _byte_range(shape, strides, numpy.dtype(dtype).itemsize)
         skipped = offset + low - (offset + low) % mmap.ALLOCATIONGRANULARITY
         # Each view has a mapping of its own, which holds no descriptor. The kernel refuses one
@@ -4068,7 +4081,7 @@ def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) 
     return array
 
 
-def _byte_range(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> tuple[int, int]:
+def _byte_range(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> _Tuple:
     """Return where a view that is not empty begins and ends, counted from its first item."""
     reaches = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
     low = sum(reach for reach in reaches if reach < 0)
@@ -4097,7 +4110,7 @@ def _map_file(file: _File | None, name: str, mode: Any, start: int, size: int) -
 class _Span:
     """A part of a private storage, and the tensors in one message that lie in it."""
 
-    def __init__(self, start: int, end: int, tensors: list[Any]) -> None:
+    def __init__(self, start: int, end: int, tensors: _List):
         self.start, self.end, self.tensors = start, end, tensors
         self.storage: Any = None  # The part itself, once it has been cut out.
 
@@ -4106,11 +4119,11 @@ class _TensorSpans:
     """Finds the parts of private storages that one message needs. Overlapping views share one."""
 
     def __init__(self) -> None:
-        self._spans: dict[int, list[_Span]] = {}  # By their storage's address.
+        self._spans: _Dict = {}  # By their storage's address.
         self.have_grown = False  # Some span has, after it was used. So the message is made again.
         self.are_final = False
 
-    def part_for(self, tensor: Any) -> tuple[Any, int, Any]:
+    def part_for(self, tensor: Any) -> _Tuple:
         """Return a storage that holds `tensor`'s values, and their offset and strides there."""
         storage = tensor.untyped_storage()
         width = tensor.element_size()
@@ -4152,10 +4165,10 @@ class _TensorSpans:
 
 
 def _is_private(storage: Any) -> bool:
-    return _sharing_of(storage) is None and not _Segment.at(storage.data_ptr())
+    return not _sharing_of(storage) and not _Segment.at(storage.data_ptr())
 
 
-def _sharing_of(storage: Any) -> Literal["descriptor", "file", "name"] | None:
+def _sharing_of(storage: Any) -> Any:
     """Tell by what a storage is shared, if it is.
 
     PyTorch has no public way to ask, and using the wrong kind would move it to new memory.
@@ -4169,7 +4182,7 @@ def _sharing_of(storage: Any) -> Literal["descriptor", "file", "name"] | None:
     return "descriptor" if has_descriptor else "file" if storage.filename else None
 
 
-def _reduce_tensor(pickler: _MessagePickler, tensor: Any) -> Any:
+def _reduce_tensor(pickler: _Packer, tensor: Any) -> Any:
     """Reduce a tensor as PyTorch does, but with a storage of our choice and with its `.grad`."""
     reduction = tensor.__reduce_ex__(5)
     if len(reduction) != 2:  # A subclass has its own way.
@@ -4181,19 +4194,19 @@ def _reduce_tensor(pickler: _MessagePickler, tensor: Any) -> Any:
     return func, args, None if grad is None else {"grad": grad}, None, None, _fill_attributes
 
 
-def _with_our_storage(pickler: _MessagePickler, tensor: Any, func: Any, args: Any) -> Any:
+def _with_our_storage(pickler: _Packer, tensor: Any, func: Any, args: Any) -> Any:
     """Return the arguments for one of PyTorch's rebuild functions, with a storage of our choice."""
     name = getattr(func, "__name__", "")
     if name == "_rebuild_from_type_v2":  # It wraps another.
         return *args[:2], _with_our_storage(pickler, tensor, args[0], args[2]), *args[3:]
     if name not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
         return args
-    storage, offset, strides = pickler.packer.tensor_spans().part_for(tensor)
+    storage, offset, strides = pickler.spans.part_for(tensor)
     dtype = getattr(args[0], "dtype", sys.modules["torch"].uint8)
     return _Step(_rebuild_typed_storage, storage, dtype), offset, args[2], strides, *args[4:]
 
 
-def _reduce_typed_storage(pickler: _MessagePickler, storage: Any) -> Any:
+def _reduce_typed_storage(pickler: _Packer, storage: Any) -> Any:
     return _rebuild_typed_storage, (storage._untyped_storage, storage.dtype)
 
 
@@ -4203,7 +4216,7 @@ def _rebuild_typed_storage(untyped: Any, dtype: Any) -> Any:
     return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
-def _reduce_storage(pickler: _MessagePickler, storage: Any) -> Any:
+def _reduce_storage(pickler: _Packer, storage: Any) -> Any:
     """Reduce the memory of PyTorch's tensors. All else about them is left to its own pickling."""
     import numpy
 
@@ -4229,10 +4242,10 @@ def _rebuild_device_storage(storage: Any, device: Any) -> Any:
     return type(storage)(storage.nbytes(), device=device).copy_(storage)
 
 
-_storage_files: WeakValueDictionary[object, _File] = WeakValueDictionary()
+_storage_files: Any = WeakValueDictionary()
 
 
-def _reduce_shared_storage(pickler: _MessagePickler, storage: Any, sharing: str) -> Any:
+def _reduce_shared_storage(pickler: _Packer, storage: Any, sharing: str) -> Any:
     """Reduce it as `torch.multiprocessing` does, whose cache gives each process one copy of it."""
     torch_mp = _rebuild_import("torch.multiprocessing.reductions")
     kind = type(storage)
@@ -4246,7 +4259,7 @@ def _reduce_shared_storage(pickler: _MessagePickler, storage: Any, sharing: str)
         _, key, _ = address = storage._share_filename_cpu_()
         # The name goes with its last user, so a message counts as one. But a request may be loaded
         # any number of times, so there the sender holds the storage in its place.
-        is_held = pickler.packer.follower is not None or pickler.packer.for_many
+        is_held = pickler.follower or pickler.for_many
         pickler._sent.others.append(storage) if is_held else storage._shared_incref()
         reduction = _rebuild_named_storage, (kind, address, is_held)  # type: ignore[assignment]
     torch_mp.shared_cache[key] = torch_mp.StorageWeakRef(storage)
@@ -4275,7 +4288,7 @@ def _rebuild_file_storage(kind: Any, path: str, size: int) -> Any:
     return kind.from_file(path, True, size)
 
 
-def _reduce_pipe_end(pickler: _MessagePickler, conn: Any) -> Any:
+def _reduce_pipe_end(pickler: _Packer, conn: Any) -> Any:
     index = _lend_file(conn.fileno(), pickler.attach)
     return _rebuild_pipe_end, (type(conn), index, conn.readable, conn.writable)
 
@@ -4285,19 +4298,19 @@ def _rebuild_pipe_end(kind: type, index: int, readable: bool, writable: bool) ->
     return kind(_attached(index).detach(), readable, writable)
 
 
-def _reduce_socket(pickler: _MessagePickler, sock: Any) -> Any:
+def _reduce_socket(pickler: _Packer, sock: Any) -> Any:
     index = _lend_file(sock.fileno(), pickler.attach)
     return _rebuild_socket, (type(sock), index, sock.gettimeout())
 
 
-def _rebuild_socket(kind: type, index: int, timeout: float | None) -> Any:
+def _rebuild_socket(kind: type, index: int, timeout: Seconds) -> Any:
     """Make a socket from one of the message's descriptors."""
     sock = kind(fileno=_attached(index).detach())
     sock.settimeout(timeout)
     return sock
 
 
-def _reduce_manager_proxy(pickler: _MessagePickler, proxy: Any) -> Any:
+def _reduce_manager_proxy(pickler: _Packer, proxy: Any) -> Any:
     """A proxy leaves its key out, since `multiprocessing`'s own children inherit it."""
     func, (*args, options) = proxy.__reduce__()
     pickler._sent.others.append(proxy)  # The manager frees its object with the last proxy.
@@ -4313,7 +4326,7 @@ def _rebuild_manager_proxy(key: bytes, func: Callable[..., T], *args: Any) -> T:
     return func(*args)
 
 
-def _reduce_shared_memory(pickler: _MessagePickler, block: Any) -> Any:
+def _reduce_shared_memory(pickler: _Packer, block: Any) -> Any:
     return _rebuild_shared_memory, (type(block), block.name, getattr(block, "_track", True))
 
 
@@ -4330,7 +4343,7 @@ def _rebuild_shared_memory(kind: Any, name: str, is_tracked: bool) -> Any:
     return block
 
 
-_MESSAGE_REDUCERS: dict[str, _Reducer] = {
+_MESSAGE_REDUCERS: _Dict = {
     "multiprocessing.Connection": _reduce_pipe_end,
     "multiprocessing.SharedMemory": _reduce_shared_memory,
     "socket.socket": _reduce_socket,
@@ -4352,10 +4365,10 @@ class _Attachments:
     is_reusable = False  # The message may be loaded again, so it keeps its descriptors.
     places: Sequence[int] = range(sys.maxsize)  # Where in `files` each index of this pickle is.
 
-    def __init__(self, mapped: _MappedBuffers, reserve: _Reserve) -> None:
+    def __init__(self, mapped: _MappedBuffers, reserve: _Reserve):
         self._mapped, self._reserve, self._received = mapped, reserve, _ReceivedFiles()
         self.files: list[_File] = []
-        self._opened: dict[int, Any] = {}  # The buffers and segments so far, by their place.
+        self._opened: _Dict = {}  # The buffers and segments so far, by their place.
 
     def receive(self, sock: _Socket, count: int) -> None:
         self._reserve.release()
@@ -4404,7 +4417,7 @@ class _Parts(list["Any"]):
 
 
 class _NotPlain(Exception):
-    """The object needs a `_MessagePickler`."""
+    """The object needs a `_Packer`."""
 
 
 class _PlainPickler(pickle.Pickler):
@@ -4453,7 +4466,7 @@ class _PlainPickler(pickle.Pickler):
             self.dump(obj)
         finally:
             self.clear_memo()
-        if not self.flags and self._GET_ENTRY_0 in self._data and self._ndarray is not None:
+        if not self.flags and self._GET_ENTRY_0 in self._data and self._ndarray:
             raise _NotPlain  # It may refer to the class `ndarray` itself.
         return self._PREFIXES[self.flags] + self._data
 
@@ -4477,36 +4490,70 @@ class _PlainPickler(pickle.Pickler):
         raise _NotPlain
 
 
-class _MessagePickler(Pickler):
-    """Pickles one object for a `_Packer`."""
+class _Packer(Pickler):
+    """Makes the pickles of one message, and gathers the descriptors that go with them."""
 
-    __init__ = pickle.Pickler.__init__  # Ours would double the cost of a small message.
     _for_child = True
-    packer: _Packer
-    buffered: Any = None  # (offset, array) pairs for the buffer, which is attached at `index`.
-    index = buffer_end = array_bytes = 0  # The last counts all ordinary arrays so far.
-
+    flags = buffered_bytes = 0  # What loading it needs, and how much of it is in buffers.
+    for_many = False  # Many tasks may load this, so large arrays go in snapshots and not buffers.
+    head_shells: Any = ()  # Those of a map's function, which its items use too.
+    # These are explained in "Settings":
+    follower: Any = None  # Only a request has one.
+    settings: Any = None  # Those that its code reads, once the pickle is done.
+    known_settings: _Dict = {}  # Those that a map has taken already, by what they start from.
+    words: Any = ()  # The names in the method that it calls by name.
+    imports_all = False  # All that the script has imported by name is the child's own.
+    is_first = False  # It builds each child's object, so its globals stay there.
+    has_dice = False  # It brings random generators or their seeds.
     # The reducers that the parent has registered with `copyreg`, pickled, by their class's name.
-    lent_reducers: dict[str, list[bytes]] = {}
+    lent_reducers: _Dict = {}
+
+    def __init__(self, buffers: Any = None):
+        self.buffers = _PASSES_FILES and buffers
+        self.files: _List = []
+        self._parts = _Parts()
+        pickle.Pickler.__init__(self, self._parts, 5)  # Ours would double a small message's cost.
+
+    @cached_property
+    def spans(self) -> _TensorSpans:
+        return _TensorSpans()
+
+    def pack(self, obj: object) -> list[bytes]:
+        """Return a pickle of `obj`, in parts. Nothing that happens to `obj` later changes it."""
+        count = len(self.files)
+        for_many = self.for_many
+        self._parts.clear()
+        self.clear_memo()
+        self._reducers = None
+        self._buffered: _List = []  # Arrays with their offsets in the buffer.
+        self._array_bytes = 0  # Of all ordinary arrays so far.
+        self.dump(obj)
+        if "spans" in vars(self) and self.spans.have_grown and not self.spans.are_final:
+            self.spans.are_final = True
+        elif not self._buffered or self._fill_buffer():
+            return list(map(_frozen, self._parts))
+        del self.files[count:]
+        self.for_many = for_many
+        return self.pack(obj)
+
+    def _fill_buffer(self) -> object:
+        """Copy the large arrays. If no buffer is to be had, do without from now on."""
+        if file := self.buffers.load(self._buffered, self._buffer_end):
+            self.files[self._index] = file
+            self.buffered_bytes += self._buffer_end
+        else:
+            self.buffers = None
+        return file
 
     def _prepare(self) -> None:
-        packer = self.packer
-        packer.flags |= _NEEDS_CODE
-        self._reducers = _EXACT_REDUCERS.copy()
-        self._sent = packer.inventory()
-        self._shells = dict(packer.shells)
-        self._references = packer.references
-        self._home = packer.home
-        self._known_globals = packer.known_globals
-        self._known_classes = packer.known_classes
-        self._members = packer.members
-        _own_name()
+        super()._prepare()
+        self._shells.update(self.head_shells)
+        self.flags |= _NEEDS_CODE
 
     def attach(self, file: _File) -> int:
-        files = self.packer.files
-        if file not in files:
-            files.append(file)
-        return files.index(file)
+        if file not in self.files:
+            self.files.append(file)
+        return self.files.index(file)
 
     def _choose(self, kind: type) -> _Reducer | None:
         if issubclass(kind, _Attachable):
@@ -4526,7 +4573,7 @@ class _MessagePickler(Pickler):
         return is_shared(array)
 
     def _imported(self, name: str, value: Any) -> Any:
-        return self.packer.follower.imported(self, name, value) if self.packer.follower else value
+        return self.follower.imported(self, name, value) if self.follower else value
 
     def _reduce_values(self, array: _Array) -> Any:
         """Choose an array's way: as a reference, in a buffer, as a snapshot, or in the pickle."""
@@ -4539,34 +4586,36 @@ class _MessagePickler(Pickler):
             offset = _address(array) - segment.mapping.address
             place = (offset, array.strides) if array.size else (0, None)
             return _rebuild_view, (segment, *_layout(array)[:2], place, array.flags.writeable)
-        self.array_bytes += array.nbytes
-        _check_fits_memory(self.array_bytes)
-        is_large = self.array_bytes >= _SOCKET_BYTES and array.nbytes >= _TINY_ARRAY
-        buffers = self.packer.buffers
-        for_many = self.packer.for_many
-        if is_large and buffers is not None and not for_many:
+        self._array_bytes += array.nbytes
+        _check_fits_memory(self._array_bytes)
+        if self.for_many:
+            if (
+                array.nbytes >= _SOCKET_BYTES
+                and _PASSES_FILES
+                and (snapshot := _Snapshot.of(array))
+            ):
+                if self.buffers:
+                    self.buffers.keep(id(array), snapshot)
+                return _rebuild_snapshot, (self.attach(snapshot), *_layout(array))
+        elif self.buffers and self._array_bytes >= _SOCKET_BYTES and array.nbytes >= _TINY_ARRAY:
             return self._reduce_buffered(array)
-        wants_snapshot = for_many and array.nbytes >= _SOCKET_BYTES and _PASSES_FILES
-        if wants_snapshot and (snapshot := _Snapshot.of(array)):
-            if buffers is not None:
-                buffers.keep(id(array), snapshot)
-            return _rebuild_snapshot, (self.attach(snapshot), *_layout(array))
         return super()._reduce_values(array)
 
     def _reduce_buffered(self, array: _Array) -> Any:
-        if self.buffered is None:  # The buffer is chosen at the end, when its size is known.
-            self.buffered, self.index, self.buffer_end = [], self.attach(_File()), _DATA_START
-        offset = self.buffer_end
-        self.buffer_end += _aligned(array.nbytes)
-        self.buffered.append((offset, array))
-        return _rebuild_buffered, (self.index, offset, *_layout(array))
+        if not self._buffered:  # The buffer is chosen at the end, when its size is known.
+            self._index = self.attach(_File())
+            self._buffer_end = _DATA_START
+        offset = self._buffer_end
+        self._buffer_end += _aligned(array.nbytes)
+        self._buffered.append((offset, array))
+        return _rebuild_buffered, (self._index, offset, *_layout(array))
 
 
-class _ItemPickler(_MessagePickler):
+class _ItemPickler(_Packer):
     """Also looks up lists, dicts and the like, which `pickle` shows to no reducer. It is slower."""
 
     def persistent_id(self, obj: object) -> object:
-        entry = self.packer.references.get(id(obj))
+        entry = self._references.get(id(obj))
         return entry and entry[0]
 
 
@@ -4577,80 +4626,18 @@ class _ItemUnpickler(pickle.Unpickler):
         return _rebuild_reference(key)
 
 
-class _Packer:
-    """Makes the pickles of one message, and gathers the descriptors that go with them."""
-
-    pickler_class = _MessagePickler
-    flags = buffered_bytes = 0  # What loading it needs, and how much of it is in buffers.
-    for_many = False  # Many tasks may load this, so large arrays go in snapshots and not buffers.
-    sent: _Inventory | None = None
-    spans: _TensorSpans | None = None
-    # As in Pickler:
-    home: str | None = None
-    known_globals: Mapping[tuple[int, str], object] = {}
-    known_classes: Sequence[Mapping[int, type]] = ()
-    references: _Dict = {}
-    members: _Dict = {}
-    shells: _Dict = {}
-    # These are explained in "Settings":
-    follower: Any = None  # Only a request has one.
-    settings: Any = None  # Those that its code reads, once the pickle is done.
-    known_settings: _Dict = {}  # Those that a map has taken already, by what they start from.
-    words: Any = ()  # The names in the method that it calls by name.
-    by_value: Any = ()  # The ids of the objects that a parcel is to bring.
-    imports_all = False  # All that the script has imported by name is the child's own.
-    is_first = False  # It builds each child's object, so its globals stay there.
-    has_dice = False  # It brings random generators or their seeds.
-
-    def __init__(self, buffers: _BufferPool | None = None) -> None:
-        self.buffers: Any = buffers if _PASSES_FILES else None
-        self.files: list[_File] = []
-
-    def inventory(self) -> _Inventory:
-        self.sent = self.sent or _Inventory()
-        return self.sent
-
-    def tensor_spans(self) -> _TensorSpans:
-        self.spans = self.spans or _TensorSpans()
-        return self.spans
-
-    def pack(self, obj: object) -> list[bytes]:
-        """Return a pickle of `obj`, in parts. Nothing that happens to `obj` later changes it."""
-        parts, count, for_many = _Parts(), len(self.files), self.for_many
-        pickler = self.pickler = self.pickler_class(parts, 5)
-        try:
-            pickler.packer = self
-            pickler.dump(obj)
-        finally:
-            del pickler.packer  # A cycle would keep the user's objects.
-        if self.spans and self.spans.have_grown and not self.spans.are_final:
-            self.spans.are_final = True
-        elif pickler.buffered and not (
-            file := self.buffers.load(pickler.buffered, pickler.buffer_end)
-        ):
-            self.buffers = None
-        else:
-            if pickler.buffered:
-                self.files[pickler.index] = file
-                self.buffered_bytes += pickler.buffer_end
-            # The parts between frames may be views of the object's own memory.
-            return parts if len(parts) == 1 else list(map(_frozen, parts))
-        self.files[count:] = []
-        self.for_many = for_many
-        return self.pack(obj)
-
-
 class _Later(_Attachable):
     """Stands for `make(pickler)`, which is called when all that comes before it is pickled."""
 
-    def __init__(self, make: Callable[[_MessagePickler], object]) -> None:
+    def __init__(self, make: _Func):
         self._make = make
 
-    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+    def _reduce_in_message(self, pickler: _Packer) -> Any:
         return _rebuild_same, (self._make(pickler),)
 
 
 def _frozen(part: Any) -> bytes:
+    """The parts between frames may be views of the object's own memory."""
     return part if type(part) is bytes else bytes(pickle.PickleBuffer(part).raw())
 
 
@@ -4676,8 +4663,8 @@ class _Message:
     __slots__ = ("_ends", "files", "flags", "number", "parts", "size")
 
     def __init__(
-        self, kind: int, number: int, parts: list[Any], files: Sequence[_File] = (), flags: int = 0
-    ) -> None:
+        self, kind: int, number: int, parts: _List, files: Sequence[_File] = (), flags: int = 0
+    ):
         end = _HEADER.size + (len(parts[0]) if len(parts) == 1 else sum(map(len, parts)))
         self.parts = [_HEADER.pack(kind, flags, len(files), number, end), *parts]
         smallest = _SMALLEST_OTHER if kind else _SMALLEST_DATA
@@ -4686,7 +4673,7 @@ class _Message:
         if end > 1 << 16:
             self._ends = list(itertools.accumulate(map(len, self.parts)))
 
-    def write(self, sock: _Socket, sent: list[int]) -> bool:
+    def write(self, sock: _Socket, sent: _Ints) -> bool:
         """Send what the socket takes, going on from `sent[-1]`. Return whether all is out."""
         try:
             while (done := sent[-1]) < self.size:
@@ -4711,11 +4698,11 @@ class _Message:
             if part == self.parts[index]:
                 self.parts[index] = part
 
-    def is_half_sent(self, sent: list[int]) -> bool:
+    def is_half_sent(self, sent: _Ints) -> bool:
         return 0 < sent[-1] < self.size + -(-len(self.files) // _FILES_PER_BATCH)
 
 
-def _pack_plain(obj: object) -> tuple[bytes, int] | None:
+def _pack_plain(obj: object) -> Any:
     """Return a pickle of `obj` and its flags, or None if it is not plain."""
     if type(obj) in _SCALARS:
         return pickle.dumps(obj, 5), 0
@@ -4735,7 +4722,7 @@ def _encode_plain(
     obj: object, kind: int = _DATA, number: int = 0, flags: int = 0
 ) -> _Message | None:
     """Copy `obj` into a message, or return None if it is not plain."""
-    if (packed := _pack_plain(obj)) is None:
+    if not (packed := _pack_plain(obj)):
         return None
     data, needs = packed
     return _Message(kind, number, [data], (), flags | needs)
@@ -4757,7 +4744,7 @@ class _Frame(_Load):
     attachments: _Attachments | None = None
     _whole: bytearray | None = None  # For a frame that is longer than the smallest.
 
-    def __init__(self, start: Any) -> None:
+    def __init__(self, start: Any):
         """`start` is a buffer of the smallest frame's size, or else holds a whole frame."""
         self._start = start
         self.received = [0]
@@ -4813,7 +4800,7 @@ class _Frame(_Load):
         self.mode = mode
         try:
             _loading.message = self
-            if self.attachments is not None:
+            if self.attachments:
                 self.attachments.open(self.file_count)
             return loads(data)
         except TypeError as error:
@@ -4830,7 +4817,7 @@ class _Frame(_Load):
         try:
             return self.load(self.payload(), mode)
         finally:
-            if self.attachments is not None:
+            if self.attachments:
                 self.attachments.close()
 
     def take_payload(self) -> bytes:
@@ -4841,18 +4828,18 @@ class _Frame(_Load):
     def close(self) -> None:
         """Let go of all but the header."""
         self._whole = None
-        if self.attachments is not None:
+        if self.attachments:
             self.attachments.close()
 
 
 class _Wire(_Attachable):
     """Frames over one socket. Any thread may send, and one at a time may read."""
 
-    find_cause: Callable[[], BaseException | None] | None = None  # Tells why the peer is gone.
+    find_cause: Any = None  # Tells why the peer is gone.
     # By the socket's inode, since its turn does not keep apart two threads with copies of it.
     _send_locks: Any = WeakValueDictionary()
 
-    def __init__(self, sock: _Socket, smallest: int = _SMALLEST_OTHER) -> None:
+    def __init__(self, sock: _Socket, smallest: int = _SMALLEST_OTHER):
         self.sock, self._smallest, self._is_closing = sock, smallest, False
         self.incoming = _Frame(bytearray(smallest))
         self.buffers, self._mapped, self.reserve = _BufferPool(), _MappedBuffers(), _Reserve.get()
@@ -4922,7 +4909,7 @@ class _Wire(_Attachable):
                 self._explain(error)
                 raise
 
-    def _send_in_turn(self, message: _Message, sent: list[int]) -> None:
+    def _send_in_turn(self, message: _Message, sent: _Ints) -> None:
         self.check_open()
         undo: _List = []
         give_up_turn = _uninterrupted([undo])
@@ -4941,7 +4928,7 @@ class _Wire(_Attachable):
                 if _is_interrupt(error):
                     raise
 
-    def _send_all(self, message: _Message, sent: list[int], is_flagged: bool = False) -> None:
+    def _send_all(self, message: _Message, sent: _Ints, is_flagged: bool = False) -> None:
         """Send a message, or close the wire if an error leaves it half-sent."""
         try:
             self._send_rest(message, sent, is_flagged)
@@ -4959,7 +4946,7 @@ class _Wire(_Attachable):
                 if _is_interrupt(error):
                     raise
 
-    def _send_rest(self, message: _Message, sent: list[int], is_flagged: bool) -> None:
+    def _send_rest(self, message: _Message, sent: _Ints, is_flagged: bool) -> None:
         while True:
             if is_flagged:
                 self.sock.setsockopt(*_HALF_SENT, 1)
@@ -5001,10 +4988,10 @@ class _Wire(_Attachable):
         self._mapped = _MappedBuffers()
         self.reserve = _Reserve()
 
-    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+    def _reduce_in_message(self, pickler: _Packer) -> Any:
         if self.closed or self.has_begun():
             raise ValueError("this connection is closed, or half-way through a message")
-        keeper = pickler.packer.sent if pickler.packer.for_many else None
+        keeper = pickler._sent if pickler.for_many else None
         return _rebuild_wire, (_lend_socket(self.sock, pickler.attach, keeper), self._smallest)
 
 
@@ -5035,7 +5022,7 @@ class Connection(_Attachable):
         wire = self._for_writing()
         wire.send(_encode_plain(obj) or _encode(obj, _Packer(wire.buffers)), in_turn=True)
 
-    def send_bytes(self, buffer: ReadableBuffer, offset: int = 0, size: int | None = None) -> None:
+    def send_bytes(self, buffer: ReadableBuffer, offset: int = 0, size: Count = None) -> None:
         """Send a contiguous buffer's bytes as one message: from `offset` on, and `size` or all."""
         wire = self._for_writing()
         data = _bytes_from(buffer, offset)
@@ -5043,12 +5030,12 @@ class Connection(_Attachable):
             raise ValueError(f"size must be from 0 to {len(data)}, not {size}")
         wire.send(_Message(_DATA, 0, [data[:size]]), in_turn=True)
 
-    def recv(self, timeout: float | None = None) -> Any:
+    def recv(self, timeout: Seconds = None) -> Any:
         """Return the next object. After `timeout` seconds, raise TimeoutError and lose nothing."""
         self._for_reading().await_frame(_deadline(timeout))
         return self._wire.take().decode()
 
-    def recv_bytes(self, timeout: float | None = None) -> bytes:
+    def recv_bytes(self, timeout: Seconds = None) -> bytes:
         """Return the next message's bytes, with the timeout of `recv`."""
         return bytes(self._next_payload(timeout))
 
@@ -5066,7 +5053,7 @@ class Connection(_Attachable):
         room[: len(data)] = data
         return len(data)
 
-    def poll(self, timeout: float | None = 0.0) -> bool:
+    def poll(self, timeout: Seconds = 0.0) -> bool:
         """Wait up to `timeout` seconds; tell whether a message has begun or the peer is gone."""
         self._wire.check_open()
         return self._for_reading().poll(_deadline(timeout))
@@ -5114,12 +5101,12 @@ class Connection(_Attachable):
             raise OSError("this connection is read-only")
         return self._wire
 
-    def _next_payload(self, timeout: float | None) -> memoryview:
+    def _next_payload(self, timeout: Seconds) -> memoryview:
         if self._for_reading().await_frame(_deadline(timeout)).file_count:
             raise ValueError("the next message holds more than bytes; read it with recv()")
         return self._wire.take().payload()
 
-    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+    def _reduce_in_message(self, pickler: _Packer) -> Any:
         return Connection, (self._wire, self._readable, self._writable)
 
 
@@ -5156,15 +5143,15 @@ class _Holder(io.IOBase):
 
     closed = True  # Or else the base would call `close` when the holder is dropped.
 
-    def __init__(self, line: _Line, write: bool) -> None:
+    def __init__(self, line: _Line, write: bool):
         self.is_writer = write
         self.number = next(line.numbers)
         # The steps that undo each `acquire` so far, above those for a release too many.
-        self.undo: list[Iterable[Callable[[], object]]] = [[self._refuse]]
+        self.undo: _List = [[self._refuse]]
         vars(self)["close"] = _uninterrupted(map(list.pop, repeat(self.undo)))
         self.waiters = _Waiters()  # Those who wait for it to leave the line.
         wake_waiters = _uninterrupted(map(set.copy, repeat(self.waiters)))
-        self.leave: list[Any] = [partial(line.pop, self, None), wake_waiters]
+        self.leave: _List = [partial(line.pop, self, None), wake_waiters]
 
     def _refuse(self) -> NoReturn:
         self.undo.append([self._refuse])
@@ -5175,11 +5162,11 @@ class _Holder(io.IOBase):
 class _OwnHolder(threading.local):
     """The current thread's holder for one side, and its holder for the other."""
 
-    def __init__(self, line: _Line, write: bool) -> None:
+    def __init__(self, line: _Line, write: bool):
         made = _Holder(line, write=False), _Holder(line, write=True)
         pair = vars(line.pairs).setdefault("holders", made)
-        self.holders: tuple[_Holder, _Holder] = pair[write], pair[not write]
-        self.exit: Callable[..., None] = pair[write].__exit__
+        self.holders: _Tuple = pair[write], pair[not write]
+        self.exit: _Func = pair[write].__exit__
 
 
 class _Line(dict[_Holder, None]):
@@ -5190,7 +5177,7 @@ class _Line(dict[_Holder, None]):
 
     def __init__(self) -> None:
         self.numbers = itertools.count(1)  # For the holders.
-        self.inner_readers: dict[_Holder, None] = {}  # They began inside their own write lock.
+        self.inner_readers: _Dict = {}  # They began inside their own write lock.
         self.pairs = threading.local()  # Each thread's two holders.
         self.sides = _OwnHolder(self, False), _OwnHolder(self, True)
 
@@ -5293,7 +5280,7 @@ class _SharedSide(_Side):
     _REGION = 1 << 43
     _FIRST_TICKET = 1 << 32
     # By the segment's locks, which a fork makes anew: it starts with none held.
-    _lines: WeakKeyDictionary[_ByteLocks, _SharedLines] = WeakKeyDictionary()
+    _lines: Any = WeakKeyDictionary()
 
     def __init__(self, segment: _Segment, index: int, write: bool) -> None:
         self._segment, self._start, self._write = segment, index * self._REGION, write
@@ -5301,7 +5288,7 @@ class _SharedSide(_Side):
     @property
     def _line(self) -> Any:  # type: ignore[override]
         lines = self._lines.get(self._segment.locks)
-        if lines is None:
+        if not lines:
             made = _forks.call(_SharedLines(), "_after_fork")
             lines = self._lines.setdefault(self._segment.locks, made)
         if self._start not in lines.by_start:
@@ -5312,10 +5299,10 @@ class _SharedSide(_Side):
     def _own(self) -> Any:  # type: ignore[override]
         return self._line.sides[self._write]
 
-    def _use_file(self, holder: _Holder) -> list[Any]:
+    def _use_file(self, holder: _Holder) -> _List:
         """Return the steps that undo this `acquire`. Those for the file go in front of them."""
         leave_file = partial(_ByteLocks.users.pop, holder, None)
-        steps: list[Any] = [leave_file, _uninterrupted(holder.undo[-1:])]
+        steps: _List = [leave_file, _uninterrupted(holder.undo[-1:])]
         holder.undo[-1] = steps
         self._segment.locks.enter(holder, self._segment)
         return steps
@@ -5335,7 +5322,7 @@ class _SharedSide(_Side):
             return self._await_as_writer(undo, deadline)
         return self._await_as_reader(undo, self._start + holder.number, deadline)
 
-    def _await_as_writer(self, undo: list[Any], deadline: float) -> bool:
+    def _await_as_writer(self, undo: _List, deadline: float) -> bool:
         locks = self._segment.locks
         undo.insert(0, locks.step("free", self._start + 1, self._REGION - 1))
         for ticket in map(self._ticket, itertools.count()):
@@ -5343,7 +5330,7 @@ class _SharedSide(_Side):
                 break
         return locks.take("exclusive", self._start, ticket, deadline, free=1)
 
-    def _await_as_reader(self, undo: list[Any], own_byte: int, deadline: float) -> bool:
+    def _await_as_reader(self, undo: _List, own_byte: int, deadline: float) -> bool:
         locks = self._segment.locks
         first_ticket = self._start + self._FIRST_TICKET
         undo.insert(0, locks.step("free", own_byte))
@@ -5374,7 +5361,7 @@ class _SharedLines:
     """This process's lines for the locks of one segment."""
 
     def __init__(self) -> None:
-        self.by_start: dict[int, _Line] = {}
+        self.by_start: _Dict = {}
 
     def _after_fork(self) -> None:
         # A `with` that began before the fork must not release through a descriptor that is closed.
@@ -5418,7 +5405,7 @@ class SharedReadWriteLock(ReadWriteLock):
 class _Slot:
     """One array of a store, with its lock and the flag that is up while it is being stored."""
 
-    def __init__(self, segment: _Segment, index: int, name: str, layout: tuple[Any, ...]) -> None:
+    def __init__(self, segment: _Segment, index: int, name: str, layout: _Tuple):
         shape, self.dtype, stored_dtype, offset = layout  # Reads return the first dtype.
         self.index = index
         self.name = name
@@ -5495,7 +5482,7 @@ class _Slot:
         return total
 
 
-def _store_all(values: dict[_Slot, _Array]) -> None:
+def _store_all(values: _Dict) -> None:
     """Store prepared values. It is one C call, so only death can stop it half-way."""
     steps = [partial(slot.torn.__setitem__, 0, True) for slot in values]
     steps += [partial(slot.stored.__setitem__, ..., values[slot]) for slot in values]
@@ -5536,7 +5523,7 @@ class SharedArrays:
     while storing it raises RuntimeError until it is written again.
     """
 
-    def __init__(self, arrays: Mapping[str, ArrayLike], store_dtype: DTypeLike | None = None):
+    def __init__(self, arrays: Arrays, store_dtype: DTypeLike | None = None):
         import numpy
 
         values = {name: _unmasked(value, repr(name)) for name, value in arrays.items()}
@@ -5590,24 +5577,22 @@ class SharedArrays:
         store.__setstate__((_Segment.adopt(file), key))
         return store
 
-    def read(self, names: Iterable[str] | None = None) -> dict[str, NDArray[Any]]:
+    def read(self, names: Iterable[str] | None = None) -> NewArrays:
         """Return private copies of the named arrays, or of all."""
         names = self._slots if names is None else [names] if isinstance(names, str) else names
         slots = list(map(self._slot, names))
         return _holding(set(slots), lambda: {slot.name: slot.load() for slot in slots}, write=False)
 
-    def write(self, arrays: Mapping[str, ArrayLike]) -> None:
+    def write(self, arrays: Arrays) -> None:
         """Replace the given arrays."""
         values = {slot: slot.prepare(arrays[slot.name]) for slot in map(self._slot, arrays)}
         _holding(values, partial(_store_all, values), write=True)
 
-    def add(self, deltas: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+    def add(self, deltas: Arrays) -> NewArrays:
         """Add to the given arrays, and return the sums."""
         return self._change(deltas, _Slot.plus)
 
-    def update(
-        self, arrays: Mapping[str, ArrayLike], func: Callable[[Any, Any], ArrayLike]
-    ) -> dict[str, NDArray[Any]]:
+    def update(self, arrays: Arrays, func: Callable[[Any, Any], ArrayLike]) -> NewArrays:
         """Store and return `func(new, old)` for each array. If `func` fails, all stay as they were.
 
         `func` runs under the locks of these arrays.
@@ -5620,11 +5605,11 @@ class SharedArrays:
 
         return self._change(arrays, combine)
 
-    def _change(self, arrays: Mapping[str, ArrayLike], combine: Any) -> dict[str, NDArray[Any]]:
+    def _change(self, arrays: Arrays, combine: Any) -> NewArrays:
         """Store `combine(slot, array)` for each array. It must return a new one."""
         given = {slot: slot.accept(arrays[slot.name]) for slot in map(self._slot, arrays)}
 
-        def change() -> dict[_Slot, _Array]:
+        def change() -> _Dict:
             values = {slot: slot.prepare(combine(slot, given[slot])) for slot in given}
             _store_all(values)
             return values
@@ -5698,7 +5683,7 @@ class _Briefing:
 class _Notice:
     """A frame that goes ahead of a request, unless it is the child's last on its subject."""
 
-    def __init__(self, subject: object, message: _Message) -> None:
+    def __init__(self, subject: object, message: _Message):
         self.subject = subject
         self.message = message
         self.serial: object = next(_numbers)
@@ -5839,7 +5824,7 @@ class _CategoryByName(type):
 class _LazyPattern:
     """A regular expression that imports `re` only if a warning comes."""
 
-    def __init__(self, pattern: str, flags: int) -> None:
+    def __init__(self, pattern: str, flags: int):
         self.pattern = pattern
         self.flags = flags
 
@@ -5936,7 +5921,7 @@ def _change_surroundings(old: _List, new: _List) -> None:
 def _follow_surroundings(new: _List) -> Any:
     """Apply what the parent has changed, and return its earlier surroundings."""
     old = _followed.surroundings
-    if old is None:
+    if not old:
         old = _as_dicts(_read_surroundings())
         _followed.first_folder = _working_folder()
         # Our locale and our filters stay as they are if `env_update` has set them.
@@ -6021,7 +6006,7 @@ def _global_generators() -> _Dict:
 
 def _generator_in(value: Any) -> Any:
     """Return the random generator that `value` is, or is a method of. Else return None."""
-    legacy = getattr(sys.modules.get("numpy.random"), "__dict__", {})
+    legacy = _globals_of("numpy.random")
     for name in "seed", "sample", "ranf":  # These are no methods, but use the global generator.
         if legacy.get(name, legacy) is value:
             value = legacy["rand"]
@@ -6083,7 +6068,7 @@ def _claim(key: int, serial: int, label: str, state: bytes) -> None:
 class _Dice:
     """In a child: the generators that came with one pickle."""
 
-    def __init__(self, streams: Any = (), copies: Any = (), may_seed: bool = False) -> None:
+    def __init__(self, streams: Any = (), copies: Any = (), may_seed: bool = False):
         self.streams = streams  # The named ones, each with a seed, and whether the code seeds it.
         self.may_seed = may_seed  # The code calls a seeding method of who knows what.
         self.copies: _Dict = {}  # By id: a generator, its ticket, its first state and its last.
@@ -6231,7 +6216,7 @@ class _Glance:
         return value
 
     def note_contents(self, obj: Any) -> _List:
-        keys = dict.keys(obj) if issubclass(type(obj), dict) else ()
+        keys = dict.keys(obj) if _is_a(obj, dict) else ()
         # The gap shows a move from the end of one container to the start of the next.
         referents = get_referents(obj, _GAP)
         self._holders.setdefault(id(obj), (obj, referents, keys, list(keys)))
@@ -6270,7 +6255,7 @@ class _Glance:
 class _Traits:
     """What we need to know of a class in order to look at its instances."""
 
-    def __init__(self, own: _OwnModules, kind: type) -> None:
+    def __init__(self, own: _OwnModules, kind: type):
         bases = kind.__mro__
         members = {name: each for base in bases[-2::-1] for name, each in vars(base).items()}
         if "assert_called_with" in members:
@@ -6352,7 +6337,7 @@ class _Node:
     written: Any = ()  # For a twin: the keys that we have written.
     skipped: Any = {}  # And those that we have left as ours, with what the parent had there.
 
-    def __init__(self, value: object, label: str) -> None:
+    def __init__(self, value: object, label: str):
         self.value = value
         self.text = ""  # What a leaf begins with.
         self.label = label  # Only objects with the same label are paired.
@@ -6400,12 +6385,12 @@ class _Look:
     is_exact = True  # The glance would notice any change.
     earlier: Any = {}  # The `large` of the last look at the same place.
 
-    def __init__(self, own: _OwnModules, is_brief: bool = False) -> None:
+    def __init__(self, own: _OwnModules, is_brief: bool = False):
         self._own = own
         self.glance = _Glance()
         self.is_brief = is_brief  # It is only for the glance and the leads, and needs no digests.
         self._traits = cache(partial(_Traits, own))
-        self.met: dict[int, _Node] = {}  # These are all by id.
+        self.met: _Dict = {}  # These are all by id.
         self.leads: _Dict = {}  # The functions, classes and modules.
         self.generators: _Dict = {}  # The random ones that have a name or are global.
         self.large: _Dict = {}  # A sample and a full digest.
@@ -6416,7 +6401,7 @@ class _Look:
         """Whether it has met anything mutable, other than a function or a class."""
         return not all(node.is_frozen for node in self.met.values())
 
-    def describe(self, value: object) -> tuple[Any, list[_Node]]:
+    def describe(self, value: object) -> _Tuple:
         """Return the description of a variable's value, and the nodes in that."""
         todo, nodes = [root := self.add(value, 0, is_named=True)], {}
         for node in todo:
@@ -6646,7 +6631,7 @@ def _digest_of_large(container: Any) -> Any:
 class _OwnModules:
     """Tells which modules are the user's, and finds an object's name in one. It lasts one import."""
 
-    def __init__(self, package: str, *_state_of_imports: object) -> None:
+    def __init__(self, package: str, *_state_of_imports: object):
         self._package = package  # It is the user's even if it is installed.
         self.namespaces: _Dict = {}  # The globals of those that a child imports, by id.
         self._places: _Dict = {}  # The first place of each value, by its id.
@@ -6702,9 +6687,9 @@ def _callers_package() -> str:
 
 def _holder_in(value: Any, name: object) -> Any:
     """Return what holds `value.name`: a module's globals, or a class. For all else, return None."""
-    if issubclass(type(value), ModuleType):
+    if _is_a(value, ModuleType):
         return object.__getattribute__(value, "__dict__")  # A lazy module stays so.
-    if issubclass(type(value), type):
+    if _is_a(value, type):
         return next((base for base in value.__mro__ if name in vars(base)), value)
     return None
 
@@ -6713,7 +6698,7 @@ def _entries_in(holder: Any) -> Any:
     return holder if type(holder) is dict else _class_dict(holder)
 
 
-def _resolve(func: Any, chain: Any) -> tuple[_List, Any, _List]:
+def _resolve(func: Any, chain: Any) -> _Tuple:
     """Follow a chain through modules and classes. Return its places, its value, and the rest."""
     origin, name, *steps = chain
     holder, code, places = None, func.__code__, []
@@ -6770,7 +6755,7 @@ _UNREAD = "unread"  # The mark of a place that the code assigns, and never reads
 class _Variable:
     """One place, as it was when we last looked. A change replaces it."""
 
-    def __init__(self, look: _Look, address: Any, holder: Any, name: str, old: Any) -> None:
+    def __init__(self, look: _Look, address: Any, holder: Any, name: str, old: Any):
         self.holder, self.name, self.label = holder, name, f"{address[1]}.{name}"
         entries = _entries_in(holder)
         look.glance.note_name(entries, "__spec__")  # A reload makes a new one.
@@ -6783,7 +6768,7 @@ class _Variable:
         self.is_restless = old is not None or look.is_heavy  # So it has a check of its own.
         self.large = look.large
         self.generators = look.generators
-        if issubclass(type(value), ModuleType):  # Only what the code names in it counts.
+        if _is_a(value, ModuleType):  # Only what the code names in it counts.
             look.leads.clear()
         self.leads: _Dict = (old.leads if look.earlier else {}) | look.leads
         self._number(nodes, old)
@@ -6792,7 +6777,7 @@ class _Variable:
         # While this stays, the code that it leads to and the marks on it stay too.
         self.root = nodes and id(value)
         self.shape = self.root, self.leads.keys(), self.generators.keys(), self.members
-        self.is_row = issubclass(type(value), (list, set, deque))
+        self.is_row = _is_a(value, (list, set, deque))
 
     def _number(self, nodes: list[_Node], old: Any) -> None:
         """Give the nodes their serials in place of their objects, and note their versions."""
@@ -6850,12 +6835,12 @@ class _Reach:
 
     captured: Any = {}, lambda: None  # The leaves in the last parcel, and a way to that.
 
-    def __init__(self, follower: _Follower, sent: _List, standing: _List, looking: _Func) -> None:
+    def __init__(self, follower: _Follower, sent: _List, standing: _List, looking: _Func):
         self._follower, self._own, self._looking = follower, follower.own_modules(), looking
-        self.variables: dict[Any, _Variable] = {}  # By their holder's id, and name.
+        self.variables: _Dict = {}  # By their holder's id, and name.
         self.words: _Set = set()  # All names in the code.
         self.marks: _Set = set()  # Each is an owner, some keys from there on, and a change.
-        self.generators: _Dict = {}  # Those that it names, by id. True if live code does.
+        self.generators: _Dict = {}  # By id: each that it names, whether live code does, and the way to its twin.
         self.seeded: _Set = set()  # Those that it seeds. 0 stands for any that we cannot see.
         self.assigned: _Dict = {}  # The places that live code changes, with their holders.
         self._travelling = set(map(id, sent))  # These bring the script's globals themselves.
@@ -6893,7 +6878,7 @@ class _Reach:
             self._live.add(obj)
             self._todo += self._dormant.pop(obj, ())
         elif kind is tuple:
-            self._read(getattr(sys.modules.get(obj[0]), "__dict__", {}), obj[1])
+            self._read(_globals_of(obj[0]), obj[1])
         elif id(obj) in self._seen:
             pass
         elif kind is FunctionType:
@@ -6924,7 +6909,7 @@ class _Reach:
             if not (base.__flags__ & _IMMUTABLE_TYPE or self._own.has_class(base))
         ]
         for name, value in _class_dict(cls).copy().items():
-            if issubclass(type(value), _CODE_TYPES) and "__annotate" not in name:
+            if _is_a(value, _CODE_TYPES) and "__annotate" not in name:
                 if stays and not self._read(cls, name) and type(value) is FunctionType:
                     self._todo.append(value)
                 if any(name in vars(base) for base in libraries) and name not in _SETTERS:
@@ -6961,17 +6946,16 @@ class _Reach:
             self._read(holder, name, id(func) not in self._travelling)
             if value is _MISSING and "__getattr__" in _entries_in(holder):
                 self._read(holder, "__getattr__")
-        if issubclass(type(value), ModuleType):
+        if _is_a(value, ModuleType):
             self._todo.append(value)
         elif type(value) not in _ATOMS:
             self._name_generator(value, rest, is_live)
 
-    def _name_generator(self, value: Any, rest: _List, is_live: bool) -> None:
+    def _name_generator(self, value: Any, rest: _List, is_live: bool, way: object = None) -> None:
         if (generator := _generator_in(value)) is not None:
-            self.generators[id(generator)] = is_live or self.generators.get(id(generator), False)
-            if is_live and not _SEEDERS.isdisjoint(
-                rest if value is generator else [value.__name__]
-            ):
+            entry = self.generators.setdefault(id(generator), [generator, False, None])
+            entry[1:] = entry[1] or is_live, entry[2] or way
+            if is_live and _SEEDERS.intersection(rest if value is generator else [value.__name__]):
                 self.seeded.add(id(generator))
 
     def _add_change(self, func: Any, chain: Any, how: Any) -> None:
@@ -7005,8 +6989,8 @@ class _Reach:
                 return False
             variable = self.variables[id(holder), name] = self._looking(holder, name)
             self._todo += variable.leads.values()
-            for value in variable.generators.values():
-                self._name_generator(value, [], name in self._live)
+            for serial, value in variable.generators.items():
+                self._name_generator(value, [], name in self._live, _Step(_rebuild_twin, serial))
         return True
 
     def _plan_checks(self) -> None:
@@ -7017,10 +7001,10 @@ class _Reach:
         self.glance.measures.append((_lengths, sized, _lengths(sized)))
         self.restless: list[_Variable] = []
         self.members: _Dict = {}
-        self.named: _Dict = {}  # The generators in the variables, by serial.
+
         for each in self.variables.values():
             self.members |= each.members
-            self.named |= each.generators
+
             if each.glance and each.is_row and (each.root, _FILLS) in self.marks:
                 self.glance.note_name(_entries_in(each.holder), each.name)  # The child has its own.
             elif each.glance and not each.is_restless:
@@ -7041,7 +7025,7 @@ class _Settings(_Notice):
     is_lenient = False  # A worker that starts late gets a large value as it is then.
     _parcel: Any = None
 
-    def __init__(self, follower: _Follower, reach: _Reach, newer: _List, objects: _Dict) -> None:
+    def __init__(self, follower: _Follower, reach: _Reach, newer: _List, objects: _Dict):
         self._follower, self.reach, self._newer, self._objects = follower, reach, newer, objects
         self.serial = reach.serial, *[each.serial for each in newer]
         # What has changed is pickled now, since it may change again while the task waits.
@@ -7124,16 +7108,18 @@ class _Settings(_Notice):
         return parcel
 
 
-class _ParcelPickler(_MessagePickler):
+class _ParcelPickler(_Packer):
     """Pickles the objects that a child has found to differ from its own."""
 
+    by_value: _Dict  # Their ids are its keys.
+
     def _finds(self, obj: Any) -> bool:
-        return id(obj) not in self.packer.by_value and super()._finds(obj)
+        return id(obj) not in self.by_value and super()._finds(obj)
 
     def _reduce_values(self, array: _Array) -> Any:
         """A view of another array in the parcel stays one."""
         base: Any = array.base
-        if id(base) in self.packer.by_value and type(base) is type(array) and base.flags.forc:
+        if id(base) in self.by_value and type(base) is type(array) and base.flags.forc:
             return type(array), (
                 array.shape,
                 array.dtype,
@@ -7151,7 +7137,7 @@ class _ParcelPickler(_MessagePickler):
         # A copy is to refer to a library's sentinels, since code compares those by identity.
         names = {id(value): name for name, value in variables.copy().items() if type(value) is kind}
         if reducer or not (
-            names and _is_library(variables) and names.keys().isdisjoint(self.packer.by_value)
+            names and _is_library(variables) and names.keys().isdisjoint(self.by_value)
         ):
             return reducer
         return lambda _, obj: (
@@ -7171,7 +7157,7 @@ class _Parcel(_Attachable):
     It arrives as two dicts by serial: the objects, with `_Stuck` for failures, and their digests.
     """
 
-    def __init__(self, follower: _Follower, objects: _Dict, digests: _Dict) -> None:
+    def __init__(self, follower: _Follower, objects: _Dict, digests: _Dict):
         self.digests = digests
         if self._pack(follower, objects):
             self._pack(
@@ -7179,13 +7165,14 @@ class _Parcel(_Attachable):
             )
 
     def _pack(self, follower: _Follower, obj: object) -> _Stuck | None:
-        packer = follower.packer(None)
+        packer = follower.packer(None, _ParcelPickler)
         packer.follower = None
-        packer.pickler_class, packer.for_many, packer.by_value = _ParcelPickler, True, self.digests
+        packer.for_many = True
+        packer.by_value = self.digests
         try:
             self.data = b"".join(packer.pack(obj))
             self.files = packer.files
-            self._sent = packer.sent
+            self._sent = packer._sent
         except Exception as error:
             if _is_interrupt(error):
                 raise
@@ -7199,11 +7186,11 @@ class _Parcel(_Attachable):
             )
         return None
 
-    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+    def _reduce_in_message(self, pickler: _Packer) -> Any:
         return _rebuild_parcel, (self.data, list(map(pickler.attach, self.files)), self.digests)
 
 
-def _rebuild_parcel(data: bytes, places: list[int], digests: _Dict) -> Any:
+def _rebuild_parcel(data: bytes, places: _Ints, digests: _Dict) -> Any:
     if attachments := _loading.message.attachments:
         attachments.places = places
     try:
@@ -7233,7 +7220,7 @@ class _Follower:
 
     is_lasting = True  # Its children serve more than one request.
 
-    def __init__(self, is_for_life: bool) -> None:
+    def __init__(self, is_for_life: bool):
         self._is_for_life = is_for_life  # One child keeps an object, which any call may use.
         self.cache = _BufferPool(64)  # Keeps heads and large parcels for a while.
         self.package = _callers_package()
@@ -7255,11 +7242,11 @@ class _Follower:
     def own_modules(self) -> _OwnModules:
         return _own_modules(self.package)
 
-    def packer(self, buffers: _BufferPool | None) -> _Packer:
+    def packer(self, buffers: Any, kind: Any = _Packer) -> Any:
         """Return a packer that leaves out what stays in the children."""
-        packer = _Packer(buffers)
-        packer.known_globals = self.kept.globals
-        packer.known_classes = (self.kept.classes,)
+        packer = kind(buffers)
+        packer._known_globals = self.kept.globals
+        packer._known_classes = (self.kept.classes,)
         packer.follower = self
         return packer
 
@@ -7279,10 +7266,7 @@ class _Follower:
             return True
         module = str(holder.get("__name__"))
         # We must not hold on to a namespace that the program may drop.
-        is_held = (
-            getattr(sys.modules.get(module), "__dict__", None) is holder
-            or id(holder) in self.kept.origins
-        )
+        is_held = _globals_of(module) is holder or id(holder) in self.kept.origins
         if stays and is_held and own.is_users(holder) and not _importable(module):
             self.kept.globals[place] = holder
             self._reaches = {}
@@ -7380,15 +7364,12 @@ class _Follower:
             if packer.imports_all:
                 raise
         # A library's object that the script has imported is the child's own if it cannot travel.
-        packer.imports_all, packer.sent, packer.files[count:], packer.for_many = (
-            True,
-            None,
-            [],
-            for_many,
-        )
+        packer.imports_all = True
+        packer.for_many = for_many
+        del packer._sent, packer.files[count:]
         return self.pack(packer, obj, thorough)
 
-    def imported(self, pickler: _MessagePickler, name: str, value: Any) -> Any:
+    def imported(self, pickler: _Packer, name: str, value: Any) -> Any:
         """Return what to pickle for a variable of the script's: its value, or its module's."""
         own = self.own_modules()
         kind = type(value)
@@ -7405,48 +7386,45 @@ class _Follower:
         traits = _Traits(own, kind)
         if not (
             traits.is_plain
-            or pickler.packer.imports_all
+            or pickler.imports_all
             or (traits.is_measured and not _generator_kind(kind))
         ):
             return value
         pickler._meet(home)
         return _Step(_rebuild_constant, *home)
 
-    def _conclude(self, thorough: bool, pickler: _MessagePickler) -> object:
+    def _conclude(self, thorough: bool, packer: _Packer) -> object:
         """At the end of a pickle: find its settings, and return the step that brings its seeds."""
-        packer = pickler.packer
-        sent = pickler._sent
-        pickler._meet(*packer.words)
+        packer._meet(*packer.words)
+        sent = packer._sent
         if packer.is_first:
-            settings = self._keep(sent)
+            packer.settings = self._keep(sent)
         else:
-            settings = packer.known_settings.get(frozenset(sent.met)) or self.settings_for(
+            packer.settings = packer.known_settings.get(frozenset(sent.met)) or self.settings_for(
                 sent.met, thorough
             )
-        packer.settings, reach, streams = settings, settings.reach, []
-        # Each generator by id, with the way in which the child finds its own.
-        found = [(key, each, each) for key, (each, _) in sent.generators.items()]
-        if reach.generators:
-            ours = _global_generators()
-            found += [(key, each, each) for key, (each, _) in ours.items()]
-            found += [
-                (id(each), each, _Step(_rebuild_twin, key))
-                for key, value in reach.named.items()
-                if id(each := _generator_in(value)) not in ours
-            ]
-        for key, generator, way in found:
-            is_named = reach.generators.get(key) if packer.is_first else key in reach.generators
+        reach = packer.settings.reach
+        streams = []
+        for key, (generator, is_live, way) in reach.generators.items():
+            is_sent = key in sent.generators or key in _global_generators()
             # Unless it spawns, a seed sequence is a constant.
-            if is_named and (type(generator).__name__ != "SeedSequence" or "spawn" in reach.words):
-                lasts = packer.is_first or (self._is_for_life and id(way) not in sent.generators)
-                streams.append((way, _draw_seed(generator), lasts and key in reach.seeded))
+            is_constant = type(generator).__name__ == "SeedSequence" and "spawn" not in reach.words
+            if (is_sent or way) and (is_live or not packer.is_first) and not is_constant:
+                lasts = packer.is_first or (self._is_for_life and key not in sent.generators)
+                streams.append(
+                    (
+                        generator if is_sent else way,
+                        _draw_seed(generator),
+                        lasts and key in reach.seeded,
+                    )
+                )
         copies = [
             (each, _ticket(each, label))
             for key, (each, label) in sent.generators.items()
             if label and key not in reach.generators
         ]
         packer.has_dice = bool(streams or copies or 0 in reach.seeded)
-        return _Step(_fill_dice, streams, copies, 0 in reach.seeded) if packer.has_dice else None
+        return packer.has_dice and _Step(_fill_dice, streams, copies, 0 in reach.seeded)
 
     def _keep(self, sent: _Inventory) -> _Settings:
         """Follow, from now on, the script's globals and classes that the first request brings."""
@@ -7530,7 +7508,7 @@ class _Update:
 
     _is_dry = False
 
-    def __init__(self, own: _OwnModules, marks: Any) -> None:
+    def __init__(self, own: _OwnModules, marks: Any):
         self._own = own
         self._marks: _Dict = {}  # The changes at each path, and none at its beginnings.
         for *path, how in marks:
@@ -7784,7 +7762,7 @@ class _Update:
         value = self._fetched[new.serial]
         if type(value) is _Stuck:
             model = old if new.is_connection and getattr(old, "is_connection", False) else model
-            if model is None or not new.is_foreign:
+            if not model or not new.is_foreign:
                 raise _Stuck(*value.args, label)
             self._done[new.serial] = model  # We keep our own of a library's object.
             return self._pair(model, new)
@@ -7930,7 +7908,7 @@ def _pinned_words(own: _OwnModules) -> _Set:
 
     words = set(map(repr, _followed.pinned))
 
-    def words_in(node: Any) -> list[str]:
+    def words_in(node: Any) -> _Texts:
         return re.findall(r"'\w+'|\w+", ast.unparse(node))
 
     def visit(node: Any, is_chosen: bool) -> None:
@@ -8045,7 +8023,7 @@ class _EventLoop:
         """Return `result`, or if it is a coroutine, what that returns."""
         if type(result) is not types.CoroutineType:
             return result
-        if self._runner is None:
+        if not self._runner:
             import asyncio
 
             self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
@@ -8053,7 +8031,7 @@ class _EventLoop:
         return self._runner.run(result, context=self.context)
 
     def close(self) -> None:
-        if self._runner is not None:
+        if self._runner:
             self._runner.close()
 
 
@@ -8064,7 +8042,7 @@ class _Producers:
     generator, they and `close` return a coroutine.
     """
 
-    def __init__(self, kept: list[Any], loop: _EventLoop) -> None:
+    def __init__(self, kept: _List, loop: _EventLoop):
         self._kept = kept
         self._loop = loop
         self._sources: _Dict = {}
@@ -8078,7 +8056,7 @@ class _Producers:
             dice.streams = ()
         return dice
 
-    def open(self, number: int, method: Any, args: Sequence[Any]) -> Any:
+    def open(self, number: int, method: Any, args: Any) -> Any:
         source = self._loop.finish(_call_method(self._kept[0], method, args, {}))
         self._sources[number] = source if type(source) is types.AsyncGeneratorType else iter(source)
         return self.next(number)
@@ -8090,7 +8068,7 @@ class _Producers:
         return list(islice(source, 1))
 
     @staticmethod
-    async def _next_async(source: Any) -> list[Any]:
+    async def _next_async(source: Any) -> _List:
         async for item in source:
             return [item]
         return []
@@ -8129,9 +8107,9 @@ class _Here:
     forked = False  # It was started with `fork=True`.
     parent: _Wire | None = None  # The wire on which its requests come.
     scratch: mmap.mmap  # Its progress and its journal.
-    ties: tuple[object, ...] = ()  # What must stay open until we exit.
-    kept: list[Any] = []  # The object of a _KEEP request, or the call that a fork inherited.
-    heads: dict[int, _ReceivedHead] = {}  # By their number.
+    ties: _Tuple = ()  # What must stay open until we exit.
+    kept: _List = []  # The object of a _KEEP request, or the call that a fork inherited.
+    heads: _Dict = {}  # By their number.
     channels: _Dict = {}  # Spare wires for upcalls by their numbers, or None until one is needed.
     loop = _EventLoop()
     producers = _Producers(kept, loop)
@@ -8145,7 +8123,7 @@ def _name_of(func: object) -> str:
     return func if type(func) is str else getattr(func, "__qualname__", None) or type(func).__name__
 
 
-def _child_name(name: str | None, func: Any, args: Sequence[Any], kwargs: Any = ()) -> str:
+def _child_name(name: str | None, func: Any, args: Any, kwargs: Any = ()) -> str:
     """Return a child's name. Raises TypeError if `name=` could have been meant for `func`."""
     if name is None:
         return _name_of(func)
@@ -8203,35 +8181,35 @@ def _make_room_to_report(error: BaseException) -> None:
     if isinstance(error, MemoryError):
         _Here.spare_memory = None
         frames = error.__traceback__
-        while frames is not None:
+        while frames:
             if frames.tb_frame.f_globals is not globals():
                 with _Ignoring(RuntimeError):  # It is another thread's, and still runs.
                     frames.tb_frame.clear()
             frames = frames.tb_next
-    if _Here.parent is not None:
+    if _Here.parent:
         _Here.parent.reserve.release()
 
 
 def _renew_room() -> None:
-    if _Here.parent is not None:
+    if _Here.parent:
         _Here.parent.reserve.refill()
-    if _Here.spare_memory is None:
+    if not _Here.spare_memory:
         # Only if as much again is left for the next request.
         with _Ignoring(OSError, MemoryError), mmap.mmap(-1, 8 << 20):
             _Here.spare_memory = mmap.mmap(-1, 8 << 20)
 
 
-def _pack_error(packer: _Packer, error: BaseException) -> tuple[str, str, list[bytes]]:
+def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
     """Return an exception's texts, and pickles of it and its causes, which may each fail alone."""
     summary = _summary_of(error)
     text = f"in process {os.getpid()}:\n{_traceback_text(error).rstrip()}"
-    chain: dict[int, bytes] = {}
-    link: BaseException | None = error
+    chain: _Dict = {}
+    link: _Error = error
     with _Ignoring(Exception):
         while link is not None and id(link) not in chain:
             chain[id(link)] = b"".join(packer.pack(link))
             link = link.__cause__
-    if _Here.parent is not None:
+    if _Here.parent:
         _renew_room()
     return summary, text, list(chain.values())
 
@@ -8275,11 +8253,11 @@ def _load_reply(frame: _Frame) -> Any:
 def _reply_packer(wire: _Wire, frame: _Frame) -> _Packer:
     packer = _Packer(wire.buffers)
     if wire is _Here.parent:
-        packer.known_classes = frame.classes, _Identity.in_parent
+        packer._known_classes = frame.classes, _Identity.in_parent
     return packer
 
 
-def _answer(wire: _Wire, frame: _Frame, run: Callable[[_Wire, _Frame], _Message]) -> None:
+def _answer(wire: _Wire, frame: _Frame, run: _Func) -> None:
     """Run one request and reply. KeyboardInterrupt passes on, and so does a task's SystemExit."""
     try:
         reply = run(wire, frame)
@@ -8300,23 +8278,23 @@ def _answer(wire: _Wire, frame: _Frame, run: Callable[[_Wire, _Frame], _Message]
 # ---- Calls to the top process
 
 
-def _call_top(func: Callable[..., T], args: Sequence[Any], kwargs: Mapping[str, Any]) -> T:
+def _call_top(func: Callable[..., T], args: Any, kwargs: _Names) -> T:
     """Have the parent make this same call, unless we are the top."""
-    if _Here.parent is None:
+    if not _Here.parent:
         return func(*args, **kwargs)
     result: T = _unwrap(_load_reply(_upcall(_call_top, (func, args, kwargs))))
     return result
 
 
-def _ask_parent(func: Callable[..., Any], *args: Any) -> Any:
+def _ask_parent(func: _Func, *args: Any) -> Any:
     """Call a function of ours in the parent, and load its result as a part of a task."""
     reply = _upcall(func, args)
     return reply.decode("task") if reply.kind == _VALUE else _unwrap(_load_reply(reply))
 
 
-def _upcall(func: Callable[..., Any], args: Sequence[Any]) -> _Frame:
+def _upcall(func: _Func, args: Any) -> _Frame:
     """Have the parent call `func(*args)`, and return the frame of its reply."""
-    if _Here.parent is None or _Here.parent.closed:
+    if not _Here.parent or _Here.parent.closed:
         raise ProcConnectionDied("a plain fork of a child cannot call the top process")
     # A few wires are used again, because on Windows each takes two TCP ports for minutes.
     number, wire = _attempt(_Here.channels.popitem)[0] or (0, None)
@@ -8325,7 +8303,7 @@ def _upcall(func: Callable[..., Any], args: Sequence[Any]) -> _Frame:
         if not wire or wire.closed or wire.poll(0):  # An interrupt makes the parent close its end.
             wire, far_end = map(_private, map(_Wire, _socket_pair()))
         packer = _Packer(wire.buffers)
-        packer.home = _Here.top
+        packer._home = _Here.top
         message = _encode((func, args), packer, _CALL)
         _flush_prints()
         _Here.parent.send(_encode(far_end, _Packer(), _UPCALL, number))
@@ -8405,8 +8383,8 @@ class _Logs:
     """In a child: sends records to the top process, and follows the levels there."""
 
     forwarded = False  # In any process: the children that start from now on do so.
-    levels: dict[str, int] = {}  # The top's, for the root and the loggers that have one.
-    _makers: WeakKeyDictionary[Any, str] = WeakKeyDictionary()  # Handlers' modules.
+    levels: _Dict = {}  # The top's, for the root and the loggers that have one.
+    _makers: Any = WeakKeyDictionary()  # Handlers' modules.
     _placeholder: Any = None
 
     @staticmethod
@@ -8417,14 +8395,14 @@ class _Logs:
         return root._cache.setdefault("version", object()), not root.handlers
 
     @staticmethod
-    def loggers() -> list[Any]:
+    def loggers() -> _List:
         logging = sys.modules["logging"]
         named = list(logging.root.manager.loggerDict.values())
         return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
 
     @classmethod
-    def tops_levels(cls) -> dict[str, int]:
-        if _Here.parent is not None and cls.levels:
+    def tops_levels(cls) -> _Dict:
+        if _Here.parent and cls.levels:
             return cls.levels
         return {each.name: each.level for each in cls.loggers() if each.level or not each.parent}
 
@@ -8436,7 +8414,7 @@ class _Logs:
         _Context._latest = None
         for logger in cls.loggers() if _Here.forked else ():
             logger.handlers = []  # They are copies of the parent's.
-        if cls._placeholder is None:
+        if not cls._placeholder:
             cls._placeholder = logging.NullHandler()
             # These have no hooks, and a handler would miss all that is not propagated to it.
             logger_class = logging.Logger
@@ -8446,7 +8424,7 @@ class _Logs:
             logger_class.addHandler = lambda self, hdlr: add_handler(self, cls._note_maker(hdlr))
 
     @classmethod
-    def follow(cls, levels: dict[str, int], has_handlers: bool) -> None:
+    def follow(cls, levels: _Dict, has_handlers: bool) -> None:
         """Take the top's levels. If its root has handlers, ours seems to, for `basicConfig`."""
         root = sys.modules["logging"].root
         root.addHandler(cls._placeholder) if has_handlers else root.removeHandler(cls._placeholder)
@@ -8459,14 +8437,14 @@ class _Logs:
     @classmethod
     def _note_maker(cls, handler: T) -> T:
         frame: Any = sys._getframe()
-        while frame is not None and frame.f_code.co_name != "<module>":
+        while frame and frame.f_code.co_name != "<module>":
             frame = frame.f_back
         if frame and getattr(frame.f_globals.get("__spec__"), "_initializing", False):
             cls._makers[handler] = frame.f_globals.get("__name__")
         return handler
 
     @classmethod
-    def _thresholds(cls, logger: Any) -> tuple[int, int]:
+    def _thresholds(cls, logger: Any) -> _Tuple:
         """Return the lowest level that our own handlers get, and that the top's do."""
         line = _lineage(logger)
         own = next(filter(None, (each.level for each in line)), 0)
@@ -8501,11 +8479,11 @@ class _Logs:
                 handler.handle(record)
 
 
-def _lineage(logger: Any) -> list[Any]:
+def _lineage(logger: Any) -> _List:
     return [logger, *_lineage(logger.parent)] if logger else []
 
 
-def _tops_threshold(childs_levels: list[tuple[str, int]], levels: Mapping[str, int]) -> int:
+def _tops_threshold(childs_levels: _List, levels: _Dict) -> int:
     """Return a logger's effective level: by the top's levels, and where it has none the child's."""
     return next(filter(None, (levels.get(name, level) for name, level in childs_levels)), 0)
 
@@ -8548,7 +8526,7 @@ def _unpack_part(part: Any) -> Any:
     return tuple(map(_unpack_part, part)) if type(part) is tuple else part
 
 
-def _pack_record(record: Any) -> tuple[dict[str, Any], str | None, Any]:
+def _pack_record(record: Any) -> _Tuple:
     """Return a record's fields, its text and its exception."""
     fields = vars(record) | {"processName": _Here.title}
     error = record.exc_info[1] if type(fields.pop("exc_info")) is tuple else None
@@ -8564,7 +8542,7 @@ def _pack_logged_error(error: Any, done: _Dict) -> Any:
     if error is None or id(error) in done:
         return done.get(id(error))
     done[id(error)], places, entry = [], [], error.__traceback__
-    while entry is not None:
+    while entry:
         code = entry.tb_frame.f_code
         places.append((code.co_filename, code.co_name, entry.tb_lineno or 0))
         entry = entry.tb_next
@@ -8595,7 +8573,7 @@ def _unpack_logged_error(packed: Any, done: _Dict, error: Any = None) -> Any:
     return BaseException.with_traceback(error, entry)
 
 
-def _unpack_record(packed: dict[str, Any], text: str | None, packed_error: Any) -> Any:
+def _unpack_record(packed: _Names, text: str | None, packed_error: Any) -> Any:
     """Make a record with the top's own factory, from what `_pack_record` has returned."""
     logging = sys.modules["logging"]
     fields = _unpack_part(packed)
@@ -8620,7 +8598,7 @@ def _unpack_record(packed: dict[str, Any], text: str | None, packed_error: Any) 
     return record
 
 
-def _nearest_loggers(known: dict[str, Any], settings: Any) -> list[Any]:
+def _nearest_loggers(known: _Names, settings: Any) -> _List:
     """Return our loggers that a child's record reaches. None is made, since it would stay."""
     propagates = {name: propagate for name, _, propagate in settings}
     name = settings[0][0]
@@ -8629,7 +8607,7 @@ def _nearest_loggers(known: dict[str, Any], settings: Any) -> list[Any]:
     return _lineage(known.get(name))
 
 
-def _handle_record(packed: Any, settings: Any, filters: list[str], origins: Any) -> set[int]:
+def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) -> set[int]:
     """In the top process: handle a child's record. Return which of its handlers we have too.
 
     `settings` has the name, level and `propagate` of its logger and of those above that. They count
@@ -8667,13 +8645,13 @@ class _Context(_Notice):
     """The state of this process that its pickles count on, and that can change as children run."""
 
     _latest: _Context | None = None
-    _reducers: tuple[dict[Any, Any], dict[str, list[bytes]]] = {}, {}  # Ours, and them pickled.
+    _reducers: _Tuple = {}, {}  # Ours, and them pickled.
 
     @classmethod
     def now(cls) -> _Context:
         """Return the latest, or a new one if anything has changed."""
         latest = cls._latest
-        if latest is None or cls._read() != latest._readings:
+        if not latest or cls._read() != latest._readings:
             latest = cls._latest = cls()
         return latest
 
@@ -8714,11 +8692,11 @@ class _Context(_Notice):
         super().__init__("context", _encode(step, _Packer(), _NOTICE))
 
     @classmethod
-    def _pickled(cls) -> dict[str, list[bytes]]:
+    def _pickled(cls) -> _Dict:
         """Return `copyreg`'s reducers. A child loads one only when it meets that class."""
         table = copyreg.dispatch_table.copy()
         if table != cls._reducers[0]:
-            pickled: dict[str, list[bytes]] = {}
+            pickled: _Dict = {}
             for kind, reducer in table.items():
                 with _Ignoring(Exception):  # Then the child does without it.
                     if _is_users_reducer(reducer):
@@ -8726,12 +8704,10 @@ class _Context(_Notice):
                         data = dumps((kind, reducer))
                         pickled.setdefault(name, []).append(data)
             cls._reducers = table, pickled
-        return {**_MessagePickler.lent_reducers, **cls._reducers[1]}
+        return {**_Packer.lent_reducers, **cls._reducers[1]}
 
 
-def _adopt_context(
-    path: list[str], reducers: Any, lives: Any, levels: Any, surroundings: Any
-) -> None:
+def _adopt_context(path: _Texts, reducers: Any, lives: Any, levels: Any, surroundings: Any) -> None:
     """In a child: act on a `_Context`."""
     earlier = _follow_surroundings(surroundings)
     if _Here.loop.context is not None:  # Some are context variables, of which it has its own.
@@ -8743,7 +8719,7 @@ def _adopt_context(
     for entry, finder in sys.path_importer_cache.copy().items():
         if finder is None:  # The folder was missing when we last looked.
             del sys.path_importer_cache[entry]
-    _MessagePickler.lent_reducers.update(reducers)
+    _Packer.lent_reducers.update(reducers)
     process, newest, alive, tokens = lives
     for key, cls in _Identity.in_parent.copy().items():
         if _Identity.token_of(cls) not in tokens and key not in _Here.first_classes:
@@ -8779,14 +8755,14 @@ class _Head(_Notice):
 
     look: Any = None  # Unless it is large, or may change unseen.
 
-    def __init__(self, maker: _RequestMaker, func: object, packer: _Packer, thorough: bool) -> None:
+    def __init__(self, maker: _RequestMaker, func: object, packer: _Packer, thorough: bool):
         packer.for_many = True
         number = next(_numbers)
         super().__init__(
             number,
             _Message(_HEAD, number, maker.pack(packer, func, thorough), packer.files, packer.flags),
         )
-        self.func, self.packer, self.sent = func, packer, packer.inventory()
+        self.func, self.packer, self.sent = func, packer, packer._sent
         self.conditions = _Context.now(), len(_StandIn.ever_sent)
         weakref.finalize(self, maker.forget, number).atexit = False
         if self.message.size < 1 << 18 and not packer.files:
@@ -8801,13 +8777,13 @@ class _Head(_Notice):
     @cached_property
     def memo(self) -> Any:
         """The objects in the pickle by their id, each with its place in pickle's memo."""
-        return self.packer.pickler.memo.copy()
+        return self.packer.memo.copy()
 
 
 class _RequestMaker(_Follower):
     """Copies calls into requests for one group, in the callers' threads."""
 
-    def __init__(self, group: _Group, buffers: _BufferPool) -> None:
+    def __init__(self, group: _Group, buffers: _BufferPool):
         super().__init__(is_for_life=not group.retries)
         self._group, self._group_id, self.buffers = weakref.ref(group), id(group), buffers
         self._queue = group.queue
@@ -8898,8 +8874,8 @@ class _RequestMaker(_Follower):
                     self.cache.keep(id(func), head)
         return request
 
-    def _begin_arguments(self, args: object, pickler: _MessagePickler) -> object:
-        pickler.packer.for_many = False
+    def _begin_arguments(self, args: object, pickler: _Packer) -> object:
+        pickler.for_many = False
         if not (self._is_for_life or _is_plain(args)):
             pickler._members = self.settings_for(pickler._sent.met).reach.members
         return args
@@ -8908,7 +8884,7 @@ class _RequestMaker(_Follower):
         """Pickle a call, and return its request with the notices that must go ahead of it."""
         message = _encode(call, packer, kind, next(_numbers))
         request = _Request(message, "", (_Context.now(), packer.settings))
-        request.keeps = packer.sent
+        request.keeps = packer._sent
         return request
 
     def first_request(self, *call: Any) -> _Request:
@@ -8932,7 +8908,7 @@ class _ReceivedHead:
     _glance: _Glance | None = None
     _futile_glances = 0  # How many in a row have seen a change at once.
 
-    def __init__(self, frame: _Frame) -> None:
+    def __init__(self, frame: _Frame):
         self.frame = frame
         self.number = frame.number
         self._globals: _Dict = {}  # What came with it, by module and name.
@@ -9006,7 +8982,7 @@ class _BatchRun:
     the item after those: an error, a death, or a result that the journal cannot take.
     """
 
-    def __init__(self, wire: _Wire, frame: _Frame) -> None:
+    def __init__(self, wire: _Wire, frame: _Frame):
         self._wire = wire
         self._frame = frame
         # `_Batch.begin` has made all these, and `_Map` explains them.
@@ -9024,7 +9000,7 @@ class _BatchRun:
         shared = memoryview(_Here.scratch)[_PROGRESS.size : _JOURNAL_START].cast("q")
         _Here.scratch.seek(_JOURNAL_START)
         for done, item in enumerate(self._items, 1):
-            if func is None or is_afresh or type(item) is list:
+            if not func or is_afresh or type(item) is list:
                 func, item, dice = self._prepare(item, start + done - 1)
             if is_timed:
                 _note_progress(number, _RUNNING)
@@ -9083,7 +9059,7 @@ class _BatchRun:
         if plain := _pack_plain(result):
             return [plain[0]]
         packer = _Packer(self._wire.buffers)
-        packer.known_classes = _Identity.in_parent, *(head.frame.classes for head in self._heads)
+        packer._known_classes = _Identity.in_parent, *(head.frame.classes for head in self._heads)
         message = _encode(result, packer, _VALUE, self._frame.number)
         return (
             message
@@ -9215,7 +9191,7 @@ def _serve_frames(wire: _Wire) -> None:
                 poller.poll(_LONGEST_WAIT * 1000 if _WINDOWS else None)
 
 
-def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: dict[str, Any]) -> int:
+def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
     _Here.parent = _private(wire)
     _Here.ties = (lifeline, scratch)
@@ -9289,7 +9265,7 @@ class _Serving(threading.local):
     """What this thread is doing for a group, so that a wait which could never end is refused."""
 
     own: object = None  # It is the thread of one of this group's children.
-    blocked: tuple[object, ...] = ()  # It runs upcalls for which these groups wait.
+    blocked: _Tuple = ()  # It runs upcalls for which these groups wait.
 
 
 _serving = _Serving()
@@ -9309,20 +9285,20 @@ class _Request:
     )
     upcalls: Any = None  # While its caller waits: the wires on which the child's calls come.
     keeps: object = None  # The classes that its reply may name by their tokens alone.
-    timeout: float | None = None
+    timeout: Seconds = None
     is_raw = False  # Its value is the reply's frame, which its owner loads.
     is_vital = False  # Its failure ends the group.
     is_awaited = True  # Somebody will be shown its error.
     is_aborted = False  # The child that runs it is to be killed.
     retries = 0  # How many children have died before they began it.
 
-    def __init__(self, message: Any = None, name: str = "", notices: Any = ()) -> None:
+    def __init__(self, message: Any = None, name: str = "", notices: Any = ()):
         self.message = message  # Dropped as soon as it cannot be needed again.
         self.name = name  # Its function's, for errors.
         self.notices = notices  # What the child must have been told first.
         self.number = message and message.number
         self.waiters = _Waiters()
-        self.callbacks: deque[Any] = deque()  # Each is a function and its arguments.
+        self.callbacks: _Queue = deque()  # Each is a function and its arguments.
 
     def weight(self) -> int:
         """Return how many children it could keep busy."""
@@ -9338,7 +9314,7 @@ class _Request:
             self.end()
         return not self.runs
 
-    def end(self, value: Any = None, error: BaseException | None = None) -> None:
+    def end(self, value: Any = None, error: _Error = None) -> None:
         """Give it its outcome, and run its callbacks. Repeating this mends an interrupted call."""
         vars(self).setdefault("runs", True)
         vars(self).setdefault("outcome", (value, error))
@@ -9375,7 +9351,7 @@ class _Request:
         child.await_reply()
         frame = child.take_reply()
         group = child.group
-        if frame is None:
+        if not frame:
             group.on_death(child, self)
         # A raw reply's owner may take long, and descriptors must not pile up.
         elif self.outcome or (self.is_raw and (self.upcalls is not None or not frame.file_count)):
@@ -9404,12 +9380,12 @@ class _Child:
     _last_borrowed = 0  # The number of the last request that a caller has sent.
     _is_at_eof = False
 
-    def __init__(self, group: _Group, place: object) -> None:
+    def __init__(self, group: _Group, place: object):
         self.group: Any = group
         self.place = place  # Its key in `group.children`.
         self.briefing = _Briefing()
         self.to_forget: deque[int] = deque()  # The heads that it is to let go of when it is idle.
-        self._outbox: deque[Any] = deque()  # Messages, each with the running total of its bytes.
+        self._outbox: _Queue = deque()  # Messages, each with the running total of its bytes.
         self._channels: _Dict = {}  # The wires of its upcalls, by their numbers.
         self._loan: _Dict = {}
 
@@ -9420,7 +9396,7 @@ class _Child:
 
     def is_free(self) -> bool:
         """One that is starting counts too, since it will come for a request."""
-        return not self.reason and (self.request is None or not self.served)
+        return not self.reason and (not self.request or not self.served)
 
     # ---- Starting and ending
 
@@ -9456,7 +9432,7 @@ class _Child:
         role = dict(title=title, timed=group.timeout is not None, logs=_Logs.forwarded)
         return role | {"number": next(group.child_numbers)}
 
-    def spawn(self, launch: _Launch, env: Env) -> None:
+    def spawn(self, launch: _Launch, env: _Dict) -> None:
         role = self.open()
         self.process.spawn(self._theirs, launch, role, env)
 
@@ -9849,10 +9825,10 @@ class _Group(_Service):
     ends_by = _NEVER  # When a dismissed child is killed if it has not ended.
     last: _Request | None = None  # Follows the queue at an orderly end.
     patience = _NEVER  # When it is cancelled if that has not begun.
-    pause: float | None = None  # How long a child is idle before it calls `on_pause`.
+    pause: Seconds = None  # How long a child is idle before it calls `on_pause`.
     on_pause: _Func
 
-    def __init__(self, name: str, timeout: float | None = None, buffers: int = 4) -> None:
+    def __init__(self, name: str, timeout: Seconds = None, buffers: int = 4):
         _refuse_gevent()
         if _Here.depth >= _MAX_DEPTH:
             cause = "does a module start a child when it is imported?"
@@ -9860,7 +9836,7 @@ class _Group(_Service):
         self.name = self.title = name  # The latter is its children's.
         self.timeout = timeout  # For each request.
         self.queue: deque[_Request] = deque()  # The requests that no child has yet.
-        self.children: dict[Any, _Child] = {}  # Each from before its thread starts to its end.
+        self.children: _Dict = {}  # Each from before its thread starts to its end.
         self.child_numbers = itertools.count()
         self.maker = _RequestMaker(self, _BufferPool(buffers))
         self.waiters = _Waiters()  # Those who wait for its end.
@@ -9954,12 +9930,12 @@ class _Group(_Service):
             self.check_owner()
             raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
 
-    def wait_for(self, request: _Request, timeout: float | None = None) -> bool:
-        if request.outcome is None:
+    def wait_for(self, request: _Request, timeout: Seconds = None) -> bool:
+        if not request.outcome:
             self.check_can_wait()
         return request.wait(_deadline(timeout))
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: Seconds = None) -> None:
         """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
         deadline = _deadline(timeout)
         if not (self.is_over or self.is_foreign or self is _serving.own):
@@ -9988,7 +9964,7 @@ class _Group(_Service):
 
     # ---- In a child's thread
 
-    def settle(self, request: _Request, value: Any, error: BaseException | None) -> None:
+    def settle(self, request: _Request, value: Any, error: _Error) -> None:
         with self._settling:
             if error is not None and request.is_vital:
                 self.fail(error, request.is_awaited)
@@ -10025,7 +10001,7 @@ class _SingleGroup(_Group):
     on_end: _Func = _do_nothing
 
     @classmethod
-    def for_one_call(cls, name: str, timeout: float | None = None) -> _SingleGroup:
+    def for_one_call(cls, name: str, timeout: Seconds = None) -> _SingleGroup:
         """Return a group that makes its first call and ends."""
         group = cls(name, timeout)
         group.accepting = group.maker.is_lasting = False
@@ -10040,7 +10016,7 @@ class _SingleGroup(_Group):
     def pid(self) -> Any:
         return self.child and self.child.process and self.child.process.pid
 
-    def start(self, first: _Request, env: Env, forked_call: Any = None) -> None:
+    def start(self, first: _Request, env: _Dict, forked_call: Any = None) -> None:
         """Start the child and give it its first request. After a failure, `cancel` must follow."""
         self.first, first.name, first.is_vital, first.is_awaited = (
             first,
@@ -10093,7 +10069,7 @@ class _SingleGroup(_Group):
                 _serve_upcall(upcalls[0], self)
                 del upcalls[0]
 
-    def wait_ready(self, timeout: float | None) -> None:
+    def wait_ready(self, timeout: Seconds) -> None:
         if not self.wait_for(self.first, timeout):
             raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
         self.check_failure()
@@ -10219,25 +10195,25 @@ class _Handle:
     """The users' hold on a group. When it is dropped, the group finishes its work and ends."""
 
     _group: Any = None
-    start: Callable[..., None]  # For the handles that do not start at once.
+    start: _Func  # For the handles that do not start at once.
 
     def __enter__(self) -> Self:
-        if self._group is None:
+        if not self._group:
             self.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._group is not None:
+        if self._group:
             self._group.conclude(cancel=kind is not None)
 
     _is_exiting = staticmethod(sys.is_finalizing)  # By then, the module's names are gone.
 
     def __del__(self) -> None:
-        if self._group is not None and not self._is_exiting():
+        if self._group and not self._is_exiting():
             self._group.close()
 
     def __getstate__(self) -> object:
-        if self._group is not None:
+        if self._group:
             raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
         return super().__getstate__()
 
@@ -10251,11 +10227,11 @@ class _Handle:
             raise
 
     def _check_unstarted(self) -> None:
-        if self._group is not None:
+        if self._group:
             raise RuntimeError(f"{self._group.name!r} has been started already")
 
     def _status(self) -> str:
-        if self._group is None:
+        if not self._group:
             return "not started"
         if self._group.failure:
             return "failed"
@@ -10263,13 +10239,13 @@ class _Handle:
 
 
 def _started(group: GroupT | None) -> GroupT:
-    if group is None:
+    if not group:
         raise RuntimeError("this has not been started; call start() first")
     group.check_owner()
     return group
 
 
-def _forked_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
+def _forked_call(target: _Func, args: Any, kwargs: Any) -> _Func:
     dice = _dice_for_fork(target, args, kwargs)
     return lambda: _call_with_dice([_Dice(*dice)], 0, partial(target, **kwargs), args)
 
@@ -10296,8 +10272,8 @@ class ExecingProcess(_Handle, Generic["T"]):
         args: Iterable[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
         *,
-        name: str | None = None,
-        env_update: Mapping[str, str | None] | None = None,
+        name: Name = None,
+        env_update: Env = None,
         fork: bool = False,
     ) -> None:
         _check_callable("the target", target)
@@ -10326,7 +10302,7 @@ class ExecingProcess(_Handle, Generic["T"]):
         self._start_group(group, request, self._env, forked_call)
         self._call = None
 
-    def result(self, timeout: float | None = None) -> T:
+    def result(self, timeout: Seconds = None) -> T:
         """Return the target's result or raise its exception, or ProcDied if there is neither.
 
         After `timeout` seconds, raise TimeoutError and leave the child running.
@@ -10339,7 +10315,7 @@ class ExecingProcess(_Handle, Generic["T"]):
         result: T = _unwrap((group.first.outcome[0], group.take_error()))
         return result
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: Seconds = None) -> None:
         """Wait until the child has ended, or for `timeout` seconds. Raises no outcome."""
         _started(self._group).join(timeout)
 
@@ -10373,12 +10349,12 @@ class ExecingProcess(_Handle, Generic["T"]):
         return child.process
 
     @property
-    def pid(self) -> int | None:
+    def pid(self) -> Count:
         """The child's process id, or None before `start()`."""
         return (self._group and self._group.pid) or None
 
     @property
-    def exitcode(self) -> int | None:
+    def exitcode(self) -> Count:
         """The exit status: -N after signal N, and None while it runs or if it is unknown."""
         return self._group.child.process.exitcode if self._group and self.pid else None
 
@@ -10390,40 +10366,16 @@ class ExecingProcess(_Handle, Generic["T"]):
 #
 # One call in one child, as thin uses of ExecingProcess, and the ways from a child back to the top.
 
-if TYPE_CHECKING:
 
-    @overload
-    def async_call(
-        func: Callable[[*Ts], Coroutine[Any, Any, T]],
-        /,
-        *args: *Ts,
-        timeout: float | None = None,
-        name: str | None = None,
-        env_update: Mapping[str, str | None] | None = None,
-        fork: bool = False,
-    ) -> T: ...
-
-    @overload
-    def async_call(
-        func: Callable[[*Ts], T],
-        /,
-        *args: *Ts,
-        timeout: float | None = None,
-        name: str | None = None,
-        env_update: Mapping[str, str | None] | None = None,
-        fork: bool = False,
-    ) -> T: ...
-
-
-def async_call(  # type: ignore[misc]
-    func: Callable[..., Any],
+def async_call(
+    func: Callable[[*Ts], Returned[T]],
     /,
-    *args: Any,
-    timeout: float | None = None,
-    name: str | None = None,
-    env_update: Mapping[str, str | None] | None = None,
+    *args: *Ts,
+    timeout: Seconds = None,
+    name: Name = None,
+    env_update: Env = None,
     fork: bool = False,
-) -> Any:
+) -> T:
     """Return `func(*args)` from a fresh interpreter, or raise its exception. Blocks until it ends.
 
     If the call runs for `timeout` seconds, or the child takes as long to start and load it, kill
@@ -10446,7 +10398,7 @@ def _task_group(name: str, wire: _Wire) -> _SingleGroup:
     group = _SingleGroup.for_one_call(name)
     weak_wire = weakref.ref(wire)
 
-    def find_cause() -> BaseException | None:
+    def find_cause() -> _Error:
         group.wait_for(group.first, _GRACE)  # EOF can outrun the outcome.
         return group.take_error()
 
@@ -10489,8 +10441,8 @@ class AsyncTask(ExecingProcess["T"]):
         self,
         func: Callable[[Any], T],
         *,
-        name: str | None = None,
-        env_update: Mapping[str, str | None] | None = None,
+        name: Name = None,
+        env_update: Env = None,
         fork: bool = False,
     ) -> None:
         super().__init__(func, [None], name=name, env_update=env_update, fork=fork)
@@ -10506,7 +10458,7 @@ class AsyncTask(ExecingProcess["T"]):
         """Send a copy of `obj` to the child, as `conn.send` does."""
         self.conn.send(obj)
 
-    def get(self, timeout: float | None = None) -> Any:
+    def get(self, timeout: Seconds = None) -> Any:
         """Return the child's next object, or raise TimeoutError after `timeout` seconds.
 
         When nothing is left to read, raise the child's exception, or else ProcConnectionDied.
@@ -10554,9 +10506,9 @@ def forward_logs() -> None:
 class _MainFunction(_Attachable):
     """A function that stays in the top process, with its globals; only a token for it travels."""
 
-    known: dict[str, Callable[..., Any]] = {}  # A child may call them at any time.
+    known: _Dict = {}  # A child may call them at any time.
 
-    def __init__(self, func: Callable[..., Any] | None, token: str | None = None) -> None:
+    def __init__(self, func: Any, token: str | None = None):
         if token is None and func is not None and is_main_proc():
             token = os.urandom(16).hex()
             self.known[token] = func
@@ -10565,7 +10517,7 @@ class _MainFunction(_Attachable):
         if self.func is not None:
             self.__wrapped__ = self.func
 
-    def _reduce_in_message(self, pickler: _MessagePickler) -> Any:
+    def _reduce_in_message(self, pickler: _Packer) -> Any:
         return (_MainFunction, (None, self._token)) if self._token else self.__reduce__()
 
     def __reduce__(self) -> Any:
@@ -10630,7 +10582,7 @@ class _Observer:
     left held by Ctrl-C, so we show each thread the state as it was at its own `acquire`.
     """
 
-    def __init__(self, future: Any) -> None:
+    def __init__(self, future: Any):
         self._future = future
         self._callbacks = future._request.callbacks
 
@@ -10700,7 +10652,7 @@ class _FutureMethods:
     def cancel(self) -> bool:
         return self._request.cancel()
 
-    def exception(self, timeout: float | None = None) -> Any:
+    def exception(self, timeout: Seconds = None) -> Any:
         request = self._request
         deadline = _deadline(timeout)
         request.collect(_TICK if timeout is None else min(_TICK, _left(deadline)), self._is_lone)
@@ -10713,7 +10665,7 @@ class _FutureMethods:
             raise _futures().CancelledError
         return request.outcome[1]
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: Seconds = None) -> Any:
         try:
             self.exception(timeout)
             return _unwrap(self._request.outcome)
@@ -10792,7 +10744,7 @@ def _with_base(methods: type, base: type) -> type:
     return type(methods.__name__, (*bases, base), _class_body(methods) | {"__module__": __name__})
 
 
-def _submit(group: _Group, kind: int, call: Sequence[Any]) -> Any:
+def _submit(group: _Group, kind: int, call: Any) -> Any:
     """Return the future of a call. A call that cannot be pickled costs only that future."""
     group.check_open()
     request, error = _attempt(group.maker.request, kind, call)
@@ -10807,9 +10759,9 @@ def _submit(group: _Group, kind: int, call: Sequence[Any]) -> Any:
 class _InProcess(_Service):
     """Does the work of a Worker's group in this process."""
 
-    def __init__(self, name: str, factory: Callable[..., Any], args: Sequence[Any]) -> None:
+    def __init__(self, name: str, factory: _Func, args: Any):
         self.name, self._lock, self._loop = name, _Lock(), _EventLoop()
-        self._kept: list[Any] = []
+        self._kept: _List = []
         self._producers = _Producers(self._kept, self._loop)
         try:
             self._kept.append(self._loop.finish(factory(*args)))
@@ -10822,7 +10774,7 @@ class _InProcess(_Service):
     def pid(self) -> int:
         return os.getpid()
 
-    def wait_ready(self, timeout: float | None) -> None:
+    def wait_ready(self, timeout: Seconds) -> None:
         self.check_failure()
 
     def call(self, *call: Any) -> Any:
@@ -10907,9 +10859,9 @@ class Worker(_Handle, Generic["T"]):
         factory: Callable[..., T],
         /,
         *args: Any,
-        name: str | None = None,
-        env_update: Mapping[str, str | None] | None = None,
-        timeout: float | None = None,
+        name: Name = None,
+        env_update: Env = None,
+        timeout: Seconds = None,
         in_process: bool = False,
     ) -> None:
         _check_callable("the factory", factory)
@@ -10933,23 +10885,12 @@ class Worker(_Handle, Generic["T"]):
     if TYPE_CHECKING:
 
         @overload
-        def call(
-            self,
-            method: Callable[Concatenate[T, P], Coroutine[Any, Any, R]],
-            /,
-            *args: P.args,
-            **kwargs: P.kwargs,
-        ) -> R: ...
-
-        @overload
-        def call(
-            self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
-        ) -> R: ...
+        def call(self, method: Method[T, P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
         @overload
         def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any: ...
 
-    def call(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Run a method, given by its dotted name or as a function of the object, and wait for it.
 
         An exception, or Ctrl-C while waiting, leaves the worker usable.
@@ -10960,22 +10901,13 @@ class Worker(_Handle, Generic["T"]):
 
         @overload
         def submit(
-            self,
-            method: Callable[Concatenate[T, P], Coroutine[Any, Any, R]],
-            /,
-            *args: P.args,
-            **kwargs: P.kwargs,
-        ) -> Future[R]: ...
-
-        @overload
-        def submit(
-            self, method: Callable[Concatenate[T, P], R], /, *args: P.args, **kwargs: P.kwargs
+            self, method: Method[T, P, R], /, *args: P.args, **kwargs: P.kwargs
         ) -> Future[R]: ...
 
         @overload
         def submit(self, method: str, /, *args: Any, **kwargs: Any) -> Future[Any]: ...
 
-    def submit(self, method: str | Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, method: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Queue what `call` would run, and return its future without waiting."""
         group = self._group
         if isinstance(group, _InProcess):
@@ -10985,9 +10917,7 @@ class Worker(_Handle, Generic["T"]):
         future: Future[Any] = _submit(group, _METHOD, (method, args, kwargs))
         return future
 
-    def stream(
-        self, method: str | Callable[..., Any], /, *args: Any, max_pending: int = 2
-    ) -> Stream[Any]:
+    def stream(self, method: Any, /, *args: Any, max_pending: int = 2) -> Stream[Any]:
         """Iterate over what a method returns, as `stream` does, and leave the worker alive.
 
         Each item is a call, so other calls may come in between, and `timeout` is for each item.
@@ -10998,7 +10928,7 @@ class Worker(_Handle, Generic["T"]):
         kind = _InProcessStream if isinstance(self._group, _InProcess) else _Stream
         return kind(self, (method, args), max_pending, owns_worker=False)
 
-    def wait_ready(self, timeout: float | None = None) -> None:
+    def wait_ready(self, timeout: Seconds = None) -> None:
         """Wait until the object is built. Raises the factory's error, or TimeoutError."""
         self._group.wait_ready(timeout)
 
@@ -11036,7 +10966,7 @@ class _Results(Generic["T"]):
     _refill: _Func  # Puts results into `_ready`, or raises. The last step has no call in it.
 
     def __init__(self) -> None:
-        self._ready: deque[Any] = deque()
+        self._ready: _Queue = deque()
         self._lock = _Lock()
         self._taker = map(deque.popleft, repeat(self._ready))
 
@@ -11209,9 +11139,9 @@ def stream(
     /,
     *args: *Ts,
     max_pending: int = 2,
-    timeout: float | None = None,
-    name: str | None = None,
-    env_update: Mapping[str, str | None] | None = None,
+    timeout: Seconds = None,
+    name: Name = None,
+    env_update: Env = None,
 ) -> Stream[T]:
     """Iterate over `func(*args)` in a child, which stays at most `max_pending` items ahead.
 
@@ -11231,7 +11161,7 @@ def stream(
 # ---- BackgroundTask
 
 
-def _background_step(init_fn: Any, init_args: Sequence[Any], process_fn: Any) -> Any:
+def _background_step(init_fn: Any, init_args: Any, process_fn: Any) -> Any:
     return partial(process_fn, _Here.loop.finish(init_fn(*init_args)))
 
 
@@ -11268,9 +11198,9 @@ class BackgroundTask(_Handle):
         init_args: Iterable[Any],
         process_fn: Callable[..., Any],
         *,
-        name: str | None = None,
-        env_update: Mapping[str, str | None] | None = None,
-        max_pending: int | None = None,
+        name: Name = None,
+        env_update: Env = None,
+        max_pending: Count = None,
     ) -> None:
         _check_callable("init_fn", init_fn)
         _check_callable("process_fn", process_fn)
@@ -11289,7 +11219,7 @@ class BackgroundTask(_Handle):
         self._check_unstarted()
         group = _SingleGroup(self._name)
         first = group.maker.first_request(_background_step, self._recipe)
-        self._results: deque[Any] = deque()
+        self._results: _Queue = deque()
         self._inputs: deque[_Request] = deque()  # The last ones, as far as `put` may wait for them.
         self._put_lock = _Lock()
         group.calls_report_death = group.lends = False
@@ -11317,7 +11247,7 @@ class BackgroundTask(_Handle):
             if self._max_pending < _NEVER:
                 self._inputs.append(request)
 
-    def get(self, block: bool = True, timeout: float | None = None) -> Any:
+    def get(self, block: bool = True, timeout: Seconds = None) -> Any:
         """Return the next result. Raises queue.Empty if none comes in time, or the task is over."""
         group = _started(self._group)
         deadline = _deadline(timeout if block else 0)
@@ -11326,7 +11256,7 @@ class BackgroundTask(_Handle):
             failure = group.failure  # Read first, since the earlier results come before it.
             with _Ignoring(IndexError):  # Another thread may have been quicker.
                 return self._results.popleft()
-            if is_over and failure is not None:
+            if is_over and failure:
                 raise failure.take()
             if is_over:
                 raise queue.Empty
@@ -11346,7 +11276,7 @@ class BackgroundTask(_Handle):
         """Drop the queued input, interrupt the child, and wait for its end."""
         _started(self._group).finish(cancel=True)
 
-    def join(self, timeout: float | None = None) -> None:
+    def join(self, timeout: Seconds = None) -> None:
         """Wait until the task has ended, or for `timeout` seconds."""
         group = _started(self._group)
         group.join(timeout)
@@ -11370,7 +11300,7 @@ def _initialize(initializer: Any, args: Any) -> None:
     _Here.loop.finish(initializer(*args))  # What it returns is not kept, and so never closed.
 
 
-def _thread_caps(workers: int, given: Env) -> dict[str, str]:
+def _thread_caps(workers: int, given: _Dict) -> _Dict:
     """Return the variables that hold libraries' threads to a worker's share of the CPUs."""
     share = max(1, _usable_cpus() // workers)
     with _Ignoring(ValueError):  # BLAS would have obeyed it, so ours must not be higher.
@@ -11392,7 +11322,7 @@ class _PoolGroup(_Group):
     _lost_in_a_row = 0  # How many children have died in it since one came through.
     _was_warmed = False  # `wait_ready` has been called.
 
-    def __init__(self, size: int, timeout: float | None, env_for: Any, tasks_each: float) -> None:
+    def __init__(self, size: int, timeout: Seconds, env_for: Any, tasks_each: float):
         super().__init__("Pool", timeout, buffers=2 * size + 2)
         self.size, self.title, self.tasks_each = size, "pool worker", tasks_each
         self.lends = tasks_each == _NEVER  # A child's thread has to see each task to count it.
@@ -11406,7 +11336,7 @@ class _PoolGroup(_Group):
 
     # ---- In any thread
 
-    def wait_ready(self, timeout: float | None) -> None:
+    def wait_ready(self, timeout: Seconds) -> None:
         self.check_open()
         self.check_can_wait()
         self._was_warmed = True
@@ -11417,7 +11347,7 @@ class _PoolGroup(_Group):
         self.check_open()
         _unwrap(answer.outcome)
 
-    def _end_warm_ups(self, error: BaseException | None = None) -> None:
+    def _end_warm_ups(self, error: _Error = None) -> None:
         for answer in _popping(self._warm_ups):
             answer.end(error=error)
 
@@ -11504,7 +11434,7 @@ class _PoolGroup(_Group):
             self.fail(error)
         return error is None
 
-    def settle(self, request: _Request, value: Any, error: BaseException | None) -> None:
+    def settle(self, request: _Request, value: Any, error: _Error) -> None:
         super().settle(request, value, error)
         if request.is_vital and error is None:
             self._is_proven = True
@@ -11588,7 +11518,7 @@ class _Map:
     queued: Any = None  # The `_Batch` in the pool's queue, which is yet to get its items.
     is_closed = False  # The reader wants no more.
     is_owed: object = True  # Our exit waits for the items that have been drawn.
-    failure: BaseException | None = None  # Why the remaining items will never run.
+    failure: _Error = None  # Why the remaining items will never run.
     unread: _Failure | None = None  # The first item's error, until one is raised.
     _next_position = 0  # That of `drawn[0]`.
 
@@ -11599,7 +11529,7 @@ class _Map:
         self.is_lazy = chunksize is None
         self.chunksize = chunksize or 1
         self.is_spread = is_spread  # Each item is a tuple of arguments.
-        self.drawn: deque[Any] = deque()  # An item that is pickled also has its size and inventory.
+        self.drawn: _Queue = deque()  # An item that is pickled also has its size and inventory.
         self.returned: _Dict = {}  # Items to send again, by their first position.
         self.finished: _Dict = {}  # By their first position: results, and their size.
         self.running: _Set = set()  # The batches that have items.
@@ -11625,7 +11555,7 @@ class _Map:
                 raise
         self.group.dispatch()
 
-    def cut(self) -> tuple[int, _List]:
+    def cut(self) -> _Tuple:
         """Take the next batch's items, and return them with the position of the first."""
         self.queued = None  # Before the look at the items, or one in between would wait.
         if self.group.drops_items and self.backlog():
@@ -11674,7 +11604,7 @@ class _Batch(_Request):
     _journal: Any = None  # The results that its worker has noted, once that is over.
     _start = _handed_on = 0  # The latter counts their results that the reader has been given.
 
-    def __init__(self, map_: _Map) -> None:
+    def __init__(self, map_: _Map):
         super().__init__(None, map_.name)
         self._map = map_
         self.timeout = map_.group.timeout
@@ -11727,7 +11657,7 @@ class _Batch(_Request):
         )
         fullness = max((ended - began) / _BATCH_SECONDS, 2 * self._size / _JOURNAL_BYTES, 1 / 32)
         map_.length = max(1, min(_BATCH_ITEMS, int(len(self._journal) / fullness)))
-        if frame is None:
+        if not frame:
             child.group.on_death(child, self)
         else:  # Unread results must not use up our descriptors.
             self.end(*_load_reply(frame) if frame.file_count else (frame, None))
@@ -11751,7 +11681,7 @@ class _Batch(_Request):
         self._items = self._items[:count]
         map_.waiters.ring()
 
-    def end(self, value: Any = None, error: BaseException | None = None) -> None:
+    def end(self, value: Any = None, error: _Error = None) -> None:
         """Hand on the journal, and then our own outcome unless the worker had finished."""
         map_, results, self._journal = self._map, self._journal, None
         if results is not None:
@@ -11768,7 +11698,7 @@ class _Batch(_Request):
         map_.waiters.ring()
         super().end()
 
-    def _note_error(self, position: int, frame: Any, error: BaseException | None) -> None:
+    def _note_error(self, position: int, frame: Any, error: _Error) -> None:
         """Keep the map's first error, to be printed if nobody reads it."""
         if type(frame) is _Frame and frame.kind == _ERROR:  # Loading it would run users' code.
             summary, text, _ = pickle.loads(frame.payload())
@@ -11782,9 +11712,9 @@ class _MapInput:
     """Draws the items of one map and copies each at once, in the caller's thread."""
 
     count = 0  # How many items have been drawn.
-    error: BaseException | None = None  # What ended the source early.
+    error: _Error = None  # What ended the source early.
 
-    def __init__(self, map_: _Map, func: object, source: Any) -> None:
+    def __init__(self, map_: _Map, func: object, source: Any):
         self._map = map_
         self._maker = map_.group.maker
         self.source = source  # None at its end.
@@ -11802,11 +11732,11 @@ class _MapInput:
         )
         map_.is_afresh = bool(may_change) and not map_.is_lazy
 
-    def _packer(self) -> _Packer:
-        packer = self._maker.packer(self._maker.buffers)
-        packer.known_globals = self._known.globals
+    def _packer(self, kind: type = _Packer) -> Any:
+        packer = self._maker.packer(self._maker.buffers, kind)
+        packer._known_globals = self._known.globals
         packer.known_settings = self._settings
-        packer.known_classes = *packer.known_classes, self._known.classes
+        packer._known_classes = *packer._known_classes, self._known.classes
         return packer
 
     def _add_head(self, obj: object) -> None:
@@ -11819,7 +11749,7 @@ class _MapInput:
     def _add_settings(self, packer: Any) -> None:
         if (
             packer.settings.reach.variables
-            and (key := frozenset(packer.sent.met)) not in self._settings
+            and (key := frozenset(packer._sent.met)) not in self._settings
         ):
             self._settings[key] = packer.settings
             self._map.notices = self._map.notices[:1] + tuple(reversed(self._settings.values()))
@@ -11889,20 +11819,17 @@ class _MapInput:
         is_apart = not head.has_data or type(item) in _PlainPickler.numbers
         if is_apart and (plain := _pack_plain(item)):
             return [plain[0], (), len(plain[0]), None]
-        packer = (
-            self._packer()
-        )  # It refers to the head's objects, so that they keep their identity.
-        packer.references = head.memo
-        packer.shells = head.packer.pickler._shells
-        packer.members = head.packer.settings.reach.members
-        if head.has_data:
-            packer.pickler_class = _ItemPickler
+        packer = self._packer(_ItemPickler if head.has_data else _Packer)
+        # It refers to the head's objects, so that they keep their identity.
+        packer._references = head.memo
+        packer.head_shells = head.packer._shells
+        packer._members = head.packer.settings.reach.members
         data = b"".join(self._maker.pack(packer, item, thorough=True))
         self._add_settings(packer)
-        if (classes := packer.inventory().classes) and len(self._map.heads) < 32:
+        if (classes := packer._sent.classes) and len(self._map.heads) < 32:
             self._add_head(list(classes.values()))  # So that later items can leave them out.
             self._map.is_afresh = not self._map.is_lazy
-        return [data, packer.files, len(data) + packer.buffered_bytes, packer.sent]
+        return [data, packer.files, len(data) + packer.buffered_bytes, packer._sent]
 
 
 @_shown_as("MapResults")
@@ -11915,7 +11842,7 @@ class _MapResults(_Results["T"]):
     _deadline = _NEVER  # For `map`'s timeout.
     _position = _taken = 0  # That of `_unloaded[0]`, and how many results have left `finished`.
 
-    def __init__(self, pool: Any, func: object, sources: _List, chunksize: int | None) -> None:
+    def __init__(self, pool: Any, func: object, sources: _List, chunksize: Count) -> None:
         super().__init__()
         # A dropped pool would shut down.
         self._pool = pool
@@ -12083,13 +12010,13 @@ class _PoolMethods(_Handle):
 
     def __init__(
         self,
-        max_workers: int | None = None,
+        max_workers: Count = None,
         *,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
-        env_update: Env | Callable[[int], Env | None] | None = None,
-        task_timeout: float | None = None,
-        max_tasks_per_child: int | None = None,
+        env_update: Env | Callable[[int], Env] = None,
+        task_timeout: Seconds = None,
+        max_tasks_per_child: Count = None,
     ) -> None:
         _check_count("max_workers", max_workers)
         _check_count("max_tasks_per_child", max_tasks_per_child)
@@ -12114,9 +12041,9 @@ class _PoolMethods(_Handle):
         self,
         fn: Callable[..., T],
         *iterables: Iterable[Any],
-        timeout: float | None = None,
+        timeout: Seconds = None,
         chunksize: int = 1,
-        buffersize: int | None = None,
+        buffersize: Count = None,
     ) -> Iterator[T]:
         """Run `fn` for each item, and return an iterator over the results in order.
 
@@ -12166,7 +12093,7 @@ class _PoolMethods(_Handle):
         results._returns_errors = return_exceptions
         return results
 
-    def wait_ready(self, timeout: float | None = None) -> None:
+    def wait_ready(self, timeout: Seconds = None) -> None:
         """Start all the workers, and wait until their initializers have returned.
 
         Raises BrokenProcessPool if one fails, or TimeoutError, after which they go on starting.
@@ -12201,7 +12128,7 @@ class _PoolMethods(_Handle):
             self._group.close()
 
     def __exit__(self, exc_type: type[BaseException] | None, *_: object, **__: object) -> None:
-        self._group.finish(cancel=exc_type is not None and issubclass(exc_type, KeyboardInterrupt))
+        self._group.finish(cancel=exc_type and issubclass(exc_type, KeyboardInterrupt))
 
     def __repr__(self) -> str:
         workers = f"{len(self._group.children)}/{self._max_workers} workers"
@@ -12246,7 +12173,7 @@ class PropagatingThread(threading.Thread):
         target, args, kwargs = map(vars(self).pop, ("_target", "_args", "_kwargs"))
         return None if target is None else target(*args, **kwargs)
 
-    def _keep_outcome(self, run: Callable[[], Any]) -> None:
+    def _keep_outcome(self, run: _Func) -> None:
         try:
             del self.run  # It would hold the thread in a cycle.
             self._result = run()
@@ -12254,10 +12181,10 @@ class PropagatingThread(threading.Thread):
             self._failure = _Failure(self.name, error)
             _end_children_at_exit()  # Which also prints it.
 
-    def join(self, timeout: float | None = None) -> Any:
+    def join(self, timeout: Seconds = None) -> Any:
         """Wait for the thread, and return or raise its outcome. At the timeout, return None."""
         super().join(timeout)
-        if self._failure is not None:
+        if self._failure:
             raise self._failure.take()
         return self._result
 
@@ -12275,7 +12202,7 @@ def _hide_annotations() -> None:
     globals().pop("__annotations__", None)
 
 
-def _read_settings() -> tuple[_File, dict[str, Any]]:
+def _read_settings() -> _Tuple:
     """Return what the parent passed, or exit with status 2 if no parent started us."""
     if len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc":
         with _Ignoring(ValueError, OSError, EOFError, TypeError, struct.error):
