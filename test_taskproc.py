@@ -48,6 +48,7 @@ import time
 import traceback
 import types
 import typing
+import unittest.mock
 import warnings
 import weakref
 import xml.dom.minidom
@@ -468,6 +469,20 @@ def interrupt_everywhere(action, check, kind=Alarm):
         gc.collect()  # The finalizer of a half-built object may complain.
         sys.unraisablehook = previous[1]
     assert len(tried) > 1
+
+
+def assert_goes_on_whole_or_raises(items, seen, count):
+    """Read on after an interrupt. In another thread, so that a hang is a failure like any other."""
+
+    def read_on():
+        try:
+            seen.extend(items)
+        except (Exception, Alarm):
+            return False
+        return True
+
+    if thread(read_on).join(PATIENCE):
+        assert sorted(seen) == list(range(count))
 
 
 def main_thread_is_in(function):
@@ -1441,7 +1456,8 @@ oHKWYA3I}P&WVvw}$qq78MLvXZJVII<&EyCbbb|_u3gaGjgMZP^$BcHcOFMrCQQuH`wX({HCti;Z-Ffx
 kJ;Odd%rMKAcx4~njtM$mh=hGY059h1$m+1%T+VC6h`%|j+-okbyy%R~-BI$Z>v_#u!DazpL5X(V!8NmyTOHSgsHkw%OKnvHTiJ
 (IhGUqnB&lL5?$aEx!H+Hbu*gZ~T?;>=Wzs5r+`&+lWaIl#ar<pq7+-RElva@&{-(0uwn=q!a^51<>w8sAdQ&LA4
 """
-# One program's objects, as commits 3543d75 (0.1.1) and 6c351e4 (0.2.0) have stored them.
+# A function, a closure, a class, an enum, a process and an array, as commits 3543d75 (0.1.1),
+# 6c351e4 (0.2.0) and 1ead9f8 (0.3.0) have stored them.
 STORED_PROGRAMS_3_11 = {
     "3543d75": """
 c-oy<TWl298J?Zp^{(ypB>@K~3b27dy#(#zwd1uBaRUK@Mc5)tq*g5*&CZ<l+4b(sdM;qQxOFc0LZ>QKCJjnSl(s1<N+UH=BjqJ+
@@ -1516,6 +1532,46 @@ HIxb_)<Ci3km;ax12mcuh1Dn1XeK~YYLc0|xy{<T-26iA8^gbg{Jt4(?6cH7T;qp>)}Ob&YT|%TOsp9}
 Sf@kuFZCL;;VxiChKi*Kna&CzAm*(0!;?s2;2<I00Y8|p^bCmm%jYQ6&QQ(z>^l+oZ6V}_X9u;f!TGt+4OZq5kH5hx_QwOR@gsp2
 0|7z-^(LzRPa?CN7WFB)^kZ0!Ui_+j#~)s$Bk=YW!IdJZ*NO<hu1PH&6$+|04)C21l)|E>iL6rW{#i$$RCw@B_YPrv5lZ8Ig{*Cb
 UZK3xuzUUsBV7qu
+""",
+    "1ead9f8": """
+c-oCveQZ<L6@Ty9j-A*^fRK?<!OUoBOliI_P#{GFNZR1wQIcw;RrL1!-gT}W`#F6dKvJTm5>T7It{J?hOlze~YO7V<r2eu0CM3Fb
+;;%_gm8p@XRh8QPQE5^uu@96#)}4Frd-gMgwvO|B?>*;!osZu+=gkLRANm1DKb=;{ko2i(tsvW0P{b%VjWqkZZ8eJ;N|~9QBI;5e
+*_Z7zHWsXn)zP%6%0{N3Qc5R~Y7^vw!X}&w`;NWDbKK`VSNk-;e;fSYc@rM5^KWnhR}$WZ_WM<qIsPJ-t@Z@&B41Cxe`HcHe6=ku
+a)!UwdshHX!R-|`!P-?`BUIzd2Hcj(rG2B^dweq1Pze|XL&{Z}GI~bU4M~+z#doZ5q2kvwv#8=9B~Rb6;iqE0iZ4aS4K!T|tLQw)
+!Bh>T>14NPbbc+^uNz86JyP*$rn=Uim!^;it*-uDL6&m*kuK=81F!xxJnqhOtF2p$FP7%4xuSoyb(1x7BYq?PtNm~8Uy3iqf3yGX
+{pGE@e}D1={pRuIJx5pe94+q|zcu>N*}pyW?8-Ca<-zfC>v%adeurGhPQJ|ax2dWm6||~POES|`r?sIEK0OEeQa$lhx+lJ`*S12U
+n3poDDB20WXxMYW1w&*a4B<8_EQ+welr%~DNkU6!a-?m!H?>W=u|+OyTkGH0uD2bO%h40X&cKghpK&cOOcu|HI(8ZGt_jEPC}A>J
+NWqef^w1pa30kUOyP#HY8%^((QWEOfo0j8y(@5$=X{opOpq!HXls-8w%VcIt?Nm8Q*YEcMxj;?ApcE@a1`V(h+wvPT)5yL;_`C5z
+e8_4jq_Rjh=+I><$tDnPK{0cVEL%lUQdKZD;!`@6C$l_g1VvFP$aHKoG$li#=K<ksQeMA*Je@%~MR#?QQ8R|y*3h&@+YO?KUT{aT
+q+{A{AqqESEK1rWn;#Ly7fdPV>b%<|8o@Dqn#q16lReuONm_1(3F$Q45Ff{Fc*yDnHFOeRITUrxsf#$xo@mBEdHql{m(h*rlhOXP
+BpU^7=19!OBT0P9q7G(T0m=q~Gs&96IMj*51Xnr;u6TT&6I@(5N^nJZ12EzuC)O}QDEUlIYXY?K*JFpuUlf3|ictzT%EiF<1;@wP
+31R{0qFh=d`)Fk2%4YHDfl=|q;LyOcBV*#w!11x4oEfi#MJ1gxL^??iP}h&n&##5RCA5q>d8AU+$?T6rQPz-TATdqEQuPX#fo!Gk
+cEBLAVgBJuvDNK6%a0x|Zztd4^Tp>&6V^m=;#ND*cF)6~*WDk&!&U^uUtQ0}QE)5zxI%pkpRCIB72zJ74!H7MbL468UW9!Ydhb_9
+yy%;)Vr{*g(*oc+U-F&fG(q7<xsq?mtH0XXeEr%y*GOW7|K2_4K%-0k@3(@wbtm`zxzBSKeB<1CunVvRAvx>o>godh3mK&n6b%e2
+Q!0&<2$ZZK)u{L+1qez;mnBVc?WE$HLNk>H4e4gis6?pe0otix0+nV{M_M(4dW_^yw^k?^-Cff&NIlnm4q^wPckk`$?d>|yoy(-U
+r)LaYP{}}d)!~s26Dq;;nluf;do~JgE}Jm*9HI_ivnz+=OJY`6nOXg#Wy8Ye61MPL!Ih5Ka>rvU9gme;9xM7*!z~MY%Hi$sU2W@F
+*tZ(m{7I<e<50(qw&l>amC&|wXxrC<uW{FE`;QkUmg39poh$8~#i7q49iK#^A4j4~ZOf5IRw9p->Gy7NWZmJrcUN26i_Lljj`JZG
+9@xQsxMRz}6TWK1YOSJeCO=)!9IOp{F3%w6q-*L9#@%P?iK?kTL7+qMSb)zpbqo&z99fT{*V+Id+o8{UXhO}nVOEX8dnr@2J<1sk
+wJjOM_$!T~gPvj?+EiMS1!FirokMxBFr-j0B32bB7#Pe#peEx16$j8~w>=P22$=#(93Frtfu>914gZ@h<-jiZu7+E!g9~H!bLFNT
+OM`Ep{H^)B7t1^QKW^$T`}+UhxTP#?sfU(?)x_jY<4BB%*nGJzRC|IZjRz;l<EOX}qVK^tf>fg~o$BjFJ-r8el+@n6>Av2B=s>);
+Z{GpM#``TlQq4R>)j{|fBjFU1Qkrhr_$A9vMqz}-(spqYsYoNYR?!7RJSXK$1mTN>AP8Y37t5o33VaSiT9XLg$08gJc@Bl<LoDPu
+BYA0>^f$5P`szp9L{lYkQ%XSurwnv*vpbn20BkjO7;2Spq9KUuqo)Q&Mu0}rMi$=52?;fcFS!wRkwn-ryy!;KSHMZh&^3G=;nyZ?
+{7bSJ1Vt+JIl_pEWFkZ|UG9?CZT(7(UIO}7MqgK8_1p{isHf{8T=k|pLBK)DFi6dSkJj!&*u9IrI!Dj$^=Bq2r+!$(*AhInBH)QI
+1M)E7n?%n+_n-+LG8mea*!UVrQXsu@+{ng@FrWichy_g{Do=3cl`}o~I{qWs=6b@%wz-9GlQaD(;lqCh;zvOHOM)k?ruX2#0Hy?w
+ZvxxxI>I%4)7!m{Z?mpoZSZDA@L-rlG)fpy@`_E)bCxECev<ysaT7m<voQCBi)^Q9dIxfiy<{iJ_5CD@+eOPyj0t`P^a4Bs^qO|b
+3Y)4fr4dc%pxcnv3bRPHOXd|jg`Z~5m$d>zBs=u3O5|t*?J!6#s6ZkN0n3KNWv$?;;nC6I<Wux~R;xo3olMQfckmZ*8oFN+e_phL
+av={%DS}gl@?aJOq+un<WWgK2RyLf1_ycftS}R<b8FN$QIR@#$sq>JbLk3x*00M`kPQ*^qAPx-=j+|hEBKJ9q|LI%+e+8Yx_*48f
+oabNg`$ZA|n;ZxKr-=WH|A)URWg(_R(FYGQ*EFe~0{8+|ODr1(!h~H-S(7GH&>Vp+JO~PHtJ<uBbXm(x!}T4zB{~d2^$cOvn4!nZ
+w!?C;x)W`Vzf+f02~N1Vvzvt)Pk5<?4{!B48z8}g)S^B&LQp5D1V)b!j10zj78rCgIa(_*S@E#eNHCf<n+Wu8q|pCaYnwG={rsKw
+<<?#0(5`x1AGB(77_2)|+D4_+i65uc72DlT2+ZgMNy3Hhm0>cOG(12+!$5+{8#4I-mYt;^ca|0aoSExXi#(C4f89)*N}Ec&mn`@*
+{As=a5md^gOvB9(WH>fJg=578Dzb5yc-ely74EOem=7(2y?tsyW@nh1Y9~#{Tu#D;H0MIY>_Y5d>T8};7HXDpY|8^*jU4+H<4|~S
+-tlWe5xg%npznJtFv~Iwe{!vX)?QDpg`9fp$u&M!pLW!hc=aVuy=~Q1Ff7YjdvFEA7^)QvBpi*+*7lXghs%$Sec=B?BmBVk*4RhS
+u@-!n8^_ARSiL!(w7zSLIwO5{U00^!KTO20&C%ByN=7!QKFK=_mK7_+9>{e4TP>Pl$0wu!_JBE?LOlat!i#!M-#a||-bwV$tp^6=
+W!%gB8=%{(e34J{if}132l@vc`jTIM1E2fmQ9Ie>yh1C%%-Lp+y9zB@vV2KY_8#Pzl>mJUMOEl|14Z9b&9*ylsA@tb!>uk-KzZ<4
+sCi*ysi_!PZQWdqP}OL}N@If7NZLWdOOw%~8hMpg2|7z^VdymzYNuPjw#*Mg!4PQwnp@`);-J1wXiXm7TkcwRmK@)!=JO9!^Mmw;
+PeZt1{(Bprov_Um=B$>%3rJ@1NJhF7YDr8Ch#-!f?LqNOodS4QaT}<k8k{$=Cs@rp@cbS}WmXkDI8jc@rxfW372OYsfEuWK{B_?v
+rv<#%ud>=%>z?~Bc(FJeh2D1nag5}N_$#`Q<rks4B*q^Q(*<n`GK5s!+b&7dB=#bwb1~$(G5H6?zieB+{!HAq_~W#)GVHGZ0|CE4
+<^
 """,
 }
 # Each function that stored pickles may name, with its number of parameters.
@@ -2644,6 +2700,61 @@ def test_sender_that_dies_half_way_ends_the_connection_for_the_others(pipe):
         pipe[0].recv(PATIENCE)
 
 
+def send_until_blocked(conn):
+    while True:
+        conn.send("tick")
+
+
+def wait_until_blocked(pid, reader):
+    """Wait until a process that sends for ever has filled the socket and sleeps."""
+
+    def unread():
+        with socket.socket(fileno=os.dup(reader.fileno())) as sock:
+            return len(sock.recv(16 * MIB, socket.MSG_PEEK))
+
+    assert reader.poll(PATIENCE)
+    eventually(lambda: unread() == (time.sleep(0.05), unread())[1] and state_of(pid) == "S")
+
+
+@linux
+@with_fallbacks
+def test_sender_that_is_killed_between_two_messages_spares_the_others(pipe):
+    with ExecingProcess(send_until_blocked, [pipe[1]]) as process:
+        wait_until_blocked(process.pid, pipe[0])
+        process.kill()
+    sender = thread(pipe[1].send, "next")
+    assert set(iter(lambda: pipe[0].recv(PATIENCE), "next")) == {"tick"}
+    sender.join(PATIENCE)
+
+
+@linux
+@with_fallbacks
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_sender_that_is_dead_but_not_reaped_blocks_nobody(pipe):
+    process = multiprocessing.get_context("fork").Process(target=send_until_blocked, args=pipe[1:])
+    process.start()
+    try:
+        wait_until_blocked(process.pid, pipe[0])
+        process.kill()
+        eventually(lambda: state_of(process.pid) == "Z")
+        sender = thread(pipe[1].send, "next")
+        assert set(iter(lambda: pipe[0].recv(PATIENCE), "next")) == {"tick"}
+        sender.join(PATIENCE)
+    finally:
+        process.kill(), process.join(), process.close()
+
+
+@posix
+def test_einval_from_a_socket_whose_peer_has_closed_means_that_it_died(pipe, monkeypatch):
+    def setsockopt(*_):
+        raise OSError(errno.EINVAL, "as on macOS")
+
+    pipe[0].close()
+    monkeypatch.setattr(taskproc._Socket, "setsockopt", setsockopt)
+    with pytest.raises(ProcConnectionDied):
+        pipe[1].send(bytes(10_000))
+
+
 @posix
 def test_named_resources_last_until_the_programs_end_and_no_longer(scripts):
     source = """
@@ -3631,6 +3742,202 @@ def test_installed_package_that_makes_the_pool_is_the_users_own(scripts):
     assert scripts.run(program + "; print(taskproc.async_call(app.step))").split() == ["10", "1"]
 
 
+def test_one_cell_of_a_grid_of_lists_follows_at_each_submit(library):
+    module = library("GRID = [[0] * 300 for _ in range(300)]\ndef cell(y, x): return GRID[y][x]")
+    with Pool(1) as pool:
+        for row, column in (0, 0), (151, 7), (298, 299):
+            module.GRID[row][column] = 1
+            assert pool.submit(module.cell, row, column).result() == 1
+
+
+def test_value_whose_comparison_raises_still_follows(library):
+    source = """
+        class Vague:
+            def __init__(self, level): self.level = level
+            def __eq__(self, other): raise ValueError("ambiguous")
+        CFG = {"limit": Vague(0)}
+        def level(): return CFG["limit"].level
+    """
+    module = library(source)
+    with Pool(1) as pool:
+        for level in range(1, 4):
+            module.CFG["limit"] = module.Vague(level)
+            assert pool.submit(module.level).result() == level
+            module.CFG["limit"].level = -level
+            assert pool.submit(module.level).result() == -level
+
+
+@cases("value", ["{}", "numpy.full(3, {})"])
+def test_older_imap_neither_undoes_a_later_change_nor_sees_it(library, value):
+    module = library(f"import numpy\nX = {value.format(0)}\ndef read(*_): return numpy.max(X)")
+    exec(f"X = {value.format(1)}", vars(module))
+    with Pool(1) as pool, contextlib.closing(pool.imap(module.read, itertools.count())) as older:
+        assert next(older) == 1
+        exec(f"X = {value.format(2)}", vars(module))
+        for _ in range(3):
+            assert pool.submit(module.read).result() == 2
+            assert set(itertools.islice(older, 2000)) == {1}
+        assert list(pool.map(module.read, range(2))) == [2, 2]
+
+
+def test_object_whose_public_attribute_has_changed_brings_its_private_ones(library):
+    source = """
+        class Scaler:
+            def __init__(self): self.is_fitted, self._mean = False, None
+            def fit(self, mean): self.is_fitted, self._mean = True, mean
+        SCALER = Scaler()
+        def centre(x): return x - SCALER._mean if SCALER.is_fitted else x
+    """
+    module = library(source)
+    module.SCALER.fit(4)
+    assert async_call(module.centre, 5) == 1
+
+
+def test_rebound_object_with_a_connection_is_refused_and_never_half_applied(library, tmp_path):
+    source = f"""
+        import os, sqlite3
+        class Store:
+            def __init__(self, name):
+                self.name, self.db = name, sqlite3.connect(os.path.join({str(tmp_path)!r}, name))
+        STORE = Store("live")
+        def names():
+            *_, path = STORE.db.execute("pragma database_list").fetchone()
+            return STORE.name, os.path.basename(path)
+    """
+    module = library(source)
+    live, module.STORE = module.STORE, module.Store("trial")
+    with Pool(1) as pool, contextlib.closing(live.db), contextlib.closing(module.STORE.db):
+        for _ in range(2):
+            with pytest.raises(pickle.PicklingError, match=r"library_0\.STORE"):
+                pool.submit(module.names).result()
+        module.STORE = live
+        assert pool.submit(module.names).result() == ("live", "live")
+
+
+MOCKED = """
+    import os
+    from os import unlink
+    class Disk:
+        def erase(self, path): os.unlink(path)
+    DISK = Disk()
+    def by_class(path): Disk().erase(path)
+    def by_instance(path): DISK.erase(path)
+    def by_function(path): unlink(path)
+    def by_module(path): os.unlink(path)
+"""
+
+
+@cases("options", [{}, {"autospec": True}], ids=["plain", "autospec"])
+@cases(
+    ("target", "task"),
+    [
+        ("Disk", "by_class"),
+        ("Disk.erase", "by_class"),
+        ("DISK", "by_instance"),
+        ("DISK.erase", "by_instance"),
+        ("unlink", "by_function"),
+        ("os", "by_module"),
+    ],
+)
+def test_mock_is_refused_by_name_with_a_remedy_and_the_real_code_does_not_run(
+    library, tmp_path, target, task, options
+):
+    task, path = getattr(library(MOCKED), task), tmp_path / "precious"
+    path.touch()
+    message = rf"library_0\.{target.split('.')[0]}\b.*\bmock\b.*initializer"
+    with Pool(1) as pool:
+        with (
+            unittest.mock.patch(f"library_0.{target}", **options),
+            pytest.raises(pickle.PicklingError, match=message),
+        ):
+            pool.submit(task, path).result()
+        assert path.exists()
+        pool.submit(task, path).result()
+    assert not path.exists()
+
+
+def test_mock_among_a_scripts_globals_is_refused_by_name(library):
+    script = library("def task(): return CLIENT.get()", importable=False)
+    script.CLIENT = unittest.mock.MagicMock()
+    with pytest.raises(pickle.PicklingError, match=r"(?s)(?=.*CLIENT)(?=.*a mock).*initializer"):
+        async_call(script.task)
+
+
+@requires("pandas")
+def test_modules_frame_follows_each_edit(scripts):
+    source = """
+        import pandas
+        PRICES = pandas.DataFrame({"item": ["tea", "jam", "rye"], "cost": [3, 5, 2]})
+        def table(): return PRICES.to_dict()
+    """
+    scripts.write("shop.py", source)
+    program = """
+        import shop
+        edits = [
+            "PRICES.loc[0, 'cost'] = 4",
+            "PRICES.loc[1, 'item'] = 'fig'",
+            "PRICES['tax'] = 0.2",
+            "PRICES.rename(columns={'tax': 'vat'}, inplace=True)",
+            "PRICES = PRICES.sort_values('cost').head(2)",
+        ]
+        with taskproc.Pool(1) as pool:
+            pool.submit(shop.table).result()
+            for edit in edits:
+                exec(edit, vars(shop))
+                assert pool.submit(shop.table).result() == shop.table(), edit
+        print(shop.table()["item"])
+    """
+    assert scripts.run(program) == "{2: 'rye', 0: 'tea'}"
+
+
+def test_librarys_object_is_left_alone_until_it_changes_and_then_replaced_whole(scripts):
+    source = """
+        import os
+        class Model:
+            def __init__(self): self.depth, self._maker = 1, os.getpid()
+    """
+    scripts.write("site-packages/learn.py", source)
+    source = """
+        import learn, os
+        MODEL = learn.Model()
+        def look(): return MODEL.depth, MODEL._maker == os.getpid()
+    """
+    scripts.write("app.py", source)
+    program = """
+        sys.path.append("site-packages")
+        import app
+        with taskproc.Pool(1) as pool:
+            for app.MODEL.depth in 1, 2:
+                print(*pool.submit(app.look).result())
+    """
+    assert scripts.run(program).splitlines() == ["1 True", "2 False"]
+
+
+def test_looking_runs_none_of_the_users_code(library):
+    source = """
+        CALLS = []
+        def spy(name):
+            def method(*_):
+                CALLS.append(name)
+                raise RuntimeError(f"{name} has forced a lazy object")
+            return method
+        HOOKS = "len iter bool eq repr getattr getattribute getitem getstate reduce_ex sizeof dir"
+        SPIES = {f"__{name}__": spy(name) for name in HOOKS.split()}
+        SPIES |= {"items": spy("items"), "keys": spy("keys"), "rows": property(spy("rows"))}
+        SPIES |= {"__class__": property(spy("class")), "__hash__": spy("hash")}
+        QUERY, ROWS, INDEX = [type("Lazy", (base,), SPIES)() for base in (object, list, dict)]
+        CFG = {"query": QUERY, "lr": 1}
+        def task(is_needed): return (QUERY.rows, ROWS, INDEX) if is_needed else CFG["lr"]
+    """
+    module = library(source)
+    with Pool(1) as pool:
+        for module.CFG["lr"] in 1, 2:
+            assert pool.submit(module.task, False).result() == module.CFG["lr"]
+            assert list(pool.map(module.task, [False])) == [module.CFG["lr"]]
+        assert pool.submit(lambda: vars(sys.modules["library_0"])["CALLS"]).result() == []
+    assert module.CALLS == []
+
+
 def test_nothing_is_looked_at_that_no_task_names(library):
     module = library("def double(x): return 2 * x.data")
     user = library("import library_0\ndef task(x): return library_0.double(x).real", False)
@@ -3696,6 +4003,64 @@ def test_large_table_that_changes_under_a_waiting_task_is_an_error_that_costs_th
         with pytest.raises(RuntimeError, match=r"library_0\.TABLE was changed in place"):
             future.result()
         assert list(pool.map(module.look_up, [0])) == [2]
+
+
+def test_large_array_follows_each_training_step(library):
+    module = library("import numpy\nW = numpy.zeros(300_000)\ndef total(): return W.sum()")
+    with Pool(1) as pool:
+        for step in range(4):
+            assert pool.submit(module.total).result() == 300_000 * step
+            module.W += 1
+
+
+@requires("torch")
+def test_large_network_follows_each_training_step(scripts):
+    source = """
+        import torch
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.body, self.head = torch.nn.Linear(700, 700), torch.nn.Linear(700, 2)
+        NET = Net()
+        def weights(): return [each.flatten()[-2:].tolist() for each in NET.parameters()]
+    """
+    scripts.write("model.py", source)
+    program = """
+        import model, torch
+        seen = set()
+        with taskproc.Pool(1) as pool:
+            for layer in model.NET.body, model.NET.head, model.NET.body, model.NET.head:
+                assert (found := pool.submit(model.weights).result()) == model.weights()
+                seen.add(str(found))
+                with torch.no_grad():
+                    layer.weight -= 0.1
+        print(len(seen))
+    """
+    assert scripts.run(program) == "4"
+
+
+def test_crash_after_an_edit_of_the_initializers_large_array_costs_one_task(library):
+    module = library("W = None\ndef warm_up(): W.max()\ndef first(_): return W[0]")
+    module.W = np.zeros(300_000)
+    with Pool(1, initializer=module.warm_up) as pool:
+        for step in range(2):
+            assert list(pool.map(module.first, [0])) == [step]
+            module.W += 1
+        assert isinstance(pool.submit(os._exit, 1).exception(), ProcDied)
+        assert pool.submit(module.first, 0).result() == 2
+
+
+@cases("size", [10, 300_000])
+def test_arrays_that_a_name_was_bound_to_do_not_pile_up(library, size):
+    module, refs = library("W = None\ndef first(_): return W[0]"), []
+    with Pool(1) as pool:
+        for step in range(12):
+            module.W = np.full(size, step)
+            refs.append(weakref.ref(module.W))
+            assert [*pool.map(module.first, [0]), pool.submit(module.first, 0).result()] == [
+                step
+            ] * 2
+        eventually(lambda: not any(ref() is not None for ref in refs[:-1]))
 
 
 @posix
@@ -3789,6 +4154,92 @@ def test_list_that_tasks_fill_belongs_to_each_process(library):
     assert module.LOG == ["parent"]
 
 
+FILLINGS = {
+    "append": ("[]", "PENDING.append(x)"),
+    "+=": ("[]", "global PENDING; PENDING += [x]"),
+    "key": ("{}", "PENDING[x] = True"),
+    "setdefault": ("{}", "PENDING.setdefault(x)"),
+    "add": ("set()", "PENDING.add(x)"),
+    "deque": ("collections.deque()", "PENDING.appendleft(x)"),
+    "heapq": ("[]", "heapq.heappush(PENDING, x)"),
+    "bisect": ("[]", "bisect.insort(PENDING, x)"),
+}
+
+
+@cases("filling", FILLINGS)
+def test_what_the_parent_has_pending_is_not_written_again_by_a_worker(library, filling):
+    source = """
+        import bisect, collections, heapq
+        PENDING = {}
+        def write(x): {}; return sorted(PENDING)
+    """
+    module = library(source.format(*FILLINGS[filling]))
+    module.write("before")
+    with Pool(1) as pool:
+        assert pool.submit(module.write, "first").result() == ["first"]
+        assert module.write("between") == ["before", "between"]
+        assert pool.submit(module.write, "second").result() == ["first", "second"]
+
+
+@cases(
+    "source",
+    [
+        "CODES, NAMES = {}, []",
+        "class own: CODES, NAMES = {}, []",
+        "class Own:\n def __init__(self): self.CODES, self.NAMES = {}, []\nown = Own()",
+    ],
+    ids=["globals", "class", "instance"],
+)
+def test_caches_that_both_sides_fill_are_not_merged(library, source):
+    lookup = """
+        def round_trip(name):
+            if name not in {0}CODES:
+                {0}CODES[name] = len({0}NAMES)
+                {0}NAMES.append(name)
+            return {0}NAMES[{0}CODES[name]], {0}CODES[name]
+    """
+    module = library(source + textwrap.dedent(lookup).format("own." if "own" in source else ""))
+    with Pool(1) as pool:
+        assert pool.submit(module.round_trip, "cat").result() == ("cat", 0)
+        assert module.round_trip("dog") == ("dog", 0)
+        assert list(pool.map(module.round_trip, ["cat", "dog"])) == [("cat", 0), ("dog", 1)]
+
+
+def test_keys_that_the_import_put_in_a_dict_follow_though_tasks_fill_it(library):
+    module = library("CFG = {'depth': 1}\ndef trial(key): CFG[key] = 0; return CFG")
+    module.CFG["depth"] = 5
+    assert async_call(module.trial, "lr") == {"depth": 5, "lr": 0}
+
+
+def test_config_that_is_made_on_first_use_follows(library):
+    source = """
+        _options = None
+        def options():
+            global _options
+            if _options is None:
+                _options = {"depth": 1}
+            return _options
+    """
+    module = library(source)
+    module.options()["depth"] = 5
+    assert async_call(module.options) == {"depth": 5}
+
+
+def test_temporary_folder_and_hash_from_the_import_are_each_childs_own(library):
+    source = """
+        import pathlib, tempfile
+        HOLDER = tempfile.TemporaryDirectory()
+        FOLDER, FILE, KEY = HOLDER.name, pathlib.Path(HOLDER.name, "part"), hash("key")
+        def look(): return FOLDER, HOLDER.name, str(FILE.parent), KEY == hash("key")
+    """
+    module = library(source)
+    with module.HOLDER:
+        found = [module.look(), async_call(module.look), async_call(module.look)]
+        assert os.path.isdir(module.FOLDER)
+    assert found == [(folder, folder, folder, True) for folder, *_ in found]
+    assert len(set(found)) == 3
+
+
 # ---- Any program
 
 PROGRAM = """
@@ -3797,6 +4248,17 @@ PROGRAM = """
     class Box: size = 0
     def helper(): return {0}
     def look(*_): return RATE, list(SIZES), repr(CFG), Box.size, helper(), os.getcwd()
+    CODES, NAMES, PENDING = {{}}, [], []
+    def round_trip(name):
+        if name not in CODES:
+            CODES[name] = len(NAMES)
+            NAMES.append(name)
+        return NAMES[CODES[name]]
+    def write(line): PENDING.append(line)
+    def flush():
+        lines = PENDING.copy()
+        PENDING.clear()
+        return lines
 """
 STEPS = """
     RATE = {n}
@@ -3809,6 +4271,9 @@ STEPS = """
     CFG = {{"inner": CFG["inner"]}}
     Box.size = {n}
     def helper(): return RATE + {n}
+    assert round_trip("name {n}") == "name {n}"
+    write("the parent's {n}")
+    flush()
 """.strip().splitlines()
 
 
@@ -3819,6 +4284,10 @@ def test_any_program_of_changes_and_tasks_gives_the_plain_calls_answer(
     def look(*_):
         return module.look(), script.look(), script.borrowed["inner"]
 
+    def fill(*_):
+        module.write(name)
+        return module.round_trip(name), module.flush(), look()
+
     def reload():
         Path(module.__file__).write_text(textwrap.dedent(PROGRAM).format("1" * number))
         importlib.reload(module)
@@ -3828,12 +4297,12 @@ def test_any_program_of_changes_and_tasks_gives_the_plain_calls_answer(
     script.borrowed, reader = module.CFG, dice.choice([int, look, module.look, script.look])
     with Pool(2, initializer=reader) as pool, Worker(lambda: [reader()]) as worker:
         ways = [
-            lambda: pool.submit(look).result(),
-            lambda: list(pool.map(look, range(5)))[-1],
-            lambda: list(pool.imap(look, range(5)))[-1],
-            lambda: worker.call(look),
+            lambda task: pool.submit(task).result(),
+            lambda task: list(pool.map(task, range(5)))[-1],
+            lambda task: list(pool.imap(task, range(5)))[-1],
+            worker.call,
         ]
-        for number in range(2, 120):
+        for number in range(2, 160):
             kind = dice.random()
             if kind < 0.5:
                 step = dice.choice(STEPS).strip().format(n=dice.randrange(4))
@@ -3842,8 +4311,11 @@ def test_any_program_of_changes_and_tasks_gives_the_plain_calls_answer(
                 reload()
             elif kind < 0.56:
                 monkeypatch.chdir(dice.choice([tmp_path, ROOT]))
+            elif kind < 0.7:
+                name = f"name {dice.randrange(4)}"
+                assert dice.choice(ways)(fill) == (name, [name], look()), number
             else:
-                assert dice.choice(ways)() == look(), number
+                assert dice.choice(ways)(look) == look(), number
 
 
 # ---- Random numbers
@@ -3856,6 +4328,14 @@ GENERATORS = {
     "method": ("draw = random.Random(0).random", "draw()"),
     "random": ("random.seed(0)", "random.random()"),
     "numpy.random": ("numpy.random.seed(0)", "numpy.random.rand()"),
+    "numpy.random.sample": ("numpy.random.seed(0)", "numpy.random.sample()"),
+    "subclass": ("class Dice(random.Random): pass\nrng = Dice(0)", "rng.random()"),
+    "RandomState(PCG64)": ("rng = numpy.random.RandomState(numpy.random.PCG64(1))", "rng.rand()"),
+    "PCG64": ("bits = numpy.random.PCG64(0)", "numpy.random.Generator(bits).random()"),
+    "SeedSequence": (
+        "root = numpy.random.SeedSequence(0)",
+        "root.spawn(1)[0].generate_state(2).tobytes()",
+    ),
 }
 
 
@@ -3937,6 +4417,88 @@ def test_task_that_names_no_generator_leaves_ours_alone():
     np.random.seed(0)
     async_call(lambda: np.random.default_rng(1).random())
     assert np.random.rand() == np.random.RandomState(0).rand()
+
+
+@cases("kind", ["MT19937", "PCG64DXSM", "Philox", "SFC64"])
+def test_every_bit_generator_gives_each_task_a_stream_that_the_seed_fixes(kind):
+    runs = []
+    with Pool(1) as pool:
+        for _ in range(2):
+            bits = getattr(np.random, kind)(0)
+            runs.append(list(pool.map(lambda _: bits.random_raw(), range(6))))  # noqa: B023
+    assert runs[0] == runs[1] and len(set(runs[0])) == 6
+
+
+@requires("torch")
+def test_torch_generator_gives_each_task_a_stream_and_a_copy_serves_one_task(scripts):
+    source = """
+        import torch
+        rng, runs = torch.Generator(), []
+        draw = lambda rng: torch.randint(1 << 60, [], generator=rng).item()
+        task = lambda _: draw(rng)
+        with taskproc.Pool(1) as pool:
+            for _ in range(2):
+                rng.manual_seed(0)
+                runs.append([*pool.map(task, range(4)), pool.submit(task, 0).result()])
+            print(runs[0] == runs[1], len(set(runs[0])))
+            print(*(type(pool.submit(draw, rng).exception()).__name__ for _ in range(2)))
+    """
+    assert scripts.run(source).split() == ["True", "5", "NoneType", "RuntimeError"]
+
+
+@cases("module", [random, np.random], ids=["random", "numpy"])
+def test_worker_follows_our_later_seed_and_state_so_that_a_resumed_run_repeats(module):
+    class Sampler:
+        def draw(self):
+            return module.random()
+
+    get_state = random.getstate if module is random else np.random.get_state
+    set_state = random.setstate if module is random else np.random.set_state
+    with Worker(Sampler) as worker:
+        module.seed(3)
+        first, state, second = worker.proxy.draw(), get_state(), worker.proxy.draw()
+        module.seed(3)
+        assert worker.proxy.draw() == first != second
+    set_state(state)
+    with Worker(Sampler) as resumed:
+        assert resumed.proxy.draw() == second
+
+
+@posix
+def test_two_forks_may_not_draw_from_one_copy():
+    def draw(dice):
+        return dice.random()
+
+    rng = random.Random(0)
+    assert async_call(draw, rng, fork=True) == random.Random(0).random()
+    with pytest.raises(RuntimeError, match="same numbers"):
+        async_call(draw, rng, fork=True)
+
+
+def test_numbers_do_not_depend_on_how_a_variable_is_spelled(library):
+    source = "import random\n{0} = 1\ndef task(_): return {0} * random.random()"
+    runs = []
+    for name in "saplings", "seedlings":
+        module = library(source.format(name))
+        random.seed(0)
+        with Pool(1) as pool:
+            runs.append(list(pool.map(module.task, range(4))))
+    assert runs[0] == runs[1]
+
+
+def test_generators_that_no_task_drew_from_do_not_pile_up_in_a_worker():
+    class Dice(random.Random):
+        pass
+
+    def alive(_):
+        gc.collect()
+        return sum(type(each) is Dice for each in gc.get_objects())
+
+    with Worker(dict) as worker:
+        for number in range(30):
+            assert list(worker.stream(lambda _, rng: [0], Dice(number))) == [0]
+            assert worker.call(lambda _, rng: 0, Dice(number)) == 0
+        assert worker.call(alive) <= 2
 
 
 # ---- Surroundings
@@ -4024,6 +4586,72 @@ def test_task_has_torchs_default_dtype_and_grad_mode(scripts):
             pool.submit(look).result()
     """
     assert scripts.run(source).split() == ["torch.float64", "False", "torch.float32", "True"]
+
+
+def test_filter_with_a_tuple_of_categories_applies_to_each():
+    with warnings.catch_warnings(action="ignore"), Pool(1) as pool:
+        warnings.simplefilter("error", (FutureWarning, BytesWarning))
+        kinds = FutureWarning, BytesWarning, UserWarning
+        errors = [pool.submit(warnings.warn, "watch out", kind).exception() for kind in kinds]
+    assert list(map(type, errors)) == [FutureWarning, BytesWarning, type(None)]
+
+
+@posix
+def test_time_zone_follows_once_we_have_applied_it(scripts):
+    source = """
+        hour = lambda: time.localtime(0).tm_hour
+        with taskproc.Pool(1) as pool:
+            for os.environ["TZ"] in "AAA-3", "BBB-11", "UTC":
+                time.tzset()
+                print(pool.submit(hour).result())
+    """
+    assert scripts.run(source).split() == ["3", "11", "0"]
+
+
+def test_numpys_error_callback_follows():
+    def divide():
+        return np.ones(1) / 0
+
+    with Pool(1) as pool:
+        for kind in KeyError, IndexError:
+            with np.errstate(divide="call", call=lambda *_, kind=kind: fail(kind())):
+                assert type(pool.submit(divide).exception()) is kind
+        with np.errstate(divide="ignore"):
+            assert pool.submit(divide).result() == np.inf
+
+
+def test_environment_follows_though_os_environ_is_rebound(monkeypatch):
+    with Pool(1) as pool:
+        assert pool.submit(os.getenv, "PHASE").result() is None
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "environ", {**os.environ, "PHASE": "rebound"})
+            assert pool.submit(os.getenv, "PHASE").result() == "rebound"
+            os.environ["PHASE"] = "edited"
+            assert pool.submit(os.getenv, "PHASE").result() == "edited"
+        assert pool.submit(os.getenv, "PHASE").result() is None
+
+
+def test_variable_that_comes_and_goes_at_any_point_of_a_submit_does_not_stay(monkeypatch):
+    def toggle(_frame, _event, _arg):  # As another thread might.
+        if (step := next(steps)) == moment:
+            os.environ["FLEETING"] = "1"
+        elif step == moment + 12:
+            del os.environ["FLEETING"]
+
+    with Pool(1) as pool:
+        for moment in itertools.count(0, 3):
+            monkeypatch.setenv("MOMENT", str(moment))  # So that the environment is sent again.
+            steps = itertools.count()
+            sys.setprofile(toggle)
+            try:
+                future = pool.submit(int)
+            finally:
+                sys.setprofile(None)
+                os.environ.pop("FLEETING", None)
+            assert future.result() == 0
+            assert pool.submit(os.getenv, "FLEETING").result() is None, moment
+            if next(steps) <= moment:
+                break
 
 
 def test_children_at_any_depth_agree_on_hashes():
@@ -5484,6 +6112,78 @@ def test_module_that_sets_up_its_logger_at_import_logs_as_in_the_plain_loop(
     assert sorted(forwarded.splitlines()) == sorted(plain.splitlines()) and "own info" in plain
 
 
+def test_forwarded_record_whose_one_argument_is_a_mapping_reads_as_our_own(scripts):
+    source = """
+import collections, types
+def task():
+    for kind in collections.UserDict, collections.ChainMap, types.MappingProxyType:
+        log.error("depth %(depth)d", kind({"depth": 3}))
+        log.error("options %s", kind({"depth": 3}))
+taskproc.forward_logs()
+task()
+taskproc.async_call(task)
+texts = [record[-1] for record in records]
+assert texts[:6] == texts[6:], texts
+print(texts[6])
+"""
+    assert scripts.run(LOGGING + source) == "depth 3"
+
+
+@linux
+def test_threads_that_have_logged_and_ended_hold_no_descriptors(scripts):
+    source = """
+        import logging, threading
+        COUNT, texts = 60, []
+        class Gather(logging.Handler):
+            def handle(self, record):
+                texts.append(record.msg)
+                time.sleep(0.02)  # So that many records are under way at once.
+        def burst():
+            threads = [threading.Thread(target=logging.error, args=["x"]) for _ in range(COUNT)]
+            [each.start() for each in threads], [each.join() for each in threads]
+        descriptors = lambda: len(os.listdir("/proc/self/fd"))
+        logging.root.addHandler(Gather())
+        taskproc.forward_logs()
+        with taskproc.Pool(1) as pool:
+            pool.wait_ready()
+            before, deadline = descriptors(), time.monotonic() + 30
+            pool.submit(burst).result()
+            while descriptors() > before + 20:
+                assert time.monotonic() < deadline, descriptors() - before
+                time.sleep(0.01)
+        print(len(texts))
+    """
+    assert scripts.run(source) == "60"
+
+
+def test_forwarded_record_may_hold_deeply_nested_exception_groups(scripts):
+    source = """
+        import logging
+        class Depth(logging.Handler):
+            def emit(self, record):
+                error, depth = record.exc_info[1], 0
+                while isinstance(error, ExceptionGroup):
+                    error, depth = error.exceptions[0], depth + 1
+                print(depth, repr(error))
+        def nest(depth):  # Each group has the next as its member and as its context: 2**40 paths.
+            if not depth:
+                raise KeyError("root")
+            try:
+                nest(depth - 1)
+            except Exception as error:
+                raise ExceptionGroup("level", [error])
+        def task():
+            try:
+                nest(40)
+            except ExceptionGroup:
+                logging.exception("failed")
+        logging.root.addHandler(Depth())
+        taskproc.forward_logs()
+        taskproc.async_call(task, timeout=60)
+    """
+    assert scripts.run(source) == "40 KeyError('root')"
+
+
 # ==== Workers: Worker =============================================================================
 
 
@@ -5653,6 +6353,31 @@ def test_future_ends_though_nobody_waits_for_it(kind):
         eventually((quick := handle.submit(lambda *_: 1)).done)
         eventually((stuck := handle.submit(lambda *_: hang())).done)
         assert (quick.result(0), type(stuck.exception(0))) == (1, ProcTimeout)
+
+
+@cases("pause", [0, 0.03], ids=["quick", "slow"])
+def test_each_result_is_unpickled_once(library, pause):
+    source = f"""
+        import time
+        LOADED = []
+        def load(number):
+            LOADED.append(number)
+            time.sleep({pause} if number % 5 == 4 else 0)
+            return number
+        class Result:
+            def __init__(self, *args): self.number = args[-1]
+            def __reduce__(self): return load, (self.number,)
+    """
+    module = library(source)
+    make = module.Result
+    with Worker(dict) as worker, Pool(1) as pool:
+        found = [worker.call(make, n) for n in range(10)]
+        found += [worker.submit(make, n).result() for n in range(10, 20)]
+        found += [pool.submit(make, n).result() for n in range(20, 30)]
+        found += [*pool.map(make, range(30, 35)), *pool.imap(make, range(35, 40))]
+        found += worker.stream(lambda _: map(make, range(40, 45)))
+    found.append(async_call(make, 45))
+    assert found == sorted(module.LOADED) == list(range(46))
 
 
 @linux
@@ -7040,6 +7765,66 @@ def test_ctrl_c_in_a_waiting_reader_loses_no_result(pipe):
         assert list(results) == ["first", 1, 2]
 
 
+@posix
+@cases("ordered", [True, False])
+def test_interrupt_at_any_point_of_an_imap_skips_no_result_silently(ordered):
+    def action():
+        seen.clear()
+        reading.append(pool.imap(abs, range(4), ordered=ordered))
+        seen.extend(reading[0])
+
+    def check():
+        if reading:
+            assert_goes_on_whole_or_raises(reading.pop(), seen, 4)
+        assert pool.submit(abs, -1).result(PATIENCE) == 1
+
+    seen, reading = [], collections.deque(maxlen=1)
+    with Pool(1) as pool:
+        interrupt_everywhere(action, check)
+
+
+@linux
+@with_gil
+@cases("pause", [0, 0.1])
+def test_result_that_meets_the_memory_limit_costs_at_most_its_own_item(pause):
+    def limit_memory():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (memory("VmSize") + 96 * MIB, -1))
+
+    def task(number):
+        runs[number] += 1
+        if number != 25:
+            return number
+        time.sleep(pause)
+        return bytes(64 * MIB)  # There is no room for a copy.
+
+    runs = shared_zeros(50, int)
+    with Pool(1, initializer=lambda: (runs.sum(), limit_memory())) as pool:
+        found = list(pool.imap(task, range(50), return_exceptions=True))
+    assert isinstance(found.pop(25), MemoryError | pickle.PicklingError | bytes)
+    assert found == [*range(25), *range(26, 50)] and runs.tolist() == [1] * 50
+
+
+@posix
+@cases("step", [0, -1000, 1000], ids=["frozen", "backwards", "racing"])
+def test_patched_clock_in_the_workers_runs_each_item_once(step):
+    def patch_clock():
+        for name in "monotonic", "perf_counter", "time":
+            setattr(time, name, itertools.count(0.0, step).__next__)
+
+    def task(number):
+        runs[number] += 1
+        time.sleep(0.1 if number % 100 == 60 else 0)  # The rest of its batch is taken back.
+        return number
+
+    runs = shared_zeros(200, int)
+    with Pool(2, initializer=patch_clock) as pool:
+        pool.wait_ready()
+        assert list(pool.imap(task, range(200))) == list(range(200))
+    assert runs.tolist() == [1] * 200
+
+
 def test_imap_goes_on_in_workers_that_replace_others():
     with Pool(1, max_tasks_per_child=2) as pool:
         results = list(pool.imap(lambda n: (time.sleep(0.03), n, os.getpid()), range(6)))
@@ -7175,6 +7960,25 @@ def test_ending_a_stream_early_runs_its_finally_blocks_and_ends_the_child(
     assert capfd.readouterr().err == ""
 
 
+@cases("kind", ["stream", "Worker.stream"])
+def test_leaving_a_stream_by_an_exception_lets_its_finally_block_finish(pipe, kind):
+    def produce(*_):
+        try:
+            yield from itertools.count()
+        finally:
+            time.sleep(0.01)  # An interrupt that came late would land here.
+            pipe[1].send("cleaned up")
+
+    with Worker(dict) as worker:
+        start = taskproc.stream if kind == "stream" else worker.stream
+        for pause in [0, 0, 0.0001, 0.001] * 2:
+            with pytest.raises(KeyError), start(produce) as items:
+                next(items)
+                time.sleep(pause)
+                raise KeyError
+            assert pipe[0].recv(PATIENCE) == "cleaned up"
+
+
 def test_bad_input_to_stream_raises():
     for error, match, attempt in [
         (TypeError, "callable", lambda: taskproc.stream([1])),
@@ -7256,6 +8060,23 @@ def test_interrupt_at_any_point_of_a_streams_next_loses_no_item():
             lambda: seen.extend(itertools.islice(items, 1)), lambda: seen.append(next(items))
         )
     assert seen == list(range(len(seen)))
+
+
+@posix
+def test_interrupt_at_any_point_of_a_workers_stream_lets_it_go_on_whole_or_raise():
+    def action():
+        seen.clear()
+        reading.append(worker.stream(lambda _: range(3)))
+        seen.extend(reading[0])
+
+    def check():
+        if reading:
+            assert_goes_on_whole_or_raises(reading.pop(), seen, 3)
+        assert worker.submit(len).result(PATIENCE) == 0
+
+    seen, reading = [], collections.deque(maxlen=1)
+    with Worker(dict) as worker:
+        interrupt_everywhere(action, check)
 
 
 # ---- PropagatingThread
