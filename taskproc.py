@@ -85,7 +85,7 @@ import threading
 import time
 import types
 import weakref
-from collections import deque
+from collections import ChainMap, Counter, deque
 from contextlib import closing
 from functools import cache, cached_property, lru_cache, partial
 from gc import get_referents
@@ -752,6 +752,7 @@ def _await_turn(sock: _Socket, undo: _List) -> None:
                 return
             del undo[0]
         _uninterrupted([undo])()
+        sock.send(b"", _SEND_FLAGS)  # This raises if the owner has hung up and cannot give way.
         time.sleep(0.001)
 
 
@@ -2495,142 +2496,130 @@ _ARRANGERS = (
     "heapify heappop heappush heappushpop heapreplace insort insort_left insort_right".split()
 )
 _SEEDERS = {"seed", "setstate", "set_state", "manual_seed"}
-_COMPUTED = "<computed>"  # Among the words of some code: it may read an attribute of any name.
-_GLOBAL_READS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS", "DELETE_GLOBAL"
+_COMPUTED = {"vars", "globals", "__dict__"}  # Code with such a word may read any attribute.
+# Python calls these only for code that assigns. It may call any other special method.
+_SETTERS = "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__set__"
+# The chains for the result of `+=` and its kin, and for all that we do not follow.
+_SUM = "sum", None
+_OTHER = "other", None
 # The beginnings of the names of the instructions that put no result on the stack.
-_QUIET = tuple("POP JUMP STORE PRECALL KW NOP NOT_ EXTENDED LIST_ DICT_ SET_ MAP_ END".split())
+_QUIET = tuple(
+    "POP JUMP STORE DELETE PRECALL KW NOP NOT_ EXTENDED LIST_ DICT_ SET_ MAP_ END".split()
+)
 
 
 class _Scan:
     """What a code object and the code inside it do with names.
 
     It runs the instructions in order, on a stack of "chains". The chain for `lib.cfg["lr"]` is
-    ("global", "lib", "cfg", "lr"), and None stands for any key. One may also begin with "local", or
-    with the level of an import. A constant is in a list, and all else is an empty tuple.
+    ("global", "lib", "cfg", "lr"), and None stands for any key. One may also begin with "local",
+    with the level of an import, or with "constant".
     """
 
-    def __init__(self, code: CodeType, aliases: Any = ()):
+    def __init__(self, code: CodeType, aliases: _Dict):
         import dis
 
         self.globals: _Dict = {}  # The names of those that it reads, in order.
         self.words = set(code.co_names)  # Its globals, attributes, imports and short texts.
         self.changes: _Dict = {}  # Pairs of a chain and what it does to that.
-        self._uses: _Dict = {}  # How often each chain is used, other than to make a longer one.
-        self._aliases = {name: aliases[name] for name in code.co_freevars if name in aliases}
-        self._stack: _List = []
-        at_targets = {}
+        self.reads: Any = (
+            Counter()
+        )  # How often each chain is used, other than to make a longer one.
+        self._aliases = {name: aliases[name] for name in aliases.keys() & code.co_freevars}
+        stack: _List = []
+        at_targets: _Dict = {}
         for step in dis.get_instructions(code):
-            self._stack = at_targets.pop(step.offset, self._stack)
-            self._stack[:0] = [()] * (300 - len(self._stack))  # A handler begins deeper.
-            effect = dis.stack_effect(step.opcode, step.arg, jump=False)
-            size = len(self._stack) + effect
-            result = self._run(step, *self._stack[-3:])
-            self._stack[size:] = []
-            self._stack[len(self._stack) :] = [()] * effect
-            self._stack[size - len(result) :] = result
-            if step.opname.startswith(("JUMP_F", "POP_JUMP")):
-                at_targets[step.argval] = self._stack.copy()
-        self.reads = {chain: None for chain, count in self._uses.items() if count > 0}
+            stack = ([_OTHER] * 64 + at_targets.pop(step.offset, stack))[-64:]
+            size = 64 + dis.stack_effect(step.opcode, step.arg, jump=False)
+            result = self._run(step, stack, *stack[-3:])
+            stack = (stack + [_OTHER] * size)[: size - len(result)] + result
+            if "JUMP" in step.opname:
+                at_targets[step.argval] = stack
+        self.reads = +self.reads
         for constant in code.co_consts:
             if type(constant) is CodeType:
-                inner = _Scan(constant, self._aliases)
-                for name in "globals", "words", "changes", "reads":
-                    vars(self)[name] |= vars(inner)[name]
+                for name, found in vars(_Scan(constant, self._aliases)).items():
+                    vars(self)[name] |= found
             for text in constant if type(constant) in (tuple, frozenset) else [constant]:
                 if type(text) is str and len(text) < 80:
                     self.words.add(text)
-        if self.words & {"vars", "globals", "__dict__"}:
-            self.words.add(_COMPUTED)
-        del self._uses, self._aliases, self._stack
+        del self._aliases
 
-    def _use(self, chain: Any, count: int = 1) -> Any:
-        if chain and type(chain) is tuple:
-            self._uses[chain] = self._uses.get(chain, 0) + count
-        return chain
+    def _use(self, chain: _Tuple) -> _List:
+        self.reads[chain] += 1
+        return [chain]
 
-    def _extend(self, chain: Any, key: Any) -> Any:
-        """Return the chain for an attribute or an item. `key` is as on the stack."""
-        if not (chain and type(chain) is tuple):
-            return ()
-        key = key[0] if type(key) is list and type(key[0]) in (str, int) else None
-        return self._use(chain, -1) + (() if key in ("__class__", "__dict__") else (key,))
+    def _extend(self, chain: _Tuple, origin: object, key: object, *_: object) -> _Tuple:
+        """Return the chain for an attribute or an item, whose key is the rest of the arguments."""
+        self.reads[chain] -= 1
+        return chain if key == "__class__" else (*chain, key if origin == "constant" else None)
 
-    def _change(self, chain: Any, how: str) -> None:
-        if type(chain) is tuple and (chain or how == _SEEDS):
-            self.changes[chain, how] = None
-
-    def _run(self, step: Any, third: Any, second: Any, top: Any) -> Any:
+    def _run(self, step: Any, stack: _List, third: Any, second: Any, top: Any) -> _List:
         """Note what an instruction does, and return what it leaves on top of the stack."""
         kind = step.opname
         name = step.argval
-        if kind in _GLOBAL_READS:
-            self.globals[name] = None
-            return [self._use(("global", name))] * (kind[0] == "L") * (1 + ("NULL" in step.argrepr))
-        if kind in ("LOAD_CONST", "LOAD_SMALL_INT"):
-            return [[name]]
-        if kind in ("LOAD_ATTR", "LOAD_METHOD"):
-            is_method = kind == "LOAD_METHOD" or "|self" in step.argrepr
-            if name in _MUTATORS or (name in _SEEDERS and is_method):
-                self._change(top, _FILLS if name in _MUTATORS else _SEEDS)
-            return [self._use(self._extend(top, [name]))] * (1 + is_method)
-        if kind == "BINARY_SUBSCR" or (kind == "BINARY_OP" and step.argrepr == "[]"):
-            return [self._use(self._extend(second, top))]
-        if kind == "BINARY_OP" and "=" in step.argrepr:
-            return [_COUNTS]
-        if kind == "COPY":
-            return [self._use(self._stack[-name])]
-        if kind == "SWAP":
-            return [top, *self._stack[1 - name : -1], self._stack[-name]]
-        if kind == "IMPORT_NAME":
-            has_names = type(top) is list and top[0]
-            return [(second[0], name if has_names else name.partition(".")[0])]
-        if kind == "IMPORT_FROM":
-            return [top and (*top, name)]
-        if "FAST" in kind or kind in ("LOAD_DEREF", "STORE_DEREF"):
-            return self._run_on_locals(kind, name if type(name) is tuple else [name], top)
-        if kind.startswith(("STORE", "DELETE")):
-            self._note_store(kind, name, third, second, top)
-        elif kind in ("PRECALL", "CALL") and name:
-            self._note_call(*self._stack[-name - 2 :], ())
-        return [] if kind.startswith(_QUIET) else [()]
+        copies = 1 + ("NULL" in step.argrepr or kind == "LOAD_METHOD")  # A callee takes two places.
+        match kind, step.argrepr:
+            case "LOAD_GLOBAL" | "LOAD_NAME" | "LOAD_FROM_DICT_OR_GLOBALS", _:
+                self.globals[name] = None
+                return self._use(("global", name)) * copies
+            case "LOAD_CONST" | "LOAD_SMALL_INT", _:
+                return [("constant", name)]
+            case "LOAD_ATTR" | "LOAD_METHOD", _:
+                if name in _MUTATORS or (name in _SEEDERS and copies > 1):
+                    self.changes[top, _FILLS if name in _MUTATORS else _SEEDS] = None
+                return self._use(self._extend(top, "constant", name)) * copies
+            case ("BINARY_SUBSCR", _) | ("BINARY_OP", "[]"):
+                return self._use(self._extend(second, *top))
+            case "BINARY_OP", symbol if "=" in symbol:
+                return [_SUM]
+            case "COPY", _:
+                return self._use(stack[-name])
+            case "SWAP", _:
+                return [top, *stack[1 - name : -1], stack[-name]]
+            case "IMPORT_NAME", _:  # The top is the names to import from it.
+                return [(second[1], name if top[1] else name.partition(".")[0])]
+            case "IMPORT_FROM", _:
+                return [(*top, name)]
+            case "DELETE_GLOBAL", _:
+                self.globals[name] = None
+            case "STORE_GLOBAL", _:
+                self._assign(("global", name), top)
+            case "STORE_ATTR" | "DELETE_ATTR", _:
+                self._assign(self._extend(top, "constant", name), second)
+            case "STORE_SUBSCR" | "DELETE_SUBSCR", _:
+                self.changes[second, _STORES] = None
+                self._assign(self._extend(second, *top), third)
+            case "STORE_SLICE", _:
+                self.changes[third, _STORES] = None
+            case "PRECALL" | "CALL", _:
+                self._note_call(*stack[-name - 2 :], _OTHER, _OTHER)
+            case _ if "FAST" in kind or "DEREF" in kind:
+                return self._run_on_locals(kind, name if type(name) is tuple else [name], top)
+        return [] if kind.startswith(_QUIET) else [_OTHER]
 
-    def _run_on_locals(self, kind: str, names: Any, top: Any) -> Any:
+    def _run_on_locals(self, kind: str, names: Any, top: Any) -> _List:
         """One instruction may store a variable and load another, or load two."""
-        if kind.startswith("STORE"):
-            self._aliases[names[0]] = top if type(top) is tuple else ()
-            if kind == "STORE_DEREF":
-                self._change(("local", names[0]), _COUNTS if top == _COUNTS else _ASSIGNS)
+        if "STORE" in kind:
+            self._aliases[names[0]] = top
+        if kind == "STORE_DEREF":
+            self._assign(("local", names[0]), top)
         loaded = names[len(names) - kind.count("LOAD") :]
-        return [self._use(self._aliases.get(name, ("local", name))) for name in loaded]
+        return [self._use(self._aliases.get(name, ("local", name)))[0] for name in loaded]
 
-    def _note_store(self, kind: str, name: str, third: Any, second: Any, top: Any) -> None:
-        if kind == "STORE_GLOBAL":
-            chain = ("global", name)
-            value = top
-        elif kind.endswith("ATTR"):
-            chain = self._extend(top, [name])
-            value = second
-            self.words.add("__setattr__")
-        elif kind.endswith(("SUBSCR", "SLICE")):
-            container = second if kind.endswith("SUBSCR") else third
-            self._change(container, _STORES)
-            self.words.add("__setitem__")
-            chain = self._extend(container, top)
-            value = third
-        else:
-            return
-        if value == _COUNTS or None not in chain[-1:]:
-            self._change(chain, _COUNTS if value == _COUNTS else _ASSIGNS)
+    def _assign(self, chain: _Tuple, value: _Tuple) -> None:
+        self.words.update(_SETTERS)
+        if value is _SUM or chain[-1] is not None:
+            self.changes[chain, _COUNTS if value is _SUM else _ASSIGNS] = None
 
-    def _note_call(self, below: Any, callee: Any, first: Any, second: Any, *_: object) -> None:
-        name = (callee or below or [0])[-1]
-        if name in _ARRANGERS:
-            self._change(first, _FILLS)
-        elif name in ("getattr", "attrgetter") and type(second) is not list:
-            self.words.add(_COMPUTED)
+    def _note_call(self, _below: object, callee: Any, first: Any, second: Any, *_: object) -> None:
+        if callee[-1] in _ARRANGERS:
+            self.changes[first, _FILLS] = None
+        elif callee[-1] == "getattr" and second[0] != "constant":
+            self.words.add("vars")
 
 
-_scan = lru_cache(maxsize=16384)(_Scan)
+_scan = lru_cache(maxsize=16384)(partial(_Scan, aliases={}))
 
 
 def _reduce_code(pickler: Pickler, code: CodeType) -> Any:
@@ -4971,10 +4960,10 @@ class _Wire(_Attachable):
 
     def _explain(self, error: BaseException) -> None:
         """Raise a clearer error if one end or the other is closed."""
-        if isinstance(error, OSError) and not _is_interrupt(error):
+        if isinstance(error, OSError | ValueError) and not _is_interrupt(error):
             self.check_open()
             # The latter is what macOS says to `setsockopt`.
-            if isinstance(error, ConnectionError) or error.errno == errno.EINVAL:
+            if isinstance(error, ConnectionError) or error.args[:1] == (errno.EINVAL,):
                 cause = self.find_cause() if self.find_cause else None
                 raise ProcConnectionDied("the other end of the connection is gone") from cause
 
@@ -5671,7 +5660,7 @@ class _Briefing:
         self.subjects.pop("context", None)
         self.reaches: _Set = set()  # The serials of the `_Settings` that it is in step with.
         self.versions: _Dict = {}  # Of each variable, and of each object in those.
-        self.knows = frozenset(self.reaches)  # The serials of all notices that it needs no more.
+        self.knows = frozenset[object]()  # The serials of all notices that it needs no more.
 
     def news(self, notices: Iterable[_Notice]) -> list[_Message]:
         """Return the messages for the notices that the child lacks, which then count as sent."""
@@ -6131,6 +6120,9 @@ _MOST_NODES, _DEEPEST = 50_000, 80  # Beyond these, only the types of objects ar
 _LRU_CACHE: Any = type(cache(int))
 _REFERENCES = Connection, SharedArrays, SharedReadWriteLock, _SharedSide
 _STANDARD_CONTAINERS = {*_CONTAINERS, deque}
+_PLAIN = set(
+    "object tuple list set frozenset dict deque defaultdict OrderedDict Counter ChainMap UserDict UserList SimpleNamespace Namespace".split()
+)
 _CODE_TYPES = (
     FunctionType,
     MethodType,
@@ -6207,7 +6199,8 @@ class _Glance:
 
     def __init__(self) -> None:
         self._names: _List = [({}, "", _MISSING)]  # Each a dict, a name in it, and its value.
-        self._holders: _Dict = {}  # By id: an object, its referents, its live keys and their copy.
+        self._holders: _Dict = {}  # By id: an object and its referents.
+        self._views: _Dict = {}  # By id: a dict's keys.
         self.measures: _List = []  # Each a function, its argument, and what it has returned.
 
     def note_name(self, variables: Any, name: str) -> Any:
@@ -6216,36 +6209,34 @@ class _Glance:
         return value
 
     def note_contents(self, obj: Any) -> _List:
-        keys = dict.keys(obj) if _is_a(obj, dict) else ()
+        if _is_a(obj, dict):  # Its referents may leave out its keys.
+            self._views.setdefault(id(obj), list(dict.keys(obj)))
         # The gap shows a move from the end of one container to the start of the next.
-        referents = get_referents(obj, _GAP)
-        self._holders.setdefault(id(obj), (obj, referents, keys, list(keys)))
-        return referents
+        return self._holders.setdefault(id(obj), (obj, get_referents(obj, _GAP)))[1]
 
     def add(self, other: _Glance) -> None:
         self._names += other._names
         self._holders |= other._holders
+        self._views |= other._views
         self.measures += other.measures
 
     def finish(self) -> Self:
         self._dicts, self._keys, self._expected = map(list, zip(*self._names, strict=True))
         self._objects: _List = []
-        self._views = []
-        keys = []
-        for obj, referents, view, listed in self._holders.values():
+        for obj, referents in self._holders.values():
             self._objects += obj, _GAP
             self._expected += referents
-            if type(view) is not tuple:
-                self._views.append(view)
-                keys += listed
-        self._expected += keys
+        for keys in self._views.values():
+            self._expected += keys
         return self
 
     def is_same(self) -> bool:
-        now = get_referents(*self._objects)
-        now[:0] = map(dict.get, self._dicts, self._keys, _ALWAYS_MISSING)
-        for view in self._views:
-            now += view
+        now = [
+            *map(dict.get, self._dicts, self._keys, _ALWAYS_MISSING),
+            *get_referents(*self._objects),
+        ]
+        for key in self._views:
+            now += dict.keys(self._holders[key][0])
         for measure, obj, earlier in self.measures:
             if measure(obj) != earlier:
                 return False
@@ -6256,32 +6247,44 @@ class _Traits:
     """What we need to know of a class in order to look at its instances."""
 
     def __init__(self, own: _OwnModules, kind: type):
-        bases = kind.__mro__
-        members = {name: each for base in bases[-2::-1] for name, each in vars(base).items()}
+        members = self.members = dict(ChainMap(*map(_class_dict, kind.__mro__[:-1])))
         if "assert_called_with" in members:
             raise pickle.PicklingError(f"it is or holds a mock: {_MOCK_ADVICE}")
-        users = list(filter(own.has_class, bases))
+        users = list(filter(own.has_class, kind.__mro__))
         # The first base that is a library's and has state. For most classes, it is `object`.
-        library = next(b for b in bases if b not in users and vars(b).keys() & _CONSTRUCTORS)
-        self.members, self.library, self.base = members, library, _native_base(kind)
-        self.owners = list(map(_full_name, users))  # The marks of their methods apply.
-        self.slots = [each for each in members.values() if type(each) is MemberDescriptorType]
-        is_standard = library in _STANDARD_CONTAINERS or library.__module__ == "collections"
-        self.is_container = is_standard or self.base in _STANDARD_CONTAINERS
-        is_standard |= _full_name(library) in ("types.SimpleNamespace", "argparse.Namespace")
-        is_written = kind in users and not members.keys().isdisjoint(["__dict__", "__slots__"])
-        self.is_plain = (
-            is_standard if kind is library else is_written and (is_standard or library is object)
+        self.library = next(
+            base for base in kind.__mro__ if base not in users and vars(base).keys() & _CONSTRUCTORS
+        )
+        self.base = _native_base(kind)
+        self.is_plain = {self.library.__name__, self.base.__name__} <= _PLAIN and kind in (
+            self.library,
+            *users,
         )
         self.is_array = _is_kind(kind, "numpy", "ndarray") or _is_kind(kind, "torch", "Tensor")
-        is_buffer = kind in (str, bytes, bytearray) or _is_kind(kind, "array", "array")
-        self.is_measured = (
-            self.is_array or is_buffer or issubclass(kind, _REFERENCES) or _generator_kind(kind)
+        is_bytes = (
+            self.base.__name__ in ("str", "bytes", "bytearray", "array") and kind is self.base
         )
+        self.is_measured = (
+            self.is_array or is_bytes or issubclass(kind, _REFERENCES) or _generator_kind(kind)
+        )
+        self.is_code = issubclass(kind, _CODE_TYPES)
+        self.has_hooks = FunctionType in map(type, map(members.get, _PICKLING_HOOKS))
+        self.slots = [each for each in members.values() if type(each) is MemberDescriptorType]
         self.settable = set()  # The attributes behind properties' setters.
-        for each in members.values() if users else ():
-            if type(each) is property and type(each.fset) is FunctionType:
-                self.settable |= {chain[2:3] for chain, _ in _scan(each.fset.__code__).changes}
+        for each in members.values():
+            if users and type(each) is property and type(each.fset) is FunctionType:
+                self.settable |= {
+                    chain[2] for chain, _ in _scan(each.fset.__code__).changes if chain[2:]
+                }
+        is_foreign = not (self.is_code or self.is_plain)
+        self.flags = dict(  # For their nodes, which explain them.
+            base=self.base if self.base in _STANDARD_CONTAINERS else object,
+            owners=list(map(_full_name, users)),
+            is_foreign=is_foreign,
+            is_frozen=self.is_code or (self.is_plain and bool(members.get("__hash__"))),
+            is_deep=is_foreign and type(members.get("__setattr__")) is FunctionType,
+            is_connection=is_foreign and "close" in members and "gi_code" not in members,
+        )
 
     def is_private(self, name: Any) -> bool:
         """What a descriptor has stored under its own name, such as a cache, is private too."""
@@ -6289,24 +6292,18 @@ class _Traits:
         is_stored = (
             hasattr(kind, "__get__") and not hasattr(kind, "__set__") and kind is not FunctionType
         )
-        return (name[:1] == "_" != name[-2:-1] or is_stored) and (name,) not in self.settable
+        return (name[:1] == "_" != name[-2:-1] or is_stored) and name not in self.settable
 
     def text_of(self, obj: Any) -> str:
         """Return what stands for a simple value, such as a path or a C function, or else ""."""
-        kind = type(obj)
         library = self.library
-        if _is_kind(kind, "enum", "Enum") or _is_kind(kind, "logging", "Logger"):
-            return ascii([*map(vars(obj).get, ("_name_", "name")), kind.__name__])
-        is_native = library.__flags__ & _IMMUTABLE_TYPE
-        if (
-            self.is_plain
-            or self.is_measured
-            or issubclass(kind, _CODE_TYPES)
-            or "__next__" in self.members
-        ):
+        if _is_kind(type(obj), "enum", "Enum") or _is_kind(library, "logging", "Logger"):
+            return f"{type(obj).__name__} {obj.name}"
+        if self.is_plain or self.is_measured or self.is_code or "__next__" in self.members:
             return ""
-        if is_native and "__call__" in self.members and "__name__" in self.members:
-            return f"{kind.__name__} {obj.__name__}"
+        is_native = library.__flags__ & _IMMUTABLE_TYPE
+        if is_native and self.members.keys() >= {"__call__", "__name__"}:
+            return f"{library} {obj.__name__}"
         is_known = is_native or library.__module__.partition(".")[0] in sys.stdlib_module_names
         is_value = library.__hash__ not in (None, object.__hash__) or not get_referents(obj)
         text = library.__repr__(obj) if is_known and is_value else ""
@@ -6319,7 +6316,7 @@ class _Node:
     value: Any = _MISSING  # The object. The parent drops it.
     serial: Any = None  # Its id in the parent.
     parts: Any = None  # The descriptions of what it holds, by key, attribute or index.
-    inner: Any = None  # The same for a leaf, until its digest has been made.
+    is_whole = False  # It is to be a leaf, once its parts have gone into its digest.
     base: Any = object  # How it holds them: as a dict, in attributes, or else in a row.
     private: Any = ()  # The keys that only go along with a change of the others.
     digest = b""  # Is the same for equal values in all processes.
@@ -6333,49 +6330,40 @@ class _Node:
     is_new = False  # The parent has put it there since its first look.
     is_foreign = False  # It is a library's object.
     is_deep = False  # Its class defines `__setattr__`, so all that it holds counts.
-    is_container = is_connection = is_reference = False
+    is_connection = False  # It is a library's, and can be closed.
+    is_reference = False  # It is a shared array or the like.
+    text = ""  # What a leaf begins with.
     written: Any = ()  # For a twin: the keys that we have written.
     skipped: Any = {}  # And those that we have left as ours, with what the parent had there.
 
     def __init__(self, value: object, label: str):
         self.value = value
-        self.text = ""  # What a leaf begins with.
         self.label = label  # Only objects with the same label are paired.
 
     def seal(self) -> None:
         """Make a leaf's digest, of its arrays, and of what public attributes and plain data hold."""
         facts: _Dict = {}  # By the keys that lead to each.
         seen = set()
-        self.arrays = set()
         todo: _List = [(self, (), 1)]  # With 0 a part does not count, and with 2 all in it does.
         for part, path, counts in todo:
             if type(part) is not _Node:
                 facts[path] = part if counts else None
+            elif part.arrays and not part.parts:
+                self.arrays |= part.arrays
+                facts[part.digest] = True
             elif (part, counts) not in seen:
                 seen.add((part, counts))
-                inner = part.inner or part.parts or {}
-                if part.arrays and not inner:
-                    self.arrays |= part.arrays
-                    facts[part.digest] = True
-                elif counts:
-                    facts[path] = part.label, b"" if inner else part.digest
-                if counts and part.is_deep:
-                    counts = 2
-                elif counts == 1 and part.is_foreign and part is not self:
-                    counts = 0
-                for key, each in inner.items():
+                facts[path] = (part.label, not part.parts and part.digest) if counts else None
+                if counts == 1:
+                    counts = 2 if part.is_deep else part is self or not part.is_foreign
+                for key, each in (part.parts or {}).items():
                     todo.append(
-                        (
-                            each,
-                            (*path, key),
-                            counts if counts == 2 or key not in part.private else 0,
-                        )
+                        (each, (*path, key), counts * (counts == 2 or key not in part.private))
                     )
         known = {fact for fact in facts.items() if fact[1] is not None or not self.is_foreign}
         self.digest = _hash(marshal.dumps(known, 2))
         self.text = ascii([*facts.values()][:30])
-        if self.is_foreign:
-            self.facts = set(map(hash, known))
+        self.facts = self.is_foreign and set(map(hash, known))
 
 
 class _Look:
@@ -6401,25 +6389,28 @@ class _Look:
         """Whether it has met anything mutable, other than a function or a class."""
         return not all(node.is_frozen for node in self.met.values())
 
-    def describe(self, value: object) -> _Tuple:
-        """Return the description of a variable's value, and the nodes in that."""
-        todo, nodes = [root := self.add(value, 0, is_named=True)], {}
+    def describe(self, value: object) -> _List:
+        """Return the description of a variable's value, and then the other nodes in that."""
+        todo = [self.add(value, is_named=True)]
+        nodes: _Dict = {}
         for node in todo:
             if type(node) is _Node and node not in nodes:
-                nodes[node] = node.inner and node.seal()
-                todo += node.cls, *(node.parts or {}).values()
+                nodes[node] = (
+                    node.seal()
+                    if node.is_whole
+                    else todo.extend([node.cls, *(node.parts or {}).values()])
+                )
         for node in nodes:
-            if id(node.value) in self.large:
-                self.large[id(node.value)][1] = node.digest
-            node.inner = None
+            if node.is_whole:
+                node.parts = node.cls = None
             node.home = self._own.name_of(node.value)
-        return root, list(nodes)
+        return [todo[0], list(nodes)]
 
     def add(self, value: Any, depth: int = 0, is_named: bool = False) -> Any:
         """Return the description of a value, in which the leaves have yet to be sealed."""
         kind = type(value)
+        self._size += 5
         if kind in _SCALARS or value is _MISSING:
-            self._size += 5
             return ... if value is _MISSING else value
         if kind in (str, bytes, tuple) and len(value) <= _LARGE and _is_plain(value):
             self._size += len(value)
@@ -6428,153 +6419,121 @@ class _Look:
             return self.met[id(value)]
         node = self.met[id(value)] = _Node(value, _full_name(kind))
         generator = _generator_in(value)
-        if generator is not None and (is_named or id(generator) in _global_generators()):
+        if generator and (is_named or id(generator) in _global_generators()):
             self.generators[id(value)] = value  # Each task seeds it, so its state is no news.
-            node.label += "" if value is generator else value.__name__
+            node.label += getattr(value, "__name__", "")
         elif name := self._name_of(value):
             node.label = name
             node.is_frozen = True
-        elif depth > _DEEPEST or kind.__module__ == __name__ and not issubclass(kind, _REFERENCES):
-            self.is_exact &= depth <= _DEEPEST
-        else:
+        elif depth > _DEEPEST:
+            self.is_exact = False
+        elif kind.__module__ != __name__ or issubclass(kind, _REFERENCES):
             self._fill(node, value, self._traits(kind), depth + 1)
         return node
 
     def _name_of(self, obj: Any) -> Any:
         """Return what stands for a module, a class, a library's function or a simple value."""
-        kind = type(obj)
-        is_definition = issubclass(kind, (type, ModuleType, FunctionType))
-        lead = self.leads[id(obj if is_definition else kind)] = obj if is_definition else kind
-        if issubclass(kind, ModuleType):
+        lead = obj if _is_a(obj, (type, ModuleType, FunctionType)) else type(obj)
+        self.leads[id(lead)] = lead
+        if _is_a(obj, ModuleType):
             return f"module {_holder_in(obj, '').get('__name__')}"
-        if issubclass(kind, type):  # A script may have many classes of one name.
-            return _full_name(obj) + (
-                "" if _importable(obj.__module__) else _Identity.token_of(obj)
+        if _is_a(obj, type):  # A script may have many classes of one name.
+            return f"{_full_name(obj)} {_importable(obj.__module__) or _Identity.token_of(obj)}"
+        if _is_a(obj, (FunctionType, _LRU_CACHE)):
+            return (
+                (self.is_brief or not self._own.has_class(obj))
+                and _findable(obj)
+                and _full_name(obj)
             )
-        if kind in (FunctionType, _LRU_CACHE):
-            is_named = (self.is_brief or not self._own.has_class(obj)) and _findable(obj)
-            return is_named and _full_name(obj)
         return self._traits(lead).text_of(obj)
 
     def _fill(self, node: _Node, value: Any, traits: _Traits, depth: int) -> None:
         """Give a node its parts or its digest. A large value is read again only if it must be."""
-        size, count, sample = self._size, 0, None
-        node.is_container = traits.is_container
-        node.owners = traits.owners
-        node.is_connection = (
-            "close" in traits.members and not traits.is_plain and "gi_code" not in traits.members
-        )
-        if traits.is_array:
-            node.arrays = {id(value)}
-            count = int(_rebuild_import("math").prod(value.shape))
-            self._bytes += count * value.itemsize
-        elif traits.base in (*_STANDARD_CONTAINERS, str, bytes, bytearray):
-            count = traits.base.__len__(value)
-            self._bytes += count if traits.is_measured else 0
-        if traits.is_measured and count and self._bytes > _LARGE:
-            sample = _measure(value, count // 256 | 1)
-        elif count and not traits.is_measured:  # Its first items tell it from its successor.
-            sample = (
-                count,
-                *map(
-                    id,
-                    islice(
-                        dict.values(value) if traits.base is dict else traits.base.__iter__(value),
-                        32,
-                    ),
-                ),
-            )
-        known, node.digest = self.earlier.get(id(value), (_MISSING, b""))
-        if type(sample) is not str and (
-            known == sample or (self.is_brief and traits.is_measured and sample)
-        ):
-            self.is_exact = False
+        vars(node).update(traits.flags)
+        size = self._size
+        sample = self._sample_of(node, value, traits)
+        earlier = self.earlier.get(id(value))
+        if earlier and earlier[0] == sample:
+            node.digest = earlier[1].digest
         elif traits.is_measured:
             self.glance.measures.append((_measure, value, measure := _measure(value)))
             node.digest = _hash(marshal.dumps(measure, 2))
             node.is_reference = type(measure) is str
-        elif count > 4096 and not self.is_brief and (digest := _digest_of_large(value)):
+        elif (
+            sample
+            and sample[0] > 4096
+            and not self.is_brief
+            and (digest := _digest_of_large(value))
+        ):
             node.digest = digest
         else:
-            node.digest = b""
             self._fill_parts(node, value, traits, depth)
-            if not (sample and self._size - size > _LARGE):
-                sample = None
-            elif node.parts:
-                node.inner, node.parts, self._size = node.parts, None, size
+            if sample := self._size - size > _LARGE and sample:
+                node.is_whole = True
+                self._size = size
         if sample:
-            self.large[id(value)] = [sample, node.digest]
-        self.is_heavy |= bool(sample) or node.is_connection
+            self.large[id(value)] = sample, node
+        self.is_heavy = self.is_heavy or sample or node.is_connection
+
+    def _sample_of(self, node: _Node, value: Any, traits: _Traits) -> Any:
+        """Return what a container or large data is compared by between its full comparisons."""
+        if node.base is not object:  # Its first items tell it from its successor.
+            items = dict.values(value) if node.base is dict else node.base.__iter__(value)
+            return node.base.__len__(value), *map(id, islice(items, 32))
+        if traits.is_array:
+            node.arrays = {id(value)}
+            count = _rebuild_import("math").prod(value.shape)
+        else:
+            count = len(value) if type(value) in (str, bytes, bytearray) else 0
+        self._bytes += count and count * getattr(value, "itemsize", 1)
+        sample = count and self._bytes > _LARGE and _measure(value, count // 256 | 1)
+        return type(sample) is tuple and sample  # A reference needs none.
 
     def _fill_parts(self, node: _Node, value: Any, traits: _Traits, depth: int) -> None:
         kind = type(value)
-        base = traits.base
-        is_code = issubclass(kind, _CODE_TYPES)
         parts = self.attributes_of(value)
-        items = self._items_of(value, base)
         node.private = set(filter(traits.is_private, parts))
-        node.is_foreign = not (is_code or traits.is_plain)
-        node.is_deep = node.is_foreign and type(traits.members.get("__setattr__")) is FunctionType
-        is_whole = node.is_foreign or (
-            items is not None and bool(parts.keys() - {"default_factory"})
-        )
-        if items is not None:
-            if type(items) is list:
-                is_whole |= base is dict or (
-                    base in (set, frozenset) and not all(map(_is_plain, items))
-                )
-                items = dict(enumerate(items))
-            node.base = base
-            parts = parts | items if is_whole else items
-        elif node.is_foreign and base is not object:  # It is written in C, and may hold arrays.
-            held = (
-                []
-                if "gi_code" in traits.members or kind is FrameType
-                else self.glance.note_contents(value)
-            )
-            parts["_held"] = held
-            self.is_exact = False
+        node.is_whole = node.is_foreign
+        if node.base is not object:
+            items = _items_of(value, node.base)
+            parts.pop("default_factory", None)
+            # Only keys and members that are simple can be found again in another process.
+            keys = list(node.base.__iter__(value)) if node.base in (dict, set, frozenset) else ()
+            node.is_whole |= bool(parts) or not all(map(_is_key, keys))
+            parts |= items
+        elif node.is_foreign and traits.base is not object:  # It is written in C.
+            is_running = "gi_code" in traits.members or kind is FrameType
+            parts["_held"] = is_running or self.glance.note_contents(value)  # It may hold arrays.
             node.private.add("_held")
+            self.is_exact = False
         if kind is FunctionType:
-            node.label = (
-                f"{_full_name(value)} {'' if self.is_brief else _code_digest(value.__code__).hex()}"
-            )
-        node.is_frozen = is_code or (traits.is_plain and traits.members.get("__hash__") is not None)
-        if not node.is_frozen and (
-            kind in _CONTAINERS
-            or (items is None and _PICKLING_HOOKS.isdisjoint(traits.members))
-            or kind is SimpleNamespace
-        ):
+            node.label = f"{_full_name(value)} {self.is_brief or _code_digest(value.__code__)}"
+        # Can a child make one like it, and set its parts?
+        is_simple = node.base is object and not (traits.has_hooks or node.is_frozen)
+        if is_simple or kind in (list, set, dict) or node.base is tuple:
             node.cls = self.add(kind)
-        if base is tuple:
-            node.cls = self.add(kind)
-        self._size += 32
-        self.is_exact &= FunctionType not in map(type, map(traits.members.get, _PICKLING_HOOKS))
+        self.is_exact &= not traits.has_hooks
         if node.is_foreign and len(self.met) > _MOST_NODES:
             parts = {}
-            self.is_exact = False
-        parts = {key: self.add(each, depth, kind is FunctionType) for key, each in parts.items()}
-        if base in (set, frozenset):  # Their order differs between processes.
-            parts = dict(
-                enumerate(
-                    sorted((getattr(each, "label", each) for each in parts.values()), key=ascii)
-                )
-            )
-        node.inner, node.parts = (parts, None) if is_whole else (None, parts)
+        node.parts = {
+            key: self.add(each, depth, kind is FunctionType) for key, each in parts.items()
+        }
+        if node.base in (set, frozenset):  # Their order differs between processes.
+            node.parts = dict(enumerate(sorted(map(_text_of, node.parts.values()), key=ascii)))
 
     def attributes_of(self, obj: Any) -> _Dict:
         """Note and return an object's attributes, past all hooks. A function's have its closure."""
         traits = self._traits(type(obj))
         note = self.glance.note_contents
-        getter = traits.members.get("__dict__")
         parts = {}
-        if type(getter) in (types.GetSetDescriptorType, MemberDescriptorType):
-            variables = getter.__get__(obj)  # This may make it, so it comes first.
-            if type(variables) is dict:
+        with _Ignoring(KeyError, TypeError):
+            if type(traits.members["__dict__"]) is not property:
+                variables = traits.members["__dict__"].__get__(obj)  # This may make it.
                 note(variables)
-                parts = variables.copy()
-        if type(obj) is not _LRU_CACHE or self.is_brief:  # Its cache is each process's own.
-            self.is_exact &= type(obj) is not _LRU_CACHE
+                parts = dict.copy(variables)
+        if type(obj) is _LRU_CACHE:  # Its cache is each process's own.
+            self.is_exact = False
+        else:
             note(obj)
         for slot in traits.slots:
             with _Ignoring(AttributeError):
@@ -6586,43 +6545,38 @@ class _Look:
             if key[:2] != "__" or key in ("__func__", "__self__", "__wrapped__")
         }
         if type(obj) is FunctionType:
-            for name, cell in zip(obj.__code__.co_freevars, obj.__closure__ or (), strict=True):
-                parts[f"<{name}>"] = note(cell)[0]
-            parts |= {"<defaults>": obj.__defaults__, "<keywords>": obj.__kwdefaults__}
+            for holder in *(obj.__closure__ or ()), obj.__kwdefaults__:
+                note(holder)
+            parts |= {f"<{name}>": each for name, each in _locals_of(obj).items()}
             if not (self.is_brief or self._own.is_users(obj.__globals__)):  # The rest is its state.
                 return {key: each for key, each in parts.items() if callable(each)}
         return parts
 
-    def parts_of(self, obj: Any) -> Any:
-        items = self._items_of(obj, _native_base(type(obj)))
-        return (
-            self.attributes_of(obj)
-            if items is None
-            else dict(enumerate(items))
-            if type(items) is list
-            else items
-        )
 
-    def _items_of(self, obj: Any, base: Any) -> Any:
-        """Return a dict's items if its keys are simple, or else all in a container as a list."""
-        if base is not dict:
-            return list(base.__iter__(obj)) if base in _STANDARD_CONTAINERS else None
-        items = list(dict.items(obj))
-        is_simple = all(type(key) is not frozenset and _is_plain(key) for key, _ in items)
-        return dict(items) if is_simple else list(itertools.chain(*items))
+def _is_key(key: object) -> bool:
+    return type(key) is not frozenset and _is_plain(key)
+
+
+def _items_of(container: Any, base: Any) -> Any:
+    """Return what a container holds: by key if those are simple, and else by index."""
+    if base is not dict:
+        return dict(enumerate(list(base.__iter__(container))))
+    items = list(dict.items(container))  # In one step, since other threads may change it.
+    return dict(
+        items if all(_is_key(key) for key, _ in items) else enumerate(itertools.chain(*items))
+    )
+
+
+def _text_of(part: Any) -> Any:
+    return part.text or part.label if type(part) is _Node else part
 
 
 def _digest_of_large(container: Any) -> Any:
     """Return the digest of a large container of built-in data. This is only a short cut."""
     with _Ignoring(ValueError):
-        kinds = (
-            set(map(type, dict.values(container) if type(container) is dict else container))
-            if type(container) in _CONTAINERS
-            else {object}
-        )
+        kinds = set(map(type, get_referents(container)))
         if kinds <= _ATOMS | _CONTAINERS and len(data := marshal.dumps(container, 2)) > _LARGE:
             return _hash(data)
-    return None
 
 
 # ---- What code names
@@ -6701,23 +6655,35 @@ def _entries_in(holder: Any) -> Any:
 def _resolve(func: Any, chain: Any) -> _Tuple:
     """Follow a chain through modules and classes. Return its places, its value, and the rest."""
     origin, name, *steps = chain
-    holder, code, places = None, func.__code__, []
+    places = []
+    value = None
     if origin == "global":
-        holder = func.__globals__
-        steps = [name, *steps]
-    elif origin != "local":  # It is an import, and this is its level.
+        places.append((func.__globals__, name))
+        value = func.__globals__.get(name, _MISSING)
+    elif origin == "local":
+        value = _locals_of(func).get(name)
+    elif type(origin) is int:  # It is an import, and this is its level.
         package = str(func.__globals__.get("__package__")).rsplit(".", origin - 1)[0]
         value = sys.modules.get(f"{package}.{name}".strip(".") if origin else name)
-    elif name in code.co_freevars:
-        value = get_referents(func.__closure__[code.co_freevars.index(name)], _GAP)[0]
-    else:
-        names = code.co_varnames[: code.co_argcount]
-        defaults = zip(reversed(names), reversed(func.__defaults__ or ()), strict=False)
-        value = dict(defaults, **func.__kwdefaults__ or {}).get(name)
-    while steps and (holder is not None or (holder := _holder_in(value, steps[0])) is not None):
+    while steps and type(steps[0]) is str and (holder := _holder_in(value, steps[0])) is not None:
         places.append((holder, steps[0]))
-        holder, value = None, _entries_in(holder).get(steps.pop(0), _MISSING)
+        value = _entries_in(holder).get(steps.pop(0), _MISSING)
     return places, value, steps
+
+
+def _locals_of(func: Any) -> _Dict:
+    """Return what a function starts with: its defaults and its closure's values, by name."""
+    code = func.__code__
+    found = dict(
+        zip(
+            reversed(code.co_varnames[: code.co_argcount]),
+            reversed(func.__defaults__ or ()),
+            strict=False,
+        )
+    )
+    for name, cell in zip(code.co_freevars, func.__closure__ or (), strict=True):
+        found[name] = get_referents(cell, _GAP)[0]
+    return found | (func.__kwdefaults__ or {})
 
 
 def _dice_for_fork(*call: Any) -> Any:
@@ -6747,8 +6713,6 @@ def _dice_for_fork(*call: Any) -> Any:
 
 # ---- The parent's side
 
-# Python calls these only for code that assigns. It may call any other special method.
-_SETTERS = "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__setstate__", "__set__"
 _UNREAD = "unread"  # The mark of a place that the code assigns, and never reads.
 
 
@@ -6796,7 +6760,7 @@ class _Variable:
                 (key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()
             ]
             self.versions[serial] = node.digest or hash(marshal.dumps(parts, 2))
-            self.facts[serial] = vars(node).pop("facts", {node.digest})
+            self.facts[serial] = vars(node).pop("facts", None) or {node.digest}
             node.is_new = serial not in self.first_versions
             if node.digest and node.digest != self.first_versions.get(serial):
                 self.changed[serial] = node.digest
@@ -6867,7 +6831,7 @@ class _Reach:
                 # A name that was there before has to be deleted in the child too.
                 for name in {*entries, *self._follower.variables.get(id(holder), ())}:
                     is_data = name[0] != "_" and not _is_definition(entries.get(name))
-                    if name in self.words or (is_data and _COMPUTED in self._live):
+                    if name in self.words or (is_data and _COMPUTED & self._live):
                         self._read(holder, name)
 
     def _add(self, obj: Any) -> None:
@@ -7595,7 +7559,9 @@ class _Update:
             type(new) is _Node and _label_of(old) == new.label and not (is_copy or new.is_reference)
         )
         is_filled = is_alike and bool(
-            hows & {_FILLS, _STORES} if new.is_container else _STORES in hows and not new.parts
+            hows & {_FILLS, _STORES}
+            if new.base is not object or "data" in (new.parts or ())
+            else _STORES in hows and not new.parts
         )
         is_ours = (
             is_filled or (_COUNTS in hows and not is_copy) or self._is_flag(owner, key, new, hows)
@@ -7654,7 +7620,7 @@ class _Update:
         )
         value = dict.get(entries, key, _MISSING)
         is_resized = (
-            getattr(old, "is_container", False)
+            getattr(old, "base", object) is not object
             and old.parts is not None
             and len(old.value) != len(old.parts)
         )
@@ -7796,7 +7762,11 @@ class _Update:
                 continue
             node.value = value
             if node.parts:
-                parts = look.parts_of(value)
+                parts = (
+                    look.attributes_of(value)
+                    if node.base is object
+                    else _items_of(value, node.base)
+                )
                 if parts.keys() >= node.parts.keys():
                     pairs += [(parts[key], part) for key, part in node.parts.items()]
                 else:  # Its own way of pickling has changed it.
@@ -7854,10 +7824,7 @@ def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> bool:
     """Tell whether our import has derived a value from its process, as the parent's has."""
     if type(old) is type(new) is int and min(abs(old), abs(new)) > 1 << 40:  # An id or a hash.
         return True
-    ours, theirs = (
-        ascii(each.text or each.label if type(each) is _Node else each)[:999].replace("\\\\", "/")
-        for each in (old, new)
-    )
+    ours, theirs = (ascii(_text_of(each))[:999].replace("\\\\", "/") for each in (old, new))
     if ours != theirs:
         import re
 
@@ -7943,7 +7910,10 @@ def _pinned_words(own: _OwnModules) -> _Set:
 
 # ==== Process =====================================================================================
 #
-# Each child has one thread in the parent, which runs plain blocking code.
+# Each handle has a `_Group`: a queue of requests, and the children that serve it. For each child
+# process the parent has a `_Child`, with one thread that runs plain blocking code. The two talk
+# over a socket, the "wire". Other threads wake that thread by ringing its "bell". The process notes
+# its progress in a "scratch" file, which outlives it. An "upcall" is its call to the parent.
 #
 #     a caller (interruptible)        the child's thread                 the child process
 #
@@ -7956,28 +7926,31 @@ def _pinned_words(own: _OwnModules) -> _Set:
 #
 # One `pool.submit(f, x).result()`:
 #
-# 1. Caller: `_RequestMaker.request` pickles the call, and lists the notices that it needs.
-# 2. Caller: `_Group.submit` appends it to the queue. `dispatch` rings a free child's bell, or adds
-#    a child with its thread. `result()` then sleeps on the request's `waiters`.
-# 3. Thread: `_take_request` pops it, and posts the notices that its child lacks and then the
-#    request. `await_reply` calls `_turn`, which writes, polls, reaps and reads, again and again.
-# 4. Child: `_serve_frame` reads them, `_run_request` makes the call, and `_answer` replies.
-# 5. Thread: `_Request.run_on` frees the child and loads the reply. `_Request.end` wakes the caller
-#    and runs the callbacks.
+# 1. Caller: `_RequestMaker.request` pickles the call, and lists its "notices": the settings and the
+#    like that a process must have been told first.
+# 2. Caller: `_Group.submit` appends it to the queue. `dispatch` rings a free child, or adds one,
+#    whose thread starts the process and sends it its first request, with the initializer.
+#    `result()` then sleeps on the request's `waiters`.
+# 3. Thread: `_take_request` pops it, and posts the notices that the process lacks, then the request.
+# 4. Thread: `await_reply` calls `_turn`, which writes, polls, reaps and reads, again and again.
+# 5. Process: `_serve_frame` reads them, `_run_request` makes the call, and `_answer` replies.
+# 6. Thread: `_Request.run_on` marks the child as free and loads the reply. `_Request.end` wakes the
+#    caller and runs the callbacks.
 #
 # Each hand-over between threads costs as much as a whole call. So there is one short cut, the loan:
 #
-# 6. Thread: with nothing in the queue, `_lend` offers the socket, and looks away until it is rung
-#    or nobody has used that for 5 ms.
-# 7. Caller, in place of 2 and 3: `borrow` takes the offer and sends a small request.
-# 8. Caller, in place of 5: `collect` peeks at the reply, ends the request, and only then consumes
-#    the bytes and renews the offer. On anything unusual it rings, and the thread goes on from 3.
-#    So after an interrupt at any point, the thread finds the socket at the start of a frame.
+# 7. Thread: with nothing in the queue, `_lend` offers the socket to callers. It stops polling it
+#    until it is rung, or none has borrowed it for 5 ms. If a request is out then, it goes on at 4.
+# 8. Caller, in place of 2 and 3: `borrow` takes the offer and sends a small request.
+# 9. Caller, in place of 4 and 6: `result()`, `done()` or `wait()` calls `collect`. That peeks at
+#    the reply, ends the request, and only then consumes the bytes and renews the offer. On anything
+#    unusual it rings. After an interrupt at any point, the thread finds a frame's start.
 #
-# Every failure becomes "note a reason and a kill time, then wait for the death". The group's
-# `on_death` then decides what that costs. Ctrl-C reaches the caller alone, since children have a
-# session of their own, and the call runs on. But if it leaves `async_call` or a `with`, or ends the
-# program, `_Group.cancel` has the children interrupted, and killed a second later.
+# A lost wire, a timeout, an abort and a cancel all become "note a reason and a kill time, then wait
+# for the death". The group's `on_death` decides what that costs. Ctrl-C reaches the caller alone,
+# since children have a session of their own, and the call runs on. But if the KeyboardInterrupt
+# leaves `async_call` or a `with`, or ends the program, `_Group.cancel` has the children
+# interrupted, and killed a second later.
 #
 # The parts of this section, in order: replies; calls to the top process; logs; the `_Context` of a
 # request; making requests; batches; the child's loop; the parent's core; our own exit; handles.
@@ -9387,6 +9360,8 @@ class _Child:
         self.to_forget: deque[int] = deque()  # The heads that it is to let go of when it is idle.
         self._outbox: _Queue = deque()  # Messages, each with the running total of its bytes.
         self._channels: _Dict = {}  # The wires of its upcalls, by their numbers.
+        # On offer, this is {what it knows: True}. With a caller's request out, it is {that request:
+        # what it knows}. Whoever pops the entry has the socket.
         self._loan: _Dict = {}
 
     def ring(self) -> None:
@@ -9480,6 +9455,7 @@ class _Child:
         self.stop(_DISMISSED, _THREAD_GRACE if self.group.failure else self.group.ends_by - _now())
         self.wire.sock.hang_up(socket.SHUT_WR)
         self.process.resume()
+        self.group.dispatch()  # It may have been rung for a request.
         while not self.is_dead and _left(deadline):
             self._turn(deadline)
 
@@ -9523,7 +9499,7 @@ class _Child:
                 if self.briefing.subjects.pop(number, None):
                     self._post([_Message(_FORGET, number, [b""])])
             is_open = group.accepting  # Before the look at the queue, or its last would be missed.
-            if group.failure or group.kill_time < _NEVER:
+            if group.is_doomed() or self.is_wanted_dead:
                 return False
             if any(map(self._send, _popping(group.queue))):
                 break
@@ -9704,56 +9680,68 @@ class _Child:
         seen = None
         while seen != (seen := self._last_borrowed) and not self._poll(_deadline(_TICK), 0):
             pass
-        while _attempt(self._loan.popitem)[1] and not self.process.reap():
+        while _attempt(self._loan.popitem)[1]:
             time.sleep(0)  # A borrower is in the middle of its step.
         self.is_lent = False
 
+    def _step(self, token: object, *steps: _Func) -> bool:
+        """Take `token` out of the loan, and if that works, the steps. It is all one C call."""
+        return _call_if(partial(self._loan.pop, token, False), _uninterrupted([steps]))
+
     def borrow(self, request: _Request) -> bool:
-        """In a caller's thread: send a small request, if the socket is on offer and the child has
-        all its notices.
-        """
-        loan, knows, wire, step = self._loan, self.briefing.knows, self.wire, partial
-        if not wire or knows not in loan or not knows.issuperset(map(_serial_of, request.notices)):
+        """In a caller's thread: send a small request, if the child is on offer and knows enough."""
+        knows = self.briefing.knows
+        wire = self.wire
+        if not (
+            wire and knows in self._loan and knows.issuperset(map(_serial_of, request.notices))
+        ):
             return False
-        steps = [
-            step(setattr, self, "request", request),
-            step(loan.__setitem__, request, knows),
-            step(wire.sock.send, request.message.rest(0), _SEND_FLAGS),
-        ]
-        try:
-            if not _call_if(step(loan.pop, knows, False), _uninterrupted([steps])):
-                return False
-        except OSError as error:
-            if _is_interrupt(error):
-                raise
+        take = partial(setattr, self, "request", request)
+        mark = partial(self._loan.__setitem__, request, knows)
+        is_sent, error = _attempt(
+            self._step,
+            knows,
+            take,
+            mark,
+            partial(wire.sock.send, request.message.rest(0), _SEND_FLAGS),
+        )
+        if error:
             wire.sock.hang_up()  # Its thread takes that for the child's loss.
+        elif not is_sent:
+            return False
         request.lender = self
         self._last_borrowed = request.number
         request.begin()
         return True
 
-    def collect(self, request: _Request, deadline: float, spin: bool) -> bool:
+    def collect(self, request: _Request, deadline: float, spin: bool) -> object:
         """In a caller's thread: end a request with its reply, if that comes in time and is simple."""
-        loan, wire, step = self._loan, self.wire, partial
-        with _Ignoring(OSError, struct.error):
-            if wire and request in loan and wire.sock.wait(deadline, spin=spin):
-                frame = _Frame(data := wire.sock.recv(_SENT_WHOLE, socket.MSG_PEEK)).read_header()
-                size = max(frame.end, _SMALLEST_OTHER)
-                is_plain = not frame.flags or (
-                    frame.flags == _NEEDS_NUMPY and "numpy" in sys.modules
-                )
-                is_simple = frame.kind == _VALUE and len(data) >= size and not frame.file_count
-                # The second look shows that these were the reply's first bytes.
-                if is_simple and (request.is_raw or is_plain) and (knows := loan.get(request)):
-                    request.end(frame if request.is_raw else frame.decode())
-                    steps = [
-                        step(wire.sock.recv, size),
-                        step(setattr, self, "request", None),
-                        step(loan.__setitem__, knows, True),
-                    ]
-                    _last_collected[0] = id(self.group)
-                    return _call_if(step(loan.pop, request, False), _uninterrupted([steps]))
-        return False
+        wire = self.wire
+        if not (wire and request in self._loan and wire.sock.wait(deadline, spin=spin)):
+            return False
+        data = _attempt(wire.sock.recv, _SENT_WHOLE, socket.MSG_PEEK)[0]
+        # This second look shows that those were the reply's first bytes.
+        if not (data and len(data) >= _SMALLEST_OTHER and (knows := self._loan.get(request))):
+            return False
+        frame = _Frame(data).read_header()
+        is_plain = not frame.flags or (frame.flags == _NEEDS_NUMPY and "numpy" in sys.modules)
+        if (
+            frame.kind != _VALUE
+            or frame.end > len(data)
+            or frame.file_count
+            or not (request.is_raw or is_plain)
+        ):
+            return False
+        request.end(frame if request.is_raw else frame.decode())
+        _last_collected[0] = id(self.group)
+        consume = partial(wire.sock.recv, max(frame.end, _SMALLEST_OTHER))
+        free = partial(setattr, self, "request", None)
+        is_done, error = _attempt(
+            self._step, request, consume, free, partial(self._loan.__setitem__, knows, True)
+        )
+        if error:  # The child has died, and its thread waits for the loan.
+            self._loan[request] = knows
+        return is_done
 
 
 _serial_of = attrgetter("serial")
@@ -9860,7 +9848,7 @@ class _Group(_Service):
             if _Exit.takes_on_work():
                 _owed.add(request)
             if not (self.queue or request.message.files or request.message.size > _SENT_WHOLE):
-                for child in self.children.copy().values():
+                for child in self.each_child():
                     if child.borrow(request):
                         return
             self.queue.append(request)
@@ -9871,17 +9859,20 @@ class _Group(_Service):
 
     def dispatch(self) -> None:
         """Ring children, add one, or end the group, as its state asks. Never blocks."""
-        children = self.children.copy().values()
-        # The children come before the queue. Or a request that one has just taken counts twice.
+        # In this order. Or else work that has just been accepted is missed, or a request that a
+        # child has just taken counts twice.
+        is_open = self.accepting
+        children = self.each_child()
         free = list(filter(_Child.is_free, children))
-        wanted = free[: len(self.queue)] if self.accepting else free
+        wanted = [child for child in free if child.served][: len(self.queue)]
         for child in children:
-            if child.is_lent or child in wanted or self.kill_time < _NEVER:
+            if child.is_lent or child in wanted or not is_open:
                 child.ring()
-        if not (
-            self._grow(len(free)) or children or self.children or self.accepting or self.is_foreign
-        ):
+        if not (self._grow(len(free)) or children or self.children or is_open or self.is_foreign):
             self._end()
+
+    def each_child(self) -> _Items:
+        return self.children.copy().values()
 
     def _grow(self, free: int) -> bool:
         """Add a child if there is work for one, and tell whether there is."""
@@ -9920,8 +9911,12 @@ class _Group(_Service):
             self.waiters.ring()
             _groups.discard(self)
 
+    def is_doomed(self) -> object:
+        """Tell whether its queue will never run."""
+        return self.failure or self.kill_time < _NEVER
+
     def forget(self, number: int) -> None:
-        for child in self.children.copy().values():
+        for child in self.each_child():
             child.to_forget.append(number)
             child.ring()
 
@@ -10092,7 +10087,7 @@ class _SingleGroup(_Group):
         self._started.end()
         if self._started.outcome[1] is None:
             child.serve(self.first)
-            if self.last and not (child.reason or self.failure or self.kill_time < _NEVER):
+            if self.last and not (child.reason or self.is_doomed()):
                 last = self.last
                 self.last = None
                 child.run(last)
@@ -10146,6 +10141,8 @@ class _Exit:
     def finish_work(cls) -> None:
         cls.has_begun = True
         while _owed and not _was_interrupted():
+            for group in _groups.copy():
+                group.dispatch()  # An interrupt may have come just before that.
             for request in _owed.copy():
                 request.waiters.wait(lambda: request not in _owed, _deadline(0.1))  # noqa: B023
 
@@ -10849,7 +10846,8 @@ class Worker(_Handle, Generic["T"]):
     `timeout` is for each call, from when it starts to run: it kills the child and raises
     ProcTimeout. `in_process=True` is for debugging: the object stays here, and nothing is copied
     or timed. Leaving `with` closes the worker, or cancels it on an exception. A dropped worker
-    finishes its calls and ends, and our exit waits for the calls that it has accepted.
+    finishes its calls and ends, and our exit waits for the calls that it has accepted. A signal
+    handler that has interrupted a call should use `close(wait=False)`: that call may need its thread.
     """
 
     _group: _SingleGroup | _InProcess
@@ -11172,7 +11170,7 @@ def _input_request(
 
     def keep() -> None:
         value, error = request.outcome
-        if error is None and (keeps_none or value is not None):
+        if request.runs and error is None and (keeps_none or value is not None):
             results.append(value)
             waiters.ring()
 
@@ -11353,8 +11351,8 @@ class _PoolGroup(_Group):
 
     def abort(self, request: _Request) -> bool:
         """End a request that has begun, and tell whether that was in time."""
-        request.is_aborted = not request.outcome
-        for child in self.children.copy().values():
+        request.is_aborted = True
+        for child in self.each_child():
             child.ring()
         request.end(error=(error := _futures().CancelledError()))
         return request.outcome[1] is error
@@ -11426,8 +11424,8 @@ class _PoolGroup(_Group):
             if isinstance(error, OSError):
                 child.reason = _LOST
                 child.close()
-                has_others = any(each.served for each in self.children.copy().values())
-                self._refuse(error, not has_others)
+                has_others = not all(each.reason for each in self.each_child())
+                self._refuse(error.with_traceback(None), not has_others)
                 time.sleep(0.1 * has_others)  # We try again after that.
                 return False
         if error is not None:
@@ -11450,7 +11448,7 @@ class _PoolGroup(_Group):
         """Decide what a death costs: nothing, the child's request, or the pool."""
         error = child.death(request)
         has_begun = child.process.progress()[0] == request.number
-        if child.is_wanted_dead or request.outcome:
+        if child.is_wanted_dead:
             request.end(error=_futures().CancelledError())
         elif request.is_vital:
             # A kill from outside says nothing about the initializer, unless it never succeeds.
@@ -11615,11 +11613,11 @@ class _Batch(_Request):
 
     def begin(self) -> Any:
         map_ = self._map
-        if self._items:  # It is on its second try.
-            return self.message
+
         with map_.lock:
             map_.running.add(self)
-            self._start, self._items = map_.cut()
+            if not self._items:  # Or else it is on its second try.
+                self._start, self._items = map_.cut()
         heads, places, items = map_.heads, dict[object, int](), self._items
         self.notices = (*map_.notices, *heads)
         self.number = next(_numbers)
@@ -11958,7 +11956,7 @@ class _MapResults(_Results["T"]):
         # New ones, since a child's thread may be in the middle of cutting a batch.
         map_.heads, map_.notices, map_.drawn, map_.returned, map_.finished = (), (), deque(), {}, {}
         self._ready.clear()
-        self._unloaded.clear()
+        self._unloaded = deque()
         _owed.difference_update(map_.running.copy(), [map_.queued])
         map_.waiters.ring()
 
