@@ -3726,6 +3726,24 @@ def test_workers_run_the_code_that_we_have_before_and_after_a_reload(library):
     assert async_call(module.look) == module.look()
 
 
+def test_module_that_is_dropped_and_imported_again_still_follows(scripts):
+    scripts.write("lib.py", "RATE = 0\ndef rate(): return RATE")
+    source = """
+        import gc, importlib.util
+        spec, address = importlib.util.find_spec("lib"), None
+        for rate in range(1, 6):
+            # If it can be had, the new module gets the address of the last, as it may by chance.
+            blanks = [importlib.util.module_from_spec(spec) for _ in range(2000)]
+            sys.modules["lib"] = lib = max(blanks, key=lambda each: id(each) == address)
+            spec.loader.exec_module(lib)
+            lib.RATE, address = rate, id(lib)
+            print(taskproc.async_call(lib.rate))
+            del blanks, lib, sys.modules["lib"]
+            gc.collect()
+    """
+    assert scripts.run(source).split() == list("12345")
+
+
 def test_installed_package_that_makes_the_pool_is_the_users_own(scripts):
     source = """
         import threading, taskproc
@@ -3767,9 +3785,9 @@ def test_value_whose_comparison_raises_still_follows(library):
             assert pool.submit(module.level).result() == -level
 
 
-@cases("value", ["{}", "numpy.full(3, {})"])
+@cases("value", ["{}", "numpy.full(3, {})", "numpy.full(150_000, {})"])
 def test_older_imap_neither_undoes_a_later_change_nor_sees_it(library, value):
-    module = library(f"import numpy\nX = {value.format(0)}\ndef read(*_): return numpy.max(X)")
+    module = library(f"import numpy\nX = {value.format(0)}\ndef read(*_): return numpy.take(X, 0)")
     exec(f"X = {value.format(1)}", vars(module))
     with Pool(1) as pool, contextlib.closing(pool.imap(module.read, itertools.count())) as older:
         assert next(older) == 1
@@ -4330,6 +4348,18 @@ GENERATORS = {
     "numpy.random": ("numpy.random.seed(0)", "numpy.random.rand()"),
     "numpy.random.sample": ("numpy.random.seed(0)", "numpy.random.sample()"),
     "subclass": ("class Dice(random.Random): pass\nrng = Dice(0)", "rng.random()"),
+    "subclass with its own state": (
+        """class Dice(random.Random):
+            def seed(self, state): self.state = state
+            def getstate(self): return self.state
+            def setstate(self, state): self.state = state
+            def __init__(self, state=0): self.state = state
+            def random(self):
+                self.state = (self.state * 48271 + 11) % (2**61 - 1)
+                return self.state / 2**61
+        \nrng = Dice(10**17)""",
+        "rng.random()",
+    ),
     "RandomState(PCG64)": ("rng = numpy.random.RandomState(numpy.random.PCG64(1))", "rng.rand()"),
     "PCG64": ("bits = numpy.random.PCG64(0)", "numpy.random.Generator(bits).random()"),
     "SeedSequence": (
@@ -4476,12 +4506,19 @@ def test_two_forks_may_not_draw_from_one_copy():
 
 
 def test_numbers_do_not_depend_on_how_a_variable_is_spelled(library):
-    source = "import random\n{0} = 1\ndef task(_): return {0} * random.random()"
+    source = """
+        import random
+        {0} = 1
+        def warm_up():
+            import colorsys  # Whether an initializer has seeded is harder to tell after an import.
+            return {0} * vars(random)["random"]()
+        def task(_): return {0} * random.random()
+    """
     runs = []
     for name in "saplings", "seedlings":
         module = library(source.format(name))
         random.seed(0)
-        with Pool(1) as pool:
+        with Pool(1, initializer=module.warm_up) as pool:
             runs.append(list(pool.map(module.task, range(4))))
     assert runs[0] == runs[1]
 
