@@ -4415,67 +4415,33 @@ class _PlainPickler(pickle.Pickler):
     Such a message loads without running anybody's code. An instance is used again and again.
     """
 
-    spare: list[_PlainPickler] = []
-    numbers: frozenset[type] = frozenset()  # These four are for numpy, once we have met it.
-    plain_types: Any = None  # Python's type for each of those. It is quicker than `item()`.
-    _ndarray: Any = None
-    _memo: Any = {id(None): (0, None)}
-    # Naming a class is slow. So our memo starts with `ndarray` as its entry 0, and each pickle gets
-    # a prefix that fills that entry in the receiver: with the class, or else with None.
-    # See `pickletools` for opcodes.
-    _MEMOIZE_AND_POP = b"\x94" + b"0"
-    _GET_ENTRY_0 = b"h\x00"
-    _PUSH_NONE = b"N"
-    _PUSH_NDARRAY = b"\x8c\x05numpy" + b"\x8c\x07ndarray" + b"\x93"
-    _PREFIXES = {0: _PUSH_NONE + _MEMOIZE_AND_POP, _NEEDS_NUMPY: _PUSH_NDARRAY + _MEMOIZE_AND_POP}
+    spare: _List = []
+    numbers = {"bool_", "bool", "float32", "float64", "int32", "int64"}  # Those of numpy.
 
     def __init__(self) -> None:
         super().__init__(self, 5)
-        self._data = b""
-        self.flags = 0
-
-    @classmethod
-    def learn_numpy(cls) -> None:
-        import numpy as np
-
-        cls._ndarray = np.ndarray
-        cls._memo = {id(np.ndarray): (0, np.ndarray)}
-        floats = (np.float32, np.float64)
-        integers = (np.int32, np.int64)
-        cls.plain_types = (
-            {np.bool_: bool} | dict.fromkeys(floats, float) | dict.fromkeys(integers, int)
-        )
-        cls.numbers = frozenset(cls.plain_types)
-
-    def pack(self, obj: object) -> bytes:
-        """Return the pickle and set `flags`, or raise _NotPlain."""
-        try:
-            self.flags = 0
-            self.memo = self._memo
-            self.dump(obj)
-        finally:
-            self.clear_memo()
-        if not self.flags and self._GET_ENTRY_0 in self._data and self._ndarray:
-            raise _NotPlain  # It may refer to the class `ndarray` itself.
-        return self._PREFIXES[self.flags] + self._data
 
     def write(self, data: bytes) -> None:
         # Giving up at the first long piece bounds what is pickled twice.
         if type(data) is not bytes or len(data) > 1 << 15:
             raise _NotPlain
-        self._data = data
+        self.data = data
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         self.flags = _NEEDS_NUMPY
-        if kind is self._ndarray and obj.base is None and 0 < obj.nbytes < _TINY_ARRAY:
+        if kind is type and obj.__module__ == "numpy":
+            return NotImplemented
+        if kind.__module__ == "numpy" and kind.__name__ in self.numbers:
+            return kind, (obj.item(),)
+        if (
+            _full_name(kind) == "numpy.ndarray"
+            and obj.base is None
+            and 0 < obj.nbytes < _TINY_ARRAY
+        ):
             dtype = obj.dtype
             if dtype.isbuiltin == 1 and dtype.kind in "biufc" and obj.flags.c_contiguous:
                 return kind, (obj.shape, dtype.str, bytearray(obj.data))
-        elif kind in self.numbers:
-            return kind, (self.plain_types[kind](obj),)
-        elif kind is type and obj in self.numbers:
-            return NotImplemented
         raise _NotPlain
 
 
@@ -4547,8 +4513,7 @@ class _Packer(Pickler):
     def _choose(self, kind: type) -> _Reducer | None:
         if issubclass(kind, _Attachable):
             return lambda pickler, obj: obj._reduce_in_message(pickler)
-        if kind.__module__ == "numpy" and not _PlainPickler.numbers:
-            _PlainPickler.learn_numpy()
+
         for data in self.lent_reducers.pop(_full_name(kind), ()):
             with _Ignoring(Exception):
                 copyreg.dispatch_table.setdefault(*loads(data))
@@ -4700,21 +4665,20 @@ def _pack_plain(obj: object) -> Any:
     except IndexError:
         pickler = _PlainPickler()
     try:
-        packed = pickler.pack(obj), pickler.flags
+        pickler.flags = 0
+        pickler.dump(obj)
+        return pickler.data, pickler.flags
     except (_NotPlain, RecursionError, pickle.PicklingError):
-        packed = None
-    _PlainPickler.spare.append(pickler)
-    return packed
-
-
-def _encode_plain(
-    obj: object, kind: int = _DATA, number: int = 0, flags: int = 0
-) -> _Message | None:
-    """Copy `obj` into a message, or return None if it is not plain."""
-    if not (packed := _pack_plain(obj)):
         return None
-    data, needs = packed
-    return _Message(kind, number, [data], (), flags | needs)
+    finally:
+        pickler.clear_memo()
+        _PlainPickler.spare.append(pickler)
+
+
+def _encode_plain(obj: object, kind: int = _DATA, number: int = 0, flags: int = 0) -> Any:
+    """Copy `obj` into a message, or return None if it is not plain."""
+    packed = _pack_plain(obj)
+    return packed and _Message(kind, number, [packed[0]], (), flags | packed[1])
 
 
 def _encode(obj: object, packer: _Packer, kind: int = _DATA, number: int = 0) -> _Message:
@@ -6626,7 +6590,9 @@ def _own_modules(package: str) -> _OwnModules:
     newest = None
     with _Ignoring(RuntimeError):  # Another thread is importing.
         newest = next(reversed(sys.modules.values()))
-    return _cached_own_modules(package, len(sys.modules), id(newest))
+    return _cached_own_modules(
+        package, len(sys.modules), newest if type(newest) is ModuleType else id(newest)
+    )
 
 
 def _callers_package() -> str:
@@ -6720,54 +6686,53 @@ class _Variable:
     """One place, as it was when we last looked. A change replaces it."""
 
     def __init__(self, look: _Look, address: Any, holder: Any, name: str, old: Any):
-        self.holder, self.name, self.label = holder, name, f"{address[1]}.{name}"
-        entries = _entries_in(holder)
-        look.glance.note_name(entries, "__spec__")  # A reload makes a new one.
+        self.place = holder, name
+        self.label = f"{address[1]}.{name}"
+        look.glance.note_name(_entries_in(holder), "__spec__")  # A reload makes a new one.
+        value = look.glance.note_name(_entries_in(holder), name)
         try:
-            root, nodes = look.describe(value := look.glance.note_name(entries, name))
+            root, nodes = look.describe(value)
         except pickle.PicklingError as error:
             raise pickle.PicklingError(f"a task cannot read {self.label}: {error}") from None
-        self.objects = {id(node.value): node.value for node in nodes}
-        self.glance = None if look.is_heavy else look.glance.finish()
-        self.is_restless = old is not None or look.is_heavy  # So it has a check of its own.
+        self.glance = not look.is_heavy and look.glance.finish()
+        self.is_restless = bool(old) or look.is_heavy  # So it has a check of its own.
         self.large = look.large
         self.generators = look.generators
         if _is_a(value, ModuleType):  # Only what the code names in it counts.
             look.leads.clear()
         self.leads: _Dict = (old.leads if look.earlier else {}) | look.leads
-        self._number(nodes, old)
-        self.entry = address, name, pickle.dumps(root, 5)
-        self.serial: int = old.serial if old and old.entry == self.entry else next(_numbers)
-        # While this stays, the code that it leads to and the marks on it stay too.
-        self.root = nodes and id(value)
-        self.shape = self.root, self.leads.keys(), self.generators.keys(), self.members
-        self.is_row = _is_a(value, (list, set, deque))
-
-    def _number(self, nodes: list[_Node], old: Any) -> None:
-        """Give the nodes their serials in place of their objects, and note their versions."""
-        self.versions: _Dict = {}  # By serial, since two names may lead to one object.
-        self.first_versions: _Dict = old.first_versions if old else self.versions
-        self.changed = {}  # The digests of the leaves that differ from the first look's.
-        self.members = {}  # The instances that an argument may refer to.
-        self.facts = {}  # Those of each leaf, or else its digest in a set.
         self.has_arrays = any(node.arrays for node in nodes)
+        # These are by serial.
+        self.objects: _Dict = {}
+        self.versions: _Dict = {}  # Two names may lead to one object.
+        self.first_versions: _Dict = old.first_versions if old else self.versions
+        self.facts: _Dict = {}  # Those of each library's object, or else a digest in a set.
+        self.changed: _Dict = {}  # The digests of the leaves that differ from the first look's.
+        self.members: _Dict = {}  # The reducer for each instance that an argument may be.
         for node in nodes:
             node.serial = id(node.value)
         for node in nodes:
-            serial = node.serial
-            value = vars(node).pop("value")
-            parts = [
-                (key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()
-            ]
-            self.versions[serial] = node.digest or hash(marshal.dumps(parts, 2))
-            self.facts[serial] = vars(node).pop("facts", None) or {node.digest}
-            node.is_new = serial not in self.first_versions
-            if node.digest and node.digest != self.first_versions.get(serial):
-                self.changed[serial] = node.digest
-            if node.digest and _generator_kind(type(value)):
-                node.ticket = _ticket(value, f"the random generator in {self.label}")
-            if node.cls and node.parts is not None and node.base is object:
-                self.members[serial] = _reduce_twin
+            self._take_in(node)
+        self.entry = address, name, pickle.dumps(root, 5)
+        self.serial: int = old.serial if old and old.entry == self.entry else next(_numbers)
+        self.root = id(value) if nodes else 0
+        # While this stays, the code that it leads to and the marks on it stay too.
+        self.shape = self.root, self.leads.keys(), self.generators.keys()
+
+    def _take_in(self, node: _Node) -> None:
+        """Keep what is not to be sent of a node, and note its version."""
+        serial = node.serial
+        value = self.objects[serial] = vars(node).pop("value")
+        self.facts[serial] = vars(node).pop("facts", None) or {node.digest}
+        parts = [(key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()]
+        self.versions[serial] = node.digest or hash(marshal.dumps(parts, 2))
+        node.is_new = serial not in self.first_versions
+        if node.digest and node.digest != self.first_versions.get(serial):
+            self.changed[serial] = node.digest
+        if node.digest and _generator_kind(type(value)):
+            node.ticket = _ticket(value, f"the random generator in {self.label}")
+        if node.cls and node.base is object:
+            self.members[serial] = _reduce_twin
 
 
 def _reduce_twin(obj: object) -> Any:
@@ -6796,8 +6761,6 @@ class _Reach:
     A method is "live" once live code names it, and all other code is from the start. A method that
     is not still reads its settings, but what it changes only cancels its own reads.
     """
-
-    captured: Any = {}, lambda: None  # The leaves in the last parcel, and a way to that.
 
     def __init__(self, follower: _Follower, sent: _List, standing: _List, looking: _Func):
         self._follower, self._own, self._looking = follower, follower.own_modules(), looking
@@ -6926,7 +6889,7 @@ class _Reach:
         """Put a mark on what live code changes. Marks on `self` belong to the method's class."""
         code = func.__code__
         follower = self._follower
-        places, value, rest = _resolve(func, chain) if chain else ([], None, [])
+        places, value, rest = _resolve(func, chain)
         if how == _SEEDS:
             if _generator_in(value) is None and _holder_in(value, "") is None:
                 self.seeded.add(0)
@@ -6963,18 +6926,17 @@ class _Reach:
         self.glance = _Glance()
         sized = [sys.modules, *map(_entries_in, self._holders)]  # A new name may be read too.
         self.glance.measures.append((_lengths, sized, _lengths(sized)))
-        self.restless: list[_Variable] = []
+        self.restless: _Set = set()
         self.members: _Dict = {}
-
         for each in self.variables.values():
             self.members |= each.members
-
-            if each.glance and each.is_row and (each.root, _FILLS) in self.marks:
-                self.glance.note_name(_entries_in(each.holder), each.name)  # The child has its own.
+            is_row = _is_a(each.objects.get(each.root), (list, set, deque))
+            if is_row and (each.root, _FILLS) in self.marks:  # The child has its own.
+                self.glance.note_name(_entries_in(each.place[0]), each.place[1])
             elif each.glance and not each.is_restless:
                 self.glance.add(each.glance)
             else:
-                self.restless.append(each)
+                self.restless.add(each)
         self.glance.finish()
 
 
@@ -6982,36 +6944,42 @@ def _lengths(dicts: _List) -> _List:
     return list(map(len, dicts))
 
 
+_serial_of = attrgetter("serial")
+
+
 class _Settings(_Notice):
     """The variables of one request, with all that its child may ask for."""
 
     _sent: Any = WeakValueDictionary()  # By id.
     is_lenient = False  # A worker that starts late gets a large value as it is then.
-    _parcel: Any = None
+    _captured: Any = set(), None  # The serials and digests of the leaves in a parcel, and that.
 
     def __init__(self, follower: _Follower, reach: _Reach, newer: _List, objects: _Dict):
-        self._follower, self.reach, self._newer, self._objects = follower, reach, newer, objects
-        self.serial = reach.serial, *[each.serial for each in newer]
+        self._follower = follower
+        self.reach = reach
+        self._newer = newer  # Its restless variables, as they are now.
+        self._objects = objects  # Those in the heavy ones, by serial.
+        self.serial = reach.serial, *map(_serial_of, newer)
         # What has changed is pickled now, since it may change again while the task waits.
-        if changed := newer and {key: each.changed[key] for each in newer for key in each.changed}:
-            self._parcel = (
-                reach.captured[1]() if reach.captured[0] == changed else self._capture(changed)
-            )
+        if changed := frozenset(pair for each in newer for pair in each.changed.items()):
+            parcel = follower.cache.kept.get(changed, [None])[0] or self._pack(dict(changed))
+            follower.cache.keep(changed, parcel)
+            self._captured = changed, parcel
 
-    def _capture(self, changed: _Dict) -> _Parcel:
-        parcel = _Parcel(self._follower, self._find(changed), changed)
-        self._follower.cache.keep(self.reach.serial, parcel)
-        is_large = parcel.files or len(parcel.data) > _LARGE
-        self.reach.captured = changed, weakref.ref(parcel) if is_large else lambda: parcel
-        return parcel
+    def members(self) -> Any:
+        return ChainMap(*[each.members for each in self._newer], self.reach.members)
 
-    def _variables(self) -> Any:
-        newer = {(id(each.holder), each.name): each for each in self._newer}
-        return (self.reach.variables | newer).values()
+    def _pack(self, serials: _Items) -> _Parcel:
+        return _Parcel(self._follower, self._find(serials))
 
-    def _find(self, serials: _Dict) -> _Dict:
+    def _variables(self) -> _List:
+        return [
+            each for each in self.reach.variables.values() if each not in self.reach.restless
+        ] + self._newer
+
+    def _find(self, serials: _Items) -> _Dict:
         sources = [self._objects, *(each.objects for each in self._variables())]
-        return {key: objects[key] for objects in sources for key in serials.keys() & objects.keys()}
+        return {key: objects[key] for objects in sources for key in objects.keys() & serials}
 
     def brief(self, briefing: _Briefing) -> list[_Message]:
         if self.serial in briefing.reaches:
@@ -7045,31 +7013,30 @@ class _Settings(_Notice):
         return messages
 
     @classmethod
-    def fetch(cls, key: int, digests: _Dict, labels: _Dict) -> _Parcel:
-        """Return a parcel with the objects that a child wants. Both dicts are by serial."""
+    def fetch(cls, key: int, digests: _Dict) -> Any:
+        """Return a parcel with the objects that a child wants. `digests` is by their serials."""
         self = cls._sent[key]
-        if self._parcel and digests.items() <= self._parcel.digests.items():
-            return self._parcel  # type: ignore[no-any-return]
-        objects = self._find(digests)
-        parcel = _Parcel(self._follower, objects, digests)
-        for variable in self._variables():  # Only now, to cover the pickling too.
-            if not any(map(digests.get, variable.facts.keys() & objects.keys())):
-                continue
-            (value,) = self._find({variable.root: None}).values()
-            for node in _Look(self._follower.own_modules()).describe(value)[1]:
-                serial = id(node.value)
-                # A library's object may have filled its caches, and we draw seeds from generators.
-                is_same = variable.facts.get(serial, set()) <= (node.facts or {node.digest})
-                if is_same or _generator_in(node.value) or not digests.get(serial):
-                    continue
-                if not self.is_lenient:
-                    self._follower.forget_variables()
-                    raise RuntimeError(
-                        f"{labels[serial]} was changed in place while a task that uses it was waiting. "
-                        "Wait for the task first, or assign a new value to the name, or use as_shared()"
-                    )
-                digests[serial] = node.digest
+        if self._captured[0] >= digests.items():
+            return self._captured[1]
+        parcel = self._pack(digests)
+        for variable in (
+            () if self.is_lenient else self._variables()
+        ):  # Only now, to cover that too.
+            if any(map(digests.get, variable.facts)):
+                self._check_unchanged(variable, digests)
         return parcel
+
+    def _check_unchanged(self, variable: _Variable, digests: _Dict) -> None:
+        (value,) = self._find([variable.root]).values()
+        for node in _Look(self._follower.own_modules()).describe(value)[1]:
+            # A library's object may have filled its caches, and we draw seeds from generators.
+            is_same = variable.facts.get(id(node.value), set()) <= (node.facts or {node.digest})
+            if digests.get(id(node.value)) and not (is_same or _generator_in(node.value)):
+                self._follower.forget_variables()
+                raise RuntimeError(
+                    f"{variable.label} was changed in place while a task that uses it was waiting. "
+                    "Wait for the task first, or assign a new value to the name, or use as_shared()"
+                )
 
 
 class _ParcelPickler(_Packer):
@@ -7112,66 +7079,59 @@ class _ParcelPickler(_Packer):
 
 
 class _Stuck(Exception):
-    """A value cannot travel. Its arguments: why, whether it is a resource, and then its label."""
+    """A value cannot travel. Its arguments: why, and whether it holds a lock or a connection."""
 
 
 class _Parcel(_Attachable):
     """One pickle of some objects, so that they keep what they share.
 
-    It arrives as two dicts by serial: the objects, with `_Stuck` for failures, and their digests.
+    It arrives as a dict by serial, with a `_Stuck` for each that cannot travel.
     """
 
-    def __init__(self, follower: _Follower, objects: _Dict, digests: _Dict):
-        self.digests = digests
-        if self._pack(follower, objects):
-            self._pack(
-                follower, {key: self._pack(follower, obj) or obj for key, obj in objects.items()}
-            )
+    def __init__(self, follower: _Follower, objects: _Dict):
+        pack = partial(self._pack, follower, objects)
+        if pack(objects):
+            pack({key: pack(obj) or obj for key, obj in objects.items()})
 
-    def _pack(self, follower: _Follower, obj: object) -> _Stuck | None:
+    def _pack(self, follower: _Follower, by_value: _Dict, obj: object) -> Any:
         packer = follower.packer(None, _ParcelPickler)
         packer.follower = None
         packer.for_many = True
-        packer.by_value = self.digests
-        try:
-            self.data = b"".join(packer.pack(obj))
-            self.files = packer.files
-            self._sent = packer._sent
-        except Exception as error:
-            if _is_interrupt(error):
-                raise
-            (look := _Look(follower.own_modules())).add(obj)
-            return _Stuck(
-                str(error),
-                any(
-                    node.is_connection or hasattr(type(node.value), "acquire")
-                    for node in look.met.values()
-                ),
-            )
-        return None
+        packer.by_value = by_value
+        parts, error = _attempt(packer.pack, obj)
+        if parts:
+            self._contents = b"".join(parts), packer.files, packer._sent
+            return None
+        look = _Look(follower.own_modules())
+        look.add(obj)
+        return _Stuck(
+            str(error),
+            any(
+                node.is_connection or hasattr(type(node.value), "acquire")
+                for node in look.met.values()
+            ),
+        )
 
     def _reduce_in_message(self, pickler: _Packer) -> Any:
-        return _rebuild_parcel, (self.data, list(map(pickler.attach, self.files)), self.digests)
+        data, files, _ = self._contents
+        return _rebuild_parcel, (data, list(map(pickler.attach, files)))
 
 
-def _rebuild_parcel(data: bytes, places: _Ints, digests: _Dict) -> Any:
-    if attachments := _loading.message.attachments:
-        attachments.places = places
-    try:
-        return pickle.loads(data), digests
-    except Exception as error:
-        return dict.fromkeys(digests, _Stuck(f"its copy failed to load: {error!r}", False)), digests
+def _rebuild_parcel(data: bytes, places: _Ints) -> Any:
+    """If it fails to load, all in it is missing."""
+    if places:
+        _loading.message.attachments.places = places
+    return _attempt(pickle.loads, data)[0] or {}
 
 
-_reloads: _Dict = {}  # Each module's spec, and how many came before it.
+_reloads: _Dict = {}  # Each module's specs so far, by id.
 
 
-def _reload_count(variables: Any) -> Any:
+def _reload_count(variables: Any) -> int:
     """Return a number that grows when a module is reloaded, which gives it a new spec."""
-    spec = variables.get("__spec__")
-    known, count = _reloads.get(variables["__name__"], (spec, 0))
-    _reloads[variables["__name__"]] = spec, count + (known is not spec)
-    return count + (known is not spec)
+    specs = _reloads.setdefault(variables["__name__"], {})
+    specs[id(variables.get("__spec__"))] = variables.get("__spec__")
+    return len(specs)
 
 
 class _Follower:
@@ -7196,7 +7156,7 @@ class _Follower:
         self.borrowed: _Set = set()  # Those globals that did not come with the first request.
         self.standing: _Dict = {}  # What that request has met, and for life what later ones name.
         self.first_assigned: _Set = set()  # The places that its code changes.
-        self._addresses: _Dict = {}
+
         self.forget_variables()
 
     def forget_variables(self) -> None:
@@ -7240,26 +7200,23 @@ class _Follower:
     def _address_of(self, holder: Any) -> Any:
         """Return when a child finds its own holder, its name, the way there, and its marks' owners."""
         variables = holder if type(holder) is dict else _variables_of(holder)
-        is_imported = id(variables) in self.own_modules().namespaces
-        key = id(holder), is_imported and _reload_count(variables)
-        if key not in self._addresses:
-            name = "" if holder is variables else holder.__qualname__
-            step: Any = _Step(_rebuild_reloaded, variables.get("__name__"), key[1], name)
-            if not is_imported:
-                step = (
-                    _Step(_rebuild_known, _Identity.token_of(holder))
-                    if name
-                    else _Later(lambda pickler: pickler._shell(holder, _namespace_shell))
-                )
-            owners = id(holder), *map(_full_name, holder.__mro__ if name else ())
-            label = owners[1] if name else holder["__name__"]
-            self._addresses[key] = (
-                int(not is_imported),
-                label,
-                b"".join(_Packer().pack(step)),
-                owners,
-            )
-        return self._addresses[key]
+        name = "" if holder is variables else holder.__qualname__
+        stage = _AFTER_LOAD
+        step: Any
+        if id(variables) in self.own_modules().namespaces:
+            stage = _BEFORE_LOAD
+            step = _Step(_rebuild_reloaded, variables["__name__"], _reload_count(variables), name)
+        elif name:
+            step = _Step(_rebuild_known, _Identity.token_of(holder))
+        else:
+            step = _Later(lambda pickler: pickler._shell(holder, _namespace_shell))
+        owners = id(holder), *map(_full_name, getattr(holder, "__mro__", ()))
+        return (
+            stage,
+            owners[1] if name else holder["__name__"],
+            b"".join(_Packer().pack(step)),
+            owners,
+        )
 
     def _look(self, objects: _Dict, thorough: bool, holder: Any, name: str) -> Any:
         """Return the variable for a place as it is now. A heavy one's objects go into `objects`."""
@@ -7283,7 +7240,7 @@ class _Follower:
         newer = []
         objects = dict[int, object]()
         for old in reach.restless:
-            newer.append(self._look(objects, thorough, old.holder, old.name))
+            newer.append(self._look(objects, thorough, *old.place))
             if newer[-1].shape != old.shape:
                 return None
         return _Settings(self, reach, newer, objects)
@@ -7312,7 +7269,7 @@ class _Follower:
         if len(self._reaches) > 256:
             self._reaches = {}
         self._reaches[key] = reach
-        return _Settings(self, reach, reach.restless, objects)
+        return _Settings(self, reach, list(reach.restless), objects)
 
     # ---- While a request is pickled
 
@@ -7481,7 +7438,7 @@ class _Update:
             self._marks[tuple(path)].add(how)
         self._places: _List = []
         self._fetched: _Dict = {}  # The parent's objects, by serial.
-        self._digests: _Dict = {}  # Theirs.
+
         self._replaced_arrays: _Set = set()  # Whatever holds one of these is replaced too.
 
     def _describe(self, value: object) -> Any:
@@ -7510,40 +7467,34 @@ class _Update:
     def run(self, key: int) -> None:
         try:
             self._pass(is_dry=True)  # This finds the arrays and the functions that others need.
-            while self._pass(is_dry=True):
-                objects, digests = _followed.ask_parent(
-                    _Settings.fetch, key, self._wanted, self._labels
-                )
-                self._fetched |= dict.fromkeys(self._wanted, _Stuck("it is gone", False)) | objects
-                self._digests |= digests
+            while wanted := self._pass(is_dry=True):
+                self._fetched |= dict.fromkeys(wanted, _Stuck("its copy failed to load", False))
+                self._fetched |= _followed.ask_parent(_Settings.fetch, key, wanted)
             self._pass(is_dry=False)
         except _Stuck as stuck:
-            reason, _, label = stuck.args
             raise pickle.PicklingError(
-                f"{label} is not as this child has it, and cannot travel ({reason}). Make that "
-                "change in an initializer"
+                f"{self._label} is not as this child has it, and cannot travel ({stuck.args[0]}). "
+                "Make that change in an initializer"
             ) from None
 
-    def _pass(self, is_dry: bool) -> bool:
-        """Go through all places, and tell whether we want objects from the parent."""
+    def _pass(self, is_dry: bool) -> _Dict:
+        """Go through all places, and return the digests of the parent's objects that we want."""
         self._is_dry = is_dry
         self._changes = 0  # The second counts the settings that have changed.
         self._done: _Dict = {}  # The twins so far, by serial.
         self._taken: _Set = set()  # Their objects' ids.
         self._wanted: _Dict = {}  # Digests, by serial.
-        self._labels: _Dict = {}
-        for owner, name, new, paths, label in self._places:
-            changes = self._follow(owner, name, new, paths, label)
+
+        for owner, name, new, paths, self._label in self._places:
+            changes = self._follow(owner, name, new, paths)
             if not is_dry:
                 self._store(owner, changes)
                 owner.serial = 0
-        return bool(self._wanted)
+        return self._wanted
 
     # ---- Rule 3: what is ours
 
-    def _follow(
-        self, owner: _Node, key: Any, new: Any, paths: Any, label: str, is_copy: bool = False
-    ) -> Any:
+    def _follow(self, owner: _Node, key: Any, new: Any, paths: Any, is_copy: bool = False) -> Any:
         """Compare one key. Return it in a dict with its new description, or else an empty dict.
 
         With `is_copy`, the key is that of a new object, for which `owner` is only the model.
@@ -7589,10 +7540,10 @@ class _Update:
             return {}
         changes = self._changes
         try:
-            part = self._compare(old, new, paths, label, is_filled)
+            part = self._compare(old, new, paths, is_filled)
         except _Stuck as stuck:
             self._done.pop(new.serial, None)
-            is_blank = old is None or (old is ... and owner.base is not dict)
+            is_blank = not is_copy and (old is None or (old is ... and owner.base is not dict))
             if stuck.args[1] and is_blank and not new.is_frozen:
                 return {}  # A lock or a connection in place of None is the parent's own.
             raise
@@ -7628,7 +7579,7 @@ class _Update:
 
     # ---- Rule 2: what differs
 
-    def _compare(self, old: Any, new: Any, paths: Any, label: str, is_filled: bool = False) -> Any:
+    def _compare(self, old: Any, new: Any, paths: Any, is_filled: bool = False) -> Any:
         """Compare one value, and return its description: its twin, unless it describes itself."""
         if type(new) is not _Node:
             return new
@@ -7642,19 +7593,15 @@ class _Update:
             is_same = (
                 twin and twin.digest == new.digest and self._replaced_arrays.isdisjoint(new.arrays)
             )
-            return self._pair(twin, new) if is_same else self._replace(old, model, new, label)
+            return self._pair(twin, new) if is_same else self._replace(old, model, new)
         if not (twin or new.cls):
-            return self._replace(old, None, new, label)
-        cls = (
-            new.cls
-            and (not twin or new.base is tuple)
-            and self._compare(None, new.cls, [], label).value
-        )
+            return self._replace(old, None, new)
+        cls = new.cls and (not twin or new.base is tuple) and self._compare(None, new.cls, []).value
         if not (twin or self._is_dry):
             new.value = _native(cls, "__new__")(cls)
         paths = [*paths, *self._marks.keys() & zip(new.owners)]
         model = model if model and model.parts is not None else _NO_MODEL
-        changes = self._compare_parts(model, new, paths, label, is_filled, not twin)
+        changes = self._compare_parts(model, new, paths, is_filled, not twin)
         if new.base is tuple and (changes or not twin):  # It is made anew, of our own objects.
             self._done[new.serial] = new
             if not self._is_dry:
@@ -7662,7 +7609,7 @@ class _Update:
                 new.value = tuple.__new__(cls, map(_value_in, new.parts.values()))
             return self._pair(new, new)
         if changes and new.is_frozen:
-            return self._replace(old, None, new, label)
+            return self._replace(old, None, new)
         if not self._is_dry:
             order = [] if is_filled else list(new.parts)
             new.parts = new.parts if twin else {}
@@ -7690,7 +7637,7 @@ class _Update:
         return None
 
     def _compare_parts(
-        self, model: _Node, new: _Node, paths: Any, label: str, is_filled: bool, is_copy: bool
+        self, model: _Node, new: _Node, paths: Any, is_filled: bool, is_copy: bool
     ) -> Any:
         """Compare the parts of an object, and return the descriptions of those to be set."""
         keys = new.parts if is_copy else new.parts | model.parts
@@ -7704,8 +7651,7 @@ class _Update:
                 break  # The private attributes go along only with a change.
             part = new.parts.get(key, ...)
             if type(part) is _Node or paths or not _is_same(model.parts.get(key, ...), part):
-                name = f"{label}.{key}" if new.base is object else f"{label}[{key!r}]"
-                changes |= self._follow(model, key, part, paths, name, is_copy)
+                changes |= self._follow(model, key, part, paths, is_copy)
         if new.base is object and not new.is_frozen and self._changes > before:
             for key, part in new.parts.items():  # Our own connection would make it half an object.
                 old = model.parts.get(key)
@@ -7714,22 +7660,22 @@ class _Update:
                     and part.is_connection
                     and old.serial != part.serial
                 ):
-                    changes[key] = self._replace(None, None, part, f"{label}.{key}")
+                    changes[key] = self._replace(None, None, part)
         return changes
 
-    def _replace(self, old: Any, model: Any, new: _Node, label: str) -> Any:
+    def _replace(self, old: Any, model: Any, new: _Node) -> Any:
         """Use a pickled copy of the parent's object."""
         self._done[new.serial] = new
         self._replaced_arrays |= new.arrays
         if new.serial not in self._fetched:
             self._wanted[new.serial] = new.digest
-            self._labels[new.serial] = label
+
             return new
         value = self._fetched[new.serial]
         if type(value) is _Stuck:
             model = old if new.is_connection and getattr(old, "is_connection", False) else model
             if not model or not new.is_foreign:
-                raise _Stuck(*value.args, label)
+                raise value
             self._done[new.serial] = model  # We keep our own of a library's object.
             return self._pair(model, new)
         if not self._is_dry:
@@ -7737,7 +7683,7 @@ class _Update:
             if model and model.serial == new.serial and _overwrite(model.value, value):
                 value = model.value
             _followed.twins.pop(new.serial, None)
-            new.digest = self._digests[new.serial]
+
             self._adopt(value, new)
         return new
 
@@ -7820,44 +7766,39 @@ def _overwrite(target: Any, source: Any) -> bool:
     return False
 
 
-def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> bool:
+def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> Any:
     """Tell whether our import has derived a value from its process, as the parent's has."""
     if type(old) is type(new) is int and min(abs(old), abs(new)) > 1 << 40:  # An id or a hash.
         return True
-    ours, theirs = (ascii(_text_of(each))[:999].replace("\\\\", "/") for each in (old, new))
+    ours, theirs = (ascii(_text_of(each))[:999] for each in (old, new))
     if ours != theirs:
-        import re
-
-        has_pids = str(os.getpid()) in re.findall(r"\d+", ours) and str(os.getppid()) in re.findall(
-            r"\d+", theirs
-        )
-        if has_pids or (len(ours) == len(theirs) and _is_our_temporary(ours, theirs)):
+        search = _rebuild_constant("re", "search")
+        if search(rf"(?<!\d){os.getpid()}(?!\d)", ours) and search(
+            rf"(?<!\d){os.getppid()}(?!\d)", theirs
+        ):
+            return True
+        if (
+            "tempfile" in sys.modules
+            and len(ours) == len(theirs)
+            and _is_our_temporary(ours, theirs)
+        ):
             return True
     # Other code is no derived value, but its defaults may be.
     may_differ = (
-        ours == theirs
-        if getattr(new, "parts", None) is not None
-        else ours != theirs or type(new) is _Node
+        ours == theirs if getattr(new, "parts", None) else ours != theirs or type(new) is _Node
     )
-    return (
-        may_differ
-        and bool(_followed.pinned)
-        and not _pinned_words(own).isdisjoint([key, repr(key)])
-    )
+    return may_differ and _followed.pinned and _pinned_words(own) & {key, repr(key)}
 
 
-def _is_our_temporary(ours: str, theirs: str) -> bool:
+def _is_our_temporary(*texts: str) -> Any:
     """Tell whether two texts name temporary files or folders, of which we have made the first."""
-    if "tempfile" not in sys.modules:
-        return False
-    root = sys.modules["tempfile"].gettempdir().replace("\\", "/") + "/"
-    name, other = (
-        text.partition(root)[2].replace("'", "/").partition("/")[0] for text in (ours, theirs)
-    )
-    if not (name and other) or name == other:
+    root = sys.modules["tempfile"].gettempdir()
+    words = (text.partition(os.path.basename(root))[2] for text in texts)
+    name, other = (_rebuild_import("re").match(r"\W*([\w.-]*)", each)[1] for each in words)
+    if not other or name == other:
         return False
     with _Ignoring(OSError):
-        return os.stat(root + name).st_ctime > _STARTED - 0.02  # The clock of files is coarse.
+        return os.stat(f"{root}/{name}").st_ctime > _STARTED - 0.02  # The clock of files is coarse.
     return name.startswith("tmp")
 
 
@@ -8850,7 +8791,7 @@ class _RequestMaker(_Follower):
     def _begin_arguments(self, args: object, pickler: _Packer) -> object:
         pickler.for_many = False
         if not (self._is_for_life or _is_plain(args)):
-            pickler._members = self.settings_for(pickler._sent.met).reach.members
+            pickler._members = self.settings_for(pickler._sent.met).members()
         return args
 
     def _wrap(self, kind: int, call: object, packer: _Packer) -> _Request:
@@ -8960,7 +8901,7 @@ class _BatchRun:
         self._frame = frame
         # `_Batch.begin` has made all these, and `_Map` explains them.
         numbers, self._start, self._items, *self._options = pickle.loads(frame.payload())
-        self._is_spread, self._chunksize, self._is_afresh, self._is_timed = self._options
+        _, self._chunksize, self._is_afresh, self._is_timed = self._options
         self._heads = [_Here.heads[number] for number in numbers]  # The function, then classes.
         frame.head = self._heads[0]
 
@@ -9742,9 +9683,6 @@ class _Child:
         if error:  # The child has died, and its thread waits for the loan.
             self._loan[request] = knows
         return is_done
-
-
-_serial_of = attrgetter("serial")
 
 
 def _serve_upcall(wire: _Wire, blocked: object) -> None:
@@ -11814,14 +11752,14 @@ class _MapInput:
     def _pickle(self, item: object) -> _List:
         """Return [pickle, descriptors, size, what must live until it is loaded] for an item."""
         head = self._map.heads[0]
-        is_apart = not head.has_data or type(item) in _PlainPickler.numbers
+        is_apart = not head.has_data or type(item).__name__ in _PlainPickler.numbers
         if is_apart and (plain := _pack_plain(item)):
             return [plain[0], (), len(plain[0]), None]
         packer = self._packer(_ItemPickler if head.has_data else _Packer)
         # It refers to the head's objects, so that they keep their identity.
         packer._references = head.memo
         packer.head_shells = head.packer._shells
-        packer._members = head.packer.settings.reach.members
+        packer._members = head.packer.settings.members()
         data = b"".join(self._maker.pack(packer, item, thorough=True))
         self._add_settings(packer)
         if (classes := packer._sent.classes) and len(self._map.heads) < 32:
