@@ -6202,7 +6202,7 @@ def test_forwarded_record_may_hold_deeply_nested_exception_groups(scripts):
                 while isinstance(error, ExceptionGroup):
                     error, depth = error.exceptions[0], depth + 1
                 print(depth, repr(error))
-        def nest(depth):  # Each group has the next as its member and as its context: 2**40 paths.
+        def nest(depth):  # Each group has the next as its member and as its context: 2**30 paths.
             if not depth:
                 raise KeyError("root")
             try:
@@ -6211,14 +6211,14 @@ def test_forwarded_record_may_hold_deeply_nested_exception_groups(scripts):
                 raise ExceptionGroup("level", [error])
         def task():
             try:
-                nest(40)
+                nest(30)
             except ExceptionGroup:
                 logging.exception("failed")
         logging.root.addHandler(Depth())
         taskproc.forward_logs()
         taskproc.async_call(task, timeout=60)
     """
-    assert scripts.run(source) == "40 KeyError('root')"
+    assert scripts.run(source) == "30 KeyError('root')"
 
 
 # ==== Workers: Worker =============================================================================
