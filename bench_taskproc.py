@@ -1,6 +1,7 @@
 """taskproc beside its peers and the machine's floor: `python bench_taskproc.py [ROW ...]`.
 
-A name selects the rows that begin with it. The method:
+A name selects the rows that begin with it. With TASKPROC_BESIDE set to the path of another version's
+taskproc.py, that takes its turns as one more peer. The method:
 
 - The work is this script's own functions and classes, so taskproc sends them by value.
 - Peers run at their defaults or better. Every result is checked, off the clock.
@@ -898,11 +899,37 @@ HEADER = """\
 |---|---|---|---|"""
 
 
-def measure(contenders, rounds):
+def other_version(stack, path, row_name):
+    """Return the name and the sampler of another taskproc.py, which runs in a process of its own."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    shutil.copy(path, Path(folder, "taskproc.py"))
+    command = [sys.executable, shutil.copy(__file__, folder), "--serve", row_name]
+    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    server = stack.enter_context(subprocess.Popen(command, **pipes))
+
+    def sample():
+        print(file=server.stdin, flush=True)
+        return float(server.stdout.readline())
+
+    return server.stdout.readline().strip(), sample
+
+
+def serve_samples(row_name):
+    """Be that process: print a sample for each line of input."""
+    with contextlib.ExitStack() as stack:
+        sample = next(each for name, each in ROWS[row_name][0](stack) if name == "taskproc")
+        print("taskproc", taskproc.__version__, flush=True)
+        for _ in sys.stdin:
+            print(sample(), flush=True)
+
+
+def measure(row_name, contenders, rounds):
     """Return each contender's samples, one for each round."""
     shuffler = random.Random(0)
     with contextlib.ExitStack() as stack:
         samplers = dict(contenders(stack))
+        if samplers and (path := os.environ.get("TASKPROC_BESIDE")):
+            samplers.update([other_version(stack, path, row_name)])
         samples = {name: [] for name in samplers}
         for _ in range(WARM_UP_ROUNDS + rounds):
             for name in shuffler.sample(list(samplers), len(samplers)):
@@ -938,7 +965,7 @@ def table_line(name, samples, unit):
 
 def run_row(name):
     contenders, rounds, unit = ROWS[name]
-    samples = measure(contenders, rounds)
+    samples = measure(name, contenders, rounds)
     if samples:
         print(table_line(name, samples, unit))
     else:
@@ -989,5 +1016,7 @@ def main(wanted):
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--in-this-process"]:
         run_row(sys.argv[2])
+    elif sys.argv[1:2] == ["--serve"]:
+        serve_samples(sys.argv[2])
     else:
         main(sys.argv[1:])

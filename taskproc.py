@@ -89,14 +89,21 @@ from collections import ChainMap, Counter, deque
 from contextlib import closing
 from functools import cache, cached_property, lru_cache, partial
 from gc import get_referents
+from io import BytesIO
 from itertools import islice, repeat, starmap
 from operator import attrgetter
+from os import getpid, urandom
+from sys import is_finalizing, stdlib_module_names
+from sys import modules as _modules
 from types import (
+    AsyncGeneratorType,
     BuiltinFunctionType,
     CellType,
     CodeType,
     FrameType,
     FunctionType,
+    GeneratorType,
+    MappingProxyType,
     MemberDescriptorType,
     MethodType,
     ModuleType,
@@ -152,7 +159,7 @@ if TYPE_CHECKING:
     Seconds = float | None
     Count = int | None
     Name = str | None
-    Returned = Coroutine[Any, Any, T] | T
+    Returned = T | Coroutine[Any, Any, T]
     Method = Callable[Concatenate[T, P], Returned[R]]
     Arrays = Mapping[str, ArrayLike]
     NewArrays = dict[str, NDArray[Any]]
@@ -193,6 +200,8 @@ else:
 
 if sys.platform != "win32":
     import fcntl
+
+PicklingError = pickle.PicklingError
 
 __version__ = "0.3.0"
 __all__ = [
@@ -302,16 +311,16 @@ def _is_interrupt(error: BaseException) -> bool:
         entry = entry.tb_next
         if frame.f_globals is not globals() and {int, FrameType} <= _argument_types(frame):
             return True
-    is_main = threading.current_thread() is threading.main_thread()
-    return is_main and isinstance(error, KeyboardInterrupt)
+    return threading.current_thread() is threading.main_thread() and isinstance(
+        error, KeyboardInterrupt
+    )
 
 
-def _argument_types(frame: FrameType) -> set[type]:
+def _argument_types(frame: FrameType) -> _Set:
     code = frame.f_code
-    variables = frame.f_locals
-    values = [variables.get(name) for name in code.co_varnames[: code.co_argcount]]
+    values = list(map(frame.f_locals.get, code.co_varnames[: code.co_argcount]))
     if code.co_flags & 4:  # It has `*args`.
-        rest = variables.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
+        rest = frame.f_locals.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
         values += rest if type(rest) is tuple else ()
     return set(map(type, values))
 
@@ -357,7 +366,7 @@ class _Failure:
 
     def __init__(self, name: str, error: BaseException, seen: bool = False):
         self.name, self.error, self.seen = name, error, seen  # `seen`: its owner has been shown it.
-        self._pid = os.getpid()
+        self._pid = getpid()
         self._traceback = error.__traceback__
         self.alive[id(self)] = self
 
@@ -366,8 +375,8 @@ class _Failure:
         self.seen = True
         return BaseException.with_traceback(self.error, self._traceback)
 
-    def report(self, _exiting: _Func = sys.is_finalizing) -> None:
-        if not (self.seen or _exiting()) and self._pid == os.getpid() and sys.stderr:
+    def report(self, _exiting: _Func = is_finalizing) -> None:
+        if not (self.seen or _exiting()) and self._pid == getpid() and sys.stderr:
             print(f"{self.name!r} failed, and nobody asked for the error:", file=sys.stderr)
             sys.__excepthook__(type(self.error), self.take(), self.error.__traceback__)
 
@@ -379,7 +388,7 @@ def _check_callable(role: str, func: object) -> None:
         raise TypeError(f"{role} must be callable, not {type(func).__name__}")
 
 
-def _check_count(role: str, count: int | None) -> None:
+def _check_count(role: str, count: Count) -> None:
     if count is not None and not hasattr(count, "__index__"):
         raise TypeError(f"{role} must be an integer, not {type(count).__name__}")
     if count is not None and count < 1:
@@ -415,7 +424,7 @@ def _check_env(update: Env) -> _Dict:
 #
 #   _call_into       call a function and store its result
 #   _transfer        the same for a socket call and a running total
-#   _call_if         call a function if another returns true
+
 #   _uninterrupted   call some functions in order
 #   _closer          take a descriptor out of a list and close it
 #
@@ -452,12 +461,6 @@ def _transfer(totals: _Ints, move: _Func, *args: Any) -> None:
     totals.extend(map(totals[-1].__add__, starmap(move, [args])))
 
 
-def _call_if(condition: _Func, func: _Func, *args: Any) -> bool:
-    """Do `if condition(): func(*args)`, and return the condition. Both must be C functions."""
-    chosen = itertools.compress([args], map(operator.call, [condition]))
-    return bool(list(starmap(func, chosen)))
-
-
 def _uninterrupted(step_lists: _Items) -> _Func:
     """Return a C function that does this:
 
@@ -467,7 +470,7 @@ def _uninterrupted(step_lists: _Items) -> _Func:
     If the steps are C functions too, no interrupt can come before or between them.
     """
     calls = map(map, repeat(operator.call), step_lists)
-    discard: deque[object] = deque(maxlen=0)
+    discard: _Queue = deque(maxlen=0)
     return partial(next, map(discard.extend, calls))
 
 
@@ -516,10 +519,9 @@ def _start_thread(target: _Func, *args: Any, name: str = "taskproc") -> bool:
 def _start_thread_if(claim: _Func, target: _Func, name: str) -> None:
     """Do `if claim(): _start_thread(target)`. Never blocks, and may raise RuntimeError."""
     # `Thread.start` is Python code that an interrupt can break. So a bare thread, which gets no
-    # interrupts, calls it for us.
-    _call_if(
-        claim, _thread.start_new_thread, lambda: _start_thread(target, name=name) or target(), ()
-    )
+    # interrupts, calls it for us. Claiming and starting that are one C call.
+    launch = [(lambda: _start_thread(target, name=name) or target(), ())]
+    any(starmap(_thread.start_new_thread, itertools.compress(launch, iter(claim, None))))
 
 
 def _popping(items: deque[T]) -> Iterator[T]:
@@ -532,7 +534,7 @@ def _popping(items: deque[T]) -> Iterator[T]:
 
 
 def _refuse_gevent() -> None:
-    monkey = sys.modules.get("gevent.monkey")
+    monkey = _modules.get("gevent.monkey")
     if monkey and monkey.is_module_patched("threading"):
         raise RuntimeError("children need real threads here, and gevent has patched `threading`")
 
@@ -559,7 +561,7 @@ class _Waiters(set["Callable[[], None]"]):
 
     def wait(self, ready: _Func, deadline: float = _NEVER) -> bool:
         """Sleep until `ready()` is true after a `ring`, or return False at the deadline."""
-        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        bell: Any = queue.SimpleQueue()
         ring = partial(bell.put, None)
         try:
             self.add(ring)  # Before the first look, or a change in between would be missed.
@@ -568,7 +570,7 @@ class _Waiters(set["Callable[[], None]"]):
             self.discard(ring)
 
     @staticmethod
-    def _sleep(bell: queue.SimpleQueue[None], ready: _Func, deadline: float) -> bool:
+    def _sleep(bell: Any, ready: _Func, deadline: float) -> bool:
         while not ready():
             if not (seconds := _left(deadline)):
                 return False
@@ -744,7 +746,7 @@ def _await_turn(sock: _Socket, undo: _List) -> None:
             undo[:] = [partial(fcntl.lockf, sock, fcntl.LOCK_UN)]
             _keep_trying(partial(fcntl.lockf, sock, fcntl.LOCK_EX), _NEVER)
         owner = fcntl.fcntl(sock, fcntl.F_GETOWN)
-        me = os.getpid()
+        me = getpid()
         if owner == me or not _is_alive(owner):
             undo.insert(0, partial(fcntl.fcntl, sock, fcntl.F_SETOWN, 0))
             fcntl.fcntl(sock, fcntl.F_SETOWN, me)
@@ -778,11 +780,16 @@ def _keep_trying(take_lock: _Func, deadline: float) -> bool:
         time.sleep(0.001)
 
 
-def _send_files(sock: _Socket, files: Sequence[_File], sent: _Ints) -> None:
+def _send_files(sock: _Socket, files: Any, sent: _Ints) -> None:
     """Send one byte that carries `files`, and append the new total to `sent`."""
     if sys.platform != "win32":
-        fds = struct.pack(f"{len(files)}i", *map(_File.fileno, files))
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, fds)]
+        rights = [
+            (
+                socket.SOL_SOCKET,
+                socket.SCM_RIGHTS,
+                struct.pack(f"{len(files)}i", *map(_File.fileno, files)),
+            )
+        ]
         try:
             _transfer(sent, sock.sendmsg, [b"f"], rights, _SEND_FLAGS)
         except OSError as error:
@@ -806,9 +813,7 @@ class _ReceivedFiles:
         """Go on receiving `count` descriptors. Raises BlockingIOError until all have come."""
         if sys.platform != "win32":
             space = socket.CMSG_SPACE(4 * _FILES_PER_BATCH)
-            flags = 0
-            if sys.platform == "linux":
-                flags = socket.MSG_CMSG_CLOEXEC
+            flags = getattr(socket, "MSG_CMSG_CLOEXEC", 0)
             while len(self._batches) * _FILES_PER_BATCH < count:
                 try:
                     _call_into(self._batches, sock.recvmsg, 1, space, flags)
@@ -819,7 +824,7 @@ class _ReceivedFiles:
             if not self._batches[-1][0]:
                 raise ConnectionResetError
 
-    def take(self) -> list[_File]:
+    def take(self) -> _List:
         """Hand the descriptors over. Works once."""
         fds = [fd for batch in self._batches for *_, data in batch[1] for fd in _integers(data)]
         files = [_File() for _ in fds]
@@ -833,12 +838,12 @@ class _ReceivedFiles:
                 os.set_inheritable(file.fds[0], False)
         return files
 
-    def __del__(self, _exiting: _Func = sys.is_finalizing) -> None:
+    def __del__(self, _exiting: _Func = is_finalizing) -> None:
         if self._batches and not _exiting():
             self.take()
 
 
-def _integers(data: bytes, code: Any = "i") -> Iterable[int]:
+def _integers(data: bytes, code: Any = "i") -> _Items:
     return memoryview(data).cast(code)
 
 
@@ -846,7 +851,7 @@ class _Reserve:
     """One descriptor that connections keep between them, to receive an array at the limit."""
 
     _shared: Any = WeakValueDictionary()
-    _file: _File | None = None
+    _file: Any = None
 
     @classmethod
     def get(cls) -> _Reserve:
@@ -874,9 +879,10 @@ class _Selector(dict[int, int]):
     register = dict.__setitem__
 
     def poll(self, milliseconds: float) -> _List:
-        readers = [fd for fd in self if self[fd] & _READABLE]
         writers = [fd for fd in self if self[fd] & _WRITABLE]
-        ready = select.select(readers, writers, [], milliseconds / 1000)
+        ready = select.select(
+            [fd for fd in self if self[fd] & _READABLE], writers, [], milliseconds / 1000
+        )
         return [(fd, 0) for fds in ready for fd in fds]
 
 
@@ -886,16 +892,19 @@ _new_poller: _Func = getattr(select, "poll", _Selector)
 # ---- Memory and files
 
 
-def _libc(name: str, *args: int | bytes, results: Any = None) -> int:
+def _libc(name: str, *args: Any, results: Any = None) -> int:
     """Call the C library. Some Python builds lack calls that it has, and `mmap` holds a file.
 
     The result is also appended to `results`, before any interrupt can come.
     """
     import ctypes
 
-    words = [ctypes.c_size_t(arg) if isinstance(arg, int) else arg for arg in args]
     results = [] if results is None else results
-    _call_into(results, _libc_function(name), *words)
+    _call_into(
+        results,
+        _libc_function(name),
+        *[ctypes.c_size_t(arg) if isinstance(arg, int) else arg for arg in args],
+    )
     # It is -1, as a pointer or as an int.
     if sys.platform != "win32" and results[-1] in (ctypes.c_size_t(-1).value, 0xFFFFFFFF):
         results.pop()
@@ -917,8 +926,7 @@ def _libc_function(name: str) -> Any:
 def _same_memory(first: int, second: int, size: int) -> bool:
     import ctypes
 
-    words = map(ctypes.c_size_t, (first, second, size))
-    return not _libc_function("memcmp")(*words) & 0xFFFFFFFF
+    return not _libc_function("memcmp")(*map(ctypes.c_size_t, (first, second, size))) & 0xFFFFFFFF
 
 
 def _anonymous_file(size: int, label: str = "taskproc") -> _File:
@@ -926,8 +934,9 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
     file = None
     if sys.platform == "linux" and "memfd" in _linux:
         with _Ignoring(OSError):  # A sandbox may refuse the call.
-            create = getattr(os, "memfd_create", partial(_libc, "memfd_create"))
-            file = _File(create, label.encode(), 1)  # The flag closes it on exec.
+            file = _File(
+                getattr(os, "memfd_create", partial(_libc, "memfd_create")), label.encode(), 1
+            )  # The flag closes it on exec.
     if not file:
         import tempfile
 
@@ -950,7 +959,7 @@ def _reopen_anonymous_file(pid: int, fd: int, label: str) -> _File:
     return _File(os.open, path, os.O_RDWR)
 
 
-def _reopen_mapped_file(path: str, mapping: mmap.mmap, start: int, write: bool) -> _File | None:
+def _reopen_mapped_file(path: str, mapping: mmap.mmap, start: int, write: bool) -> Any:
     """Open the file that `mapping` shows from `start` on, or return None if `path` is another.
 
     A mapping does not name its file. But it keeps it open, and shows its size and its bytes.
@@ -976,7 +985,7 @@ def _write_at(file: _File, data: ReadableBuffer, offset: int) -> None:
     while view:
         count = _pwrite(file.fileno(), view[:_LARGEST_TRANSFER], offset)
         view = view[count:]
-        offset = offset + count
+        offset += count
 
 
 def _usable_cpus() -> int:
@@ -996,7 +1005,7 @@ def _usable_cpus() -> int:
     return count
 
 
-def _cgroup_folders() -> set[str]:
+def _cgroup_folders() -> _Set:
     """Return the folders of our CPU control group and of those above it. Each may set a quota."""
     roots = {"": "/sys/fs/cgroup", "cpu": "/sys/fs/cgroup/cpu"}
     folders = set(roots.values())  # A container sees its own group there.
@@ -1022,10 +1031,10 @@ def _read_umask() -> int:
     if not _last_umask:
         words = [*_read_words("/proc/self/status"), "Umask:", "077"]
         _last_umask.append(int(words[words.index("Umask:") + 1], 8))
-    # `mask = os.umask(last); os.umask(mask)` in C, so that nothing can come in between.
-    masks, again = itertools.tee(map(os.umask, _last_umask))
-    _last_umask[0], _ = next(zip(masks, map(os.umask, again), strict=True))
-    return _last_umask[0]
+    if (mask := os.umask(_last_umask[0])) != _last_umask[0]:
+        os.umask(mask)
+        _last_umask[0] = mask
+    return mask
 
 
 _reread_time_zone = getattr(time, "tzset", _do_nothing)
@@ -1034,7 +1043,7 @@ _reread_time_zone = getattr(time, "tzset", _do_nothing)
 class _Mapping:
     """Maps a file until it is dropped, and holds no descriptor. `numpy.asarray` gives its bytes."""
 
-    addresses: set[int] = set()  # Of all mappings.
+    addresses: _Set = set()  # Of all mappings.
     _mapped: Any = ()  # Its address, or nothing once it is unmapped.
 
     def __init__(self, file: _File, size: int, mode: str = "shared", start: int = 0):
@@ -1052,10 +1061,11 @@ class _Mapping:
             flags |= 0x8000  # MAP_POPULATE: one call is cheaper than a fault for each page.
         self.size = size
         self._unmap = _libc_function("munmap")
-        self._word = sys.modules["ctypes"].c_size_t  # At shutdown, __del__ can look up no names.
+        self._word = _modules["ctypes"].c_size_t  # At shutdown, __del__ can look up no names.
         self._mapped = []
-        fd = file.fileno()
-        self.address = _libc("mmap", 0, size, access, flags, fd, start, results=self._mapped)
+        self.address = _libc(
+            "mmap", 0, size, access, flags, file.fileno(), start, results=self._mapped
+        )
         self.addresses.add(self.address)
 
     def head(self) -> memoryview:
@@ -1074,10 +1084,6 @@ class _Mapping:
     @property
     def __array_interface__(self) -> _Names:
         return dict(version=3, typestr="|u1", shape=(self.size,), data=(self.address, False))
-
-    @staticmethod
-    def can_replace() -> bool:
-        return "mremap" in _linux
 
     def replace(self, standby: _Mapping) -> None:
         """Show `standby`'s pages at our address, in one step that other threads cannot see."""
@@ -1103,9 +1109,9 @@ class _ByteLocks:
     def __init__(self, file: _File):
         self._file = file
         self._mutex = _Lock()
-        self._own: _File | None = None  # The file opened anew, where Linux's own locks are used.
+        self._own: Any = None  # The file opened anew, where Linux's own locks are used.
         self._probed = False  # We have tried to open that.
-        self._twins: list[_File] = []  # Other descriptors of the file, which wait to be closed.
+        self._twins: _List = []  # Other descriptors of the file, which wait to be closed.
 
     def enter(self, user: object, segment: object) -> None:
         """Come before a user's other calls. It leaves with `users.pop(user)`."""
@@ -1115,7 +1121,7 @@ class _ByteLocks:
             self._probed = True
             self.users[user] = segment
 
-    def _reopen(self) -> _File | None:
+    def _reopen(self) -> Any:
         """Open the file anew, since passed and forked descriptors would share their locks."""
         if sys.platform == "linux":
             try:
@@ -1141,8 +1147,12 @@ class _ByteLocks:
         if sys.platform == "linux" and self._own:
             kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
             command = self._SET_AND_WAIT if wait else self._SET
-            span = struct.pack("hhqq8x", kinds[mode], 0, start, length)
-            return partial(fcntl.fcntl, self._own.fds[0], command, span)
+            return partial(
+                fcntl.fcntl,
+                self._own.fds[0],
+                command,
+                struct.pack("hhqq8x", kinds[mode], 0, start, length),
+            )
         if sys.platform != "win32":
             kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
             command = kinds[mode] if wait or mode == "free" else kinds[mode] | fcntl.LOCK_NB
@@ -1220,8 +1230,8 @@ class _BaseProcess:
     ended = killed = stopped = False  # Reaped; sent SIGKILL by us; stopped by a signal.
     is_closed = False
     ask_for_stack: _Func
-    exitcode: int | None = None
-    exit_watch: _File | None = None  # Readable once the child has ended. Without one, poll `reap`.
+    exitcode: Count = None
+    exit_watch: Any = None  # Readable once the child has ended. Without one, poll `reap`.
 
     def __init__(self) -> None:
         self._pids: _Ints = []  # Its pid, once it is started.
@@ -1245,7 +1255,7 @@ class _BaseProcess:
             raise RuntimeError(f"children need a Python interpreter, and {python!r} is not one")
         settings = launch.settings | settings | {"linux": _linux, "pinned": list(env)}
         data = marshal.dumps(settings)
-        for part in _marshalled_self(), data, _COUNT.pack(len(data)):
+        for part in marshal.dumps(_BYTECODE), data, _COUNT.pack(len(data)):
             _write_at(self.scratch, part, self._stack_start)
             self._stack_start += len(part)
         entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
@@ -1278,9 +1288,12 @@ class _BaseProcess:
         if self.progress()[0] != number:
             return []
         (count,) = self._read_steadily(_COUNT, _PROGRESS.size)
-        records = _pread(self.scratch.fileno(), _JOURNAL_BYTES, _JOURNAL_START)
         # A list's header makes one list of them, and `marshal` ignores whatever follows it.
-        results: _List = marshal.loads(b"[" + count.to_bytes(4, "little") + records)
+        results: _List = marshal.loads(
+            b"["
+            + count.to_bytes(4, "little")
+            + _pread(self.scratch.fileno(), _JOURNAL_BYTES, _JOURNAL_START)
+        )
         return results
 
     def stop_batch(self, number: int) -> None:
@@ -1316,11 +1329,6 @@ class _BaseProcess:
             file.close()
 
 
-@cache
-def _marshalled_self() -> bytes:
-    return marshal.dumps(_BYTECODE)
-
-
 def _boot_settings() -> _Tuple:
     """In a new child: return the scratch file, which came as stdin, and the settings in it."""
     file = _File(os.dup, 0)
@@ -1339,13 +1347,12 @@ def _show_title(title: str) -> None:
             comm.write(title.encode()[:15].decode(errors="ignore").encode())
 
 
-def _describe_exit(code: int | None) -> str:
+def _describe_exit(code: Count) -> str:
     from signal import Signals
 
     if code is None or code >= 0:
         return "ended" if code is None else f"exited with status {code}"
-    names = {known.value: known.name for known in Signals}
-    return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return f"was killed by {Signals(-code).name if -code in list(Signals) else f'signal {-code}'}"
 
 
 def _follow_lifeline(lifeline: _Socket, scratch: _File) -> None:
@@ -1470,7 +1477,7 @@ if sys.platform != "win32":
             status = 1
             try:
                 os.setsid()
-                self._arm_lifeline(os.getpid())  # gVisor refuses a group that is yet to be made.
+                self._arm_lifeline(getpid())  # gVisor refuses a group that is yet to be made.
                 if self._far_end.wait(0):  # The parent died before that.
                     os._exit(1)
                 signal.set_wakeup_fd(-1)
@@ -1619,7 +1626,7 @@ else:
 
     def _lend_socket(sock: _Socket, attach: object = None, keeper: object = None) -> Any:
         """Sharing a socket takes the receiver's pid, so a thread waits to be told it."""
-        copy, secret, listener = _tcp(sock.share(os.getpid())), os.urandom(16), _listener()
+        copy, secret, listener = _tcp(sock.share(getpid())), urandom(16), _listener()
         if not keeper:
             _lenders[sock.getsockname()] = listener
         else:
@@ -1647,9 +1654,8 @@ else:
     def _claim_socket(ticket: Any, attached: object = None) -> _Socket:
         with closing(_tcp()) as lender:
             lender.connect(ticket[0])
-            lender.sendall(ticket[1] + os.getpid().to_bytes(4))
-            sock: _Socket = _tcp(b"".join(iter(lambda: lender.recv(4096), b"")))
-            return sock
+            lender.sendall(ticket[1] + getpid().to_bytes(4))
+            return _tcp(b"".join(iter(lambda: lender.recv(4096), b"")))
 
     _inherit_socket = _claim_socket
 
@@ -1676,7 +1682,7 @@ else:
     def _can_spare(file: _File) -> bool:
         return False
 
-    def _kernel32(name: str, *args: int | bytes) -> int:
+    def _kernel32(name: str, *args: Any) -> int:
         import ctypes
 
         function = getattr(ctypes.WinDLL("kernel32", use_last_error=True), name)
@@ -1691,7 +1697,7 @@ else:
 
         _KILLED = 0x10000  # Our own exit status for a kill, reported as SIGTERM.
         _job = 0
-        _lent: Sequence[object] = ()
+        _lent: Any = ()
 
         def spawn(self, control: _Socket, launch: _Launch, settings: Any, env: _Dict) -> None:
             import subprocess
@@ -1708,8 +1714,13 @@ else:
             if python != sys.executable:
                 env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
             own_group = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the parent.
-            options = {"executable": python, "creationflags": own_group}
-            self._popen = self._exec(launch, settings, env, control.fileno(), **options)
+            self._popen = self._exec(
+                launch,
+                settings,
+                env,
+                control.fileno(),
+                **{"executable": python, "creationflags": own_group},
+            )
             _kernel32("AssignProcessToJobObject", self._job, int(self._popen._handle))
 
         def watch(self) -> None:
@@ -1794,7 +1805,7 @@ _MOCK_ADVICE = (
     "a mock cannot travel. Patch with a plain function or object, or in the pool's initializer, or "
     "use Worker(in_process=True)"
 )
-_PROCESS_TOKEN = os.urandom(8).hex()
+_PROCESS_TOKEN = urandom(8).hex()
 
 
 class _Load:
@@ -1835,7 +1846,7 @@ class _Step:
 class _Output:
     """Passes writes on to a file, and remembers its error, which is no fault of the object's."""
 
-    error: Exception | None = None
+    error: Any = None
 
     def __init__(self, file: SupportsWrite[bytes]):
         if not hasattr(file, "write"):
@@ -1869,12 +1880,12 @@ class Pickler(pickle.Pickler):
     _probing = False  # It only finds out whether something can travel.
     _for_child = False  # Only there do the stand-ins for our modules go into sys.modules.
     _protocol = 5
-    _output: _Output | None = None
+    _output: Any = None
     _reducers: Any = None  # These two are made on first use, which plain data never comes to.
     _shells: Any = None  # By id: an object, and the step that makes its shell.
 
     # What the receiver has already:
-    _home: str | None = None  # The token of a receiver that needs no copy of its own globals.
+    _home: Name = None  # The token of a receiver that needs no copy of its own globals.
     _known_globals: _Dict = {}  # By their dict's id, and name.
     _known_classes: Any = ()  # By id.
     _references: _Dict = {}  # By id: (the receiver's key for it, object).
@@ -1891,14 +1902,14 @@ class Pickler(pickle.Pickler):
         """Write `obj` to the file."""
         try:
             pickle.Pickler.dump(self, obj)
-        except (pickle.PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+        except (PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             if _is_interrupt(error) or (self._output and error is self._output.error):
                 raise
             if isinstance(error, RecursionError):
-                raise pickle.PicklingError("cannot pickle an object nested this deeply") from None
+                raise PicklingError("cannot pickle an object nested this deeply") from None
             path = "".join(f", reached through {name}" for name in reversed(self._trail))
             culprit = f"a {_full_name(type(self._last))} object"
-            raise pickle.PicklingError(f"cannot pickle {culprit}{path}: {error}") from error
+            raise PicklingError(f"cannot pickle {culprit}{path}: {error}") from error
 
     def reducer_override(self, obj: Any) -> Any:
         """Choose how `obj` travels; `pickle` calls this for all but the simplest types."""
@@ -1932,14 +1943,14 @@ class Pickler(pickle.Pickler):
     def _sent(self) -> _Inventory:
         return _Inventory()
 
-    def _choose(self, kind: type) -> _Reducer | None:
+    def _choose(self, kind: type) -> Any:
         """Return the reducer for a type that this pickler meets for the first time."""
         if _is_users_reducer(getattr(self, "dispatch_table", copyreg.dispatch_table).get(kind)):
             return None
         if hasattr(kind, "flush") and kind in map(type, _streams().values()):
             return _reduce_stream
         # Other classes may be short-lived, and the cache would keep them.
-        lasting = kind.__module__ in sys.stdlib_module_names or kind.__module__ == "numpy"
+        lasting = kind.__module__ in stdlib_module_names or kind.__module__ == "numpy"
         return _reducer_for(kind) if lasting else _reducer_for.__wrapped__(kind)
 
     def _shell(self, obj: object, make: Callable[[Any, Any], T]) -> T:
@@ -1981,17 +1992,16 @@ class Pickler(pickle.Pickler):
 
     def _reduce_values(self, array: _Array) -> Any:
         _check_fits_memory(array.nbytes)
-        layout = _layout(array)
         data = _raw_bytes(array)
         buffer = pickle.PickleBuffer(data) if self._protocol >= 5 else bytes(data)
-        return _rebuild_array, (buffer, *layout)
+        return _rebuild_array, (buffer, *_layout(array))
 
     def _portable(self, value: object) -> object:
         """Return `value`, or its repr if it cannot travel."""
         if self._probing:  # It will travel one way or the other.
             return None
         if not _is_plain(value):
-            probe = Pickler(io.BytesIO())
+            probe = Pickler(BytesIO())
             probe._probing = True
             with _Ignoring(Exception):
                 probe.dump(value)
@@ -2010,7 +2020,7 @@ class _Inventory:
         self.origins: _Dict = {}  # By their dict's id.
         self.met: _Dict = {}  # What leads to settings, by keys that are equal for equal code.
         self.generators: _Dict = {}  # Random ones by id, with a description.
-        self.others: list[object] = []  # What else must live until the receiver has loaded it.
+        self.others: _List = []  # What else must live until the receiver has loaded it.
 
 
 def _full_name(kind: type) -> str:
@@ -2024,7 +2034,7 @@ def _is_users_reducer(reducer: object) -> bool:
 
 def dumps(obj: Any, protocol: Count = None, **options: Any) -> bytes:
     """Pickle `obj` with `Pickler` and pickle's options. Shared arrays are stored as values."""
-    file = io.BytesIO()
+    file = BytesIO()
     Pickler(file, protocol, **options).dump(obj)
     return file.getvalue()
 
@@ -2072,8 +2082,9 @@ def _is_plain(value: Any) -> bool:
     """Tell whether `value` loads without running anybody's code."""
     kind = type(value)
     if kind in _CONTAINERS:
-        values = value.values() if kind is dict else ()
-        return _ATOMS.issuperset(map(type, itertools.chain(value, values)))
+        return _ATOMS.issuperset(
+            map(type, itertools.chain(value, value.values() if kind is dict else ()))
+        )
     return kind in _ATOMS
 
 
@@ -2102,7 +2113,7 @@ def _is_a(obj: object, kinds: Any) -> bool:
 
 def _is_kind(kind: type, module: str, name: str) -> bool:
     """Tell whether `kind` derives from a library's class, without importing that."""
-    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+    return issubclass(kind, getattr(_modules.get(module), name, ()))
 
 
 # ---- What the child can import
@@ -2113,12 +2124,13 @@ def _drop_empty_spec(variables: _Names) -> None:
 
     The import system needs the attribute in a package.
     """
-    is_exempt = variables["__name__"] == "__main__" or "__path__" in variables
-    if sys.version_info >= (3, 15) and not is_exempt:
+    if sys.version_info >= (3, 15) and not (
+        variables["__name__"] == "__main__" or "__path__" in variables
+    ):
         variables.pop("__spec__", None)
 
 
-def _take_name(name: str, module: ModuleType | None = None) -> None:
+def _take_name(name: str, module: Any = None) -> None:
     """Make this file's functions and classes known as module `name`."""
     for value in list(globals().values()):
         if isinstance(value, type | FunctionType) and value.__module__ == __name__:
@@ -2127,17 +2139,19 @@ def _take_name(name: str, module: ModuleType | None = None) -> None:
     if not module:
         module = ModuleType(name)
         vars(module).update(globals())
-    sys.modules[name] = module
+    _modules[name] = module
 
 
 @cache
 def _own_name() -> str:
     """Return the name under which pickles find this file, even if it was loaded by path."""
     package = __name__.rpartition(".")[0]
-    reachable = not package or _importable(package)
-    if not reachable or getattr(sys.modules.get(__name__), "_BYTECODE", None) is not _BYTECODE:
+    if (
+        not (not package or _importable(package))
+        or getattr(_modules.get(__name__), "_BYTECODE", None) is not _BYTECODE
+    ):
         name = __name__.replace(".", "_")
-        while name in sys.modules:
+        while name in _modules:
             name += "_"
         _take_name(name)
     return __name__
@@ -2145,11 +2159,11 @@ def _own_name() -> str:
 
 def _importable(name: str) -> bool:
     """Tell whether a fresh interpreter on our path would import this module as we have it."""
-    module = sys.modules.get(name)
+    module = _modules.get(name)
     if not module or name == "__main__":
         return False
     attrs = getattr(module, "__dict__", {})
-    if name.partition(".")[0] in sys.stdlib_module_names or attrs.get("_BYTECODE") is _BYTECODE:
+    if name.partition(".")[0] in stdlib_module_names or attrs.get("_BYTECODE") is _BYTECODE:
         return True
     if _STAND_IN in attrs:
         return False
@@ -2170,7 +2184,7 @@ def _start_up_finders() -> _List:
     """Return the import finders that a fresh interpreter has, without those added since."""
     # A module moves to the end of sys.modules when its import is over, so `site` stands behind
     # all that it has imported, such as the finders of editable installs.
-    names = list(sys.modules)
+    names = list(_modules)
     early = set(names[: names.index("site" if "site" in names else "__main__")]) - {"__main__"}
     return [finder for finder in sys.meta_path if getattr(finder, "__module__", None) in early]
 
@@ -2178,31 +2192,36 @@ def _start_up_finders() -> _List:
 def _is_library(variables: _Names) -> bool:
     """Tell whether these are the globals of an installed module, as against the user's own."""
     folders = str(variables.get("__file__")).split(os.sep)
-    is_standard = str(variables.get("__name__")).partition(".")[0] in sys.stdlib_module_names
-    is_ours = variables is globals()
-    return is_standard or is_ours or "site-packages" in folders or "dist-packages" in folders
+    is_standard = str(variables.get("__name__")).partition(".")[0] in stdlib_module_names
+    return (
+        is_standard
+        or variables is globals()
+        or "site-packages" in folders
+        or "dist-packages" in folders
+    )
 
 
 @lru_cache(maxsize=1024)
-def _finders_have(name: str, file: str | None, *_search_path: str) -> bool:
+def _finders_have(name: str, file: Name, *_search_path: str) -> bool:
     """Tell whether the import finders lead from `name` to this file. The path keys the cache."""
     package = name.rpartition(".")[0]
     if package and not _importable(package):
         return False
     if package and not file:
         return True  # Extensions make submodules that no finder knows.
-    path = getattr(sys.modules[package], "__path__", []) if package else None
+    path = getattr(_modules[package], "__path__", []) if package else None
     for finder in sys.meta_path if package else _start_up_finders():  # A package brings its own.
         # The path's own finder remembers what a relative entry meant in an earlier folder.
         is_path_finder = getattr(finder, "__name__", "") == "PathFinder"
         with _Ignoring(Exception):
-            where = _absolute_path() if is_path_finder and not package else path
-            if spec := finder.find_spec(name, where):
+            if spec := finder.find_spec(
+                name, _absolute_path() if is_path_finder and not package else path
+            ):
                 if not (file and spec.origin and spec.has_location):
                     return True
                 return os.path.realpath(spec.origin) == os.path.realpath(file)
     # A package may put a module of another name among its own.
-    return bool(package) and sys.modules[name].__name__ != name
+    return bool(package) and _modules[name].__name__ != name
 
 
 def _findable(obj: Any) -> bool:
@@ -2210,7 +2229,7 @@ def _findable(obj: Any) -> bool:
     module = getattr(obj, "__module__", None)
     if module == "__main__" or not isinstance(module, str):
         return False
-    found: Any = sys.modules.get(module)
+    found: Any = _modules.get(module)
     for part in (getattr(obj, "__qualname__", None) or obj.__name__).split("."):
         found = getattr(found, part, None)
     return found is obj and _importable(module)
@@ -2218,7 +2237,7 @@ def _findable(obj: Any) -> bool:
 
 def _globals_of(module: Any) -> Any:
     """Return the globals of the module with this name, or an empty dict if it is not imported."""
-    return getattr(sys.modules.get(module), "__dict__", {})
+    return getattr(_modules.get(module), "__dict__", {})
 
 
 def _variables_of(obj: Any) -> _Names:
@@ -2233,7 +2252,7 @@ def _names_of(obj: object, variables: _Names) -> _Texts:
 def _rebuild_import(name: str) -> ModuleType:
     """Return a module by its full name, after importing it."""
     __import__(name)
-    return sys.modules[name]
+    return _modules[name]
 
 
 # ---- Modules and globals
@@ -2272,14 +2291,14 @@ class _StandIn:
     """
 
     shared: _Dict = {}  # The stand-ins that tasks share.
-    ever_sent: set[str] = set()  # The names of the globals that we have ever sent.
+    ever_sent: _Set = set()  # The names of the globals that we have ever sent.
 
     def __init__(self, key: _Tuple):
         self.key = key
         self.is_snapshot = _loading.message.mode != "task"
         self.arrived: _Names = {}  # Each global's value as it last came.
         self.last_request: _Dict = {}  # The last that brought each name's current value.
-        self.owned: set[str] = set()  # The child's value of these stays.
+        self.owned: _Set = set()  # The child's value of these stays.
 
     def admit(self, variables: _Names, name: str, value: Any) -> None:
         if name in variables and variables[name] is not self.arrived.get(name, _MISSING):
@@ -2290,22 +2309,22 @@ class _StandIn:
                 del variables[name], self.arrived[name]
 
     @classmethod
-    def forget(cls, process: str, is_dead: _Func) -> None:
+    def forget(cls, process: str, newest: int, alive: _Set) -> None:
         """Let go of the stand-ins for globals that `process` has dropped."""
-        for key in [key for key in cls.shared if key[0] == process and is_dead(key[2])]:
-            module = cls.shared.pop(key)
-            if sys.modules.get(key[1]) is module and key[1] != "__main__":
-                del sys.modules[key[1]]
+        for (owner, name, serial, _), module in cls.shared.copy().items():
+            if owner == process and serial < newest and serial not in alive:
+                del cls.shared[vars(module)[_STAND_IN].key]
+                if _modules.get(name) is module and name != "__main__":
+                    del _modules[name]
 
 
-def _keep_arrivals(message: _Load) -> None:
+def _keep_arrivals() -> None:
     """Make the globals and classes that have arrived so far this process's own."""
     for module in _StandIn.shared.values():
         stand_in = vars(module)[_STAND_IN]
         stand_in.owned.update(stand_in.arrived)
     for identity in list(_Identity.by_id.values()):
         identity.follows_sender = False
-    _Identity.in_parent.update(message.classes)
 
 
 def _namespace_shell(pickler: Pickler, variables: _Names) -> _Step:
@@ -2325,16 +2344,20 @@ def _namespace_shell(pickler: Pickler, variables: _Names) -> _Step:
             id(variables), origin
         )
         if listed:
-            _Origin.by_anchor[sys.modules[name]] = origin
+            _Origin.by_anchor[_modules[name]] = origin
         key = _PROCESS_TOKEN, name, origin.serial, listed
     basics: _Names = {"__name__": name, "__package__": variables.get("__package__")}
     if "__file__" in variables:
         basics["__file__"] = variables["__file__"]
     if "__path__" in variables:
         basics["__path__"] = list(variables["__path__"])
-    package = sys.modules.get(name.rpartition(".")[0])  # Relative imports start from it.
-    outer = pickler._shell(vars(package), _namespace_shell) if package else None
-    return _Step(_rebuild_namespace, key, basics, outer)
+    package = _modules.get(name.rpartition(".")[0])  # Relative imports start from it.
+    return _Step(
+        _rebuild_namespace,
+        key,
+        basics,
+        pickler._shell(vars(package), _namespace_shell) if package else None,
+    )
 
 
 def _anchored_namespace(pickler: Pickler, variables: _Names, anchor: object) -> _Step:
@@ -2348,21 +2371,21 @@ def _rebuild_namespace(key: Any, basics: _Names, _package: object) -> ModuleType
     """Make the stand-in module for the sender's globals, or find the one that we have."""
     (process, name, _, listed) = key
     mode = _loading.message.mode
-    if mode == "home" and process == _PROCESS_TOKEN and listed and name in sys.modules:
-        return sys.modules[name]
+    if mode == "home" and process == _PROCESS_TOKEN and listed and name in _modules:
+        return _modules[name]
     if mode == "task" and key in _StandIn.shared:
         return _StandIn.shared[key]
     module = ModuleType(name)
-    vars(module).update(basics, __builtins__=sys.modules["builtins"], **{_STAND_IN: _StandIn(key)})
+    vars(module).update(basics, __builtins__=_modules["builtins"], **{_STAND_IN: _StandIn(key)})
     _drop_empty_spec(vars(module))
     if mode == "task":
         _StandIn.shared[key] = module
-        if listed and (name == "__main__" or name not in sys.modules):
-            sys.modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
+        if listed and (name == "__main__" or name not in _modules):
+            _modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
     return module
 
 
-def _global_steps(pickler: Pickler, variables: Any, names: Iterable[str], owner: str) -> _List:
+def _global_steps(pickler: Pickler, variables: Any, names: _Items, owner: str) -> _List:
     """Return the steps that bring the named globals along, if the receiver needs them."""
     shell = pickler._shell(variables, _namespace_shell)
     func, (key, *_) = shell.call
@@ -2417,7 +2440,7 @@ def _fill_stale_globals(module: ModuleType, values: _Names) -> None:
                 stand_in.admit(vars(module), name, value)
 
 
-def _importable_steps(shell: _Step, variables: _Names, names: Iterable[str]) -> _Steps:
+def _importable_steps(shell: _Step, variables: _Names, names: _Items) -> _Steps:
     """Return the steps for code whose globals the receiver gets by importing their module."""
     # An import hook, such as pytest's, adds names that no source could. The child lacks the hook.
     added = {name: variables[name] for name in variables.keys() & names if not name.isidentifier()}
@@ -2431,13 +2454,12 @@ def _fill_missing_globals(module: ModuleType, values: _Names) -> None:
 
 
 def _is_definition(value: object) -> bool:
-    kinds = type, ModuleType, FunctionType, staticmethod, classmethod, property
-    return _is_a(value, kinds)
+    return _is_a(value, (type, ModuleType, FunctionType, staticmethod, classmethod, property))
 
 
 def _reduce_module(pickler: Pickler, module: ModuleType) -> Any:
     """Reduce a module to an import, or else to a stand-in with all its globals."""
-    if _importable(module.__name__) and sys.modules[module.__name__] is module:
+    if _importable(module.__name__) and _modules[module.__name__] is module:
         pickler._meet(module)
         return _rebuild_import, (module.__name__,)
     variables = vars(module)
@@ -2446,12 +2468,12 @@ def _reduce_module(pickler: Pickler, module: ModuleType) -> Any:
     return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
 
 
-def _submodules(values: Iterable[object], attributes: set[str]) -> Iterator[object]:
+def _submodules(values: _Items, attributes: _Set) -> _Items:
     """Yield the loaded submodules that code with these attribute names could reach."""
     for value in values:
         if _is_a(value, ModuleType) and "__path__" in vars(value):
             names = (f"{vars(value)['__name__']}.{attribute}" for attribute in sorted(attributes))
-            found = [sys.modules[name] for name in names if name in sys.modules]
+            found = [_modules[name] for name in names if name in _modules]
             # An alias of an outer package would lead round in a circle.
             found = [module for module in found if module.__name__ > vars(value)["__name__"]]
             yield from found
@@ -2462,7 +2484,7 @@ def _words(text: str) -> _Texts:
     return "".join(c if c.isalnum() or c == "_" else " " for c in text).split()
 
 
-def _annotation_names(annotations: Any, variables: _Names) -> Iterator[str]:
+def _annotation_names(annotations: Any, variables: _Names) -> _Items:
     """Yield the globals that string annotations name, as far as they hold types or modules."""
     if isinstance(annotations, dict):
         annotations = tuple(annotations.values())
@@ -2475,8 +2497,9 @@ def _annotation_names(annotations: Any, variables: _Names) -> Iterator[str]:
         if isinstance(text, str):
             for name in _words(text):
                 value = variables.get(name)
-                is_alias = type(value).__module__ in ("typing", "types")
-                if is_alias or isinstance(value, type | ModuleType):
+                if type(value).__module__ in ("typing", "types") or isinstance(
+                    value, type | ModuleType
+                ):
                     yield name
         else:
             yield from _annotation_names(getattr(annotation, "__args__", None), variables)
@@ -2604,18 +2627,21 @@ class _Scan:
             self._aliases[names[0]] = top
         if kind == "STORE_DEREF":
             self._assign(("local", names[0]), top)
-        loaded = names[len(names) - kind.count("LOAD") :]
-        return [self._use(self._aliases.get(name, ("local", name)))[0] for name in loaded]
+        return [
+            self._use(self._aliases.get(name, ("local", name)))[0]
+            for name in names[len(names) - kind.count("LOAD") :]
+        ]
 
     def _assign(self, chain: _Tuple, value: _Tuple) -> None:
         self.words.update(_SETTERS)
         if value is _SUM or chain[-1] is not None:
             self.changes[chain, _COUNTS if value is _SUM else _ASSIGNS] = None
 
-    def _note_call(self, _below: object, callee: Any, first: Any, second: Any, *_: object) -> None:
-        if callee[-1] in _ARRANGERS:
+    def _note_call(self, below: Any, callee: Any, first: Any, second: Any, *_: object) -> None:
+        name = (below if callee is _OTHER else callee)[-1]  # Their order depends on the version.
+        if name in _ARRANGERS:
             self.changes[first, _FILLS] = None
-        elif callee[-1] == "getattr" and second[0] != "constant":
+        elif name == "getattr" and second[0] != "constant":
             self.words.add("vars")
 
 
@@ -2625,9 +2651,12 @@ _scan = lru_cache(maxsize=16384)(partial(_Scan, aliases={}))
 def _reduce_code(pickler: Pickler, code: CodeType) -> Any:
     """Reduce a code object to `marshal`'s bytes, which only the same Python version can load."""
     # A notebook's cells are in no file; their lines exist only in this cache.
-    entry = getattr(sys.modules.get("linecache"), "cache", {}).get(code.co_filename, ())
-    source = entry if len(entry) == 4 and entry[1] is None else None
-    return _rebuild_code, (sys.hexversion >> 16, marshal.dumps(code), source)
+    entry = getattr(_modules.get("linecache"), "cache", {}).get(code.co_filename, ())
+    return _rebuild_code, (
+        sys.hexversion >> 16,
+        marshal.dumps(code),
+        entry if len(entry) == 4 and entry[1] is None else None,
+    )
 
 
 def _rebuild_code(version: int, data: bytes, source: Any) -> CodeType:
@@ -2645,8 +2674,7 @@ def _rebuild_code(version: int, data: bytes, source: Any) -> CodeType:
 @lru_cache(maxsize=256)
 def _load_code(data: bytes) -> CodeType:
     """Tasks with the same code share one object, which keeps what the interpreter has optimised."""
-    code: CodeType = marshal.loads(data)
-    return code
+    return marshal.loads(data)
 
 
 def _cell_shell(pickler: Pickler, cell: CellType) -> _Step:
@@ -2654,17 +2682,21 @@ def _cell_shell(pickler: Pickler, cell: CellType) -> _Step:
 
 
 def _cell_steps(pickler: Pickler, cell: CellType, label: str, name: str = "") -> _Steps:
-    shell = pickler._shell(cell, _cell_shell)
     try:
         contents = cell.cell_contents
     except ValueError:  # It is empty.
         return []
-    return [pickler._step(label, _fill_cell, shell, pickler._imported(name, contents))]
+    return [
+        pickler._step(
+            label, _fill_cell, pickler._shell(cell, _cell_shell), pickler._imported(name, contents)
+        )
+    ]
 
 
 def _reduce_cell(pickler: Pickler, cell: CellType) -> Any:
-    shell = _rebuild_same, (pickler._shell(cell, _cell_shell),)
-    return pickler._filled(shell, _cell_steps(pickler, cell, "a cell"))
+    return pickler._filled(
+        (_rebuild_same, (pickler._shell(cell, _cell_shell),)), _cell_steps(pickler, cell, "a cell")
+    )
 
 
 def _rebuild_cell(*contents: object) -> CellType:
@@ -2706,8 +2738,9 @@ def _reduce_function(pickler: Pickler, func: FunctionType) -> Any:
         if (value := getattr(func, name, None)) and _is_plain(value):
             attrs[name] = value
         elif value:
-            label = f"the {name} of {owner}"
-            steps.append(pickler._step(label, _fill_attributes, shell, {name: value}))
+            steps.append(
+                pickler._step(f"the {name} of {owner}", _fill_attributes, shell, {name: value})
+            )
     return pickler._filled((_rebuild_same, (shell,)), steps, attrs)
 
 
@@ -2743,8 +2776,13 @@ def _closure_steps(pickler: Pickler, func: FunctionType, owner: str) -> _Steps:
     for index, cell in enumerate(func.__closure__ or ()):
         if (name := func.__code__.co_freevars[index]) == "__classdict__":
             names = _scan(func.__code__).words  # The rest of the class body stays behind.
-            body = {key: value for key, value in cell.cell_contents.items() if key in names}
-            steps.append(_Step(_fill_cell, cell_shells[index], body))
+            steps.append(
+                _Step(
+                    _fill_cell,
+                    cell_shells[index],
+                    {key: value for key, value in cell.cell_contents.items() if key in names},
+                )
+            )
         else:
             steps += _cell_steps(pickler, cell, f"the closure variable {name!r} of {owner}", name)
     return steps
@@ -2807,9 +2845,6 @@ class _Identity:
 
     by_id: _Dict = {}  # A metaclass may redefine hashing.
     by_token: Any = WeakValueDictionary()
-    # A class that its receiver is sure to have travels as its token alone. These are by id too.
-    kept_for_children: _Classes = {}
-    in_parent: _Classes = {}
 
     def __init__(self, obj: object, token: str, *, foreign: bool):
         self.token = token  # Names it in all processes.
@@ -2820,8 +2855,9 @@ class _Identity:
 
     @classmethod
     def token_of(cls, obj: object) -> str:
-        known = cls.by_id.get(id(obj)) or cls(obj, os.urandom(16).hex(), foreign=False)
-        return cls.by_id.setdefault(id(obj), known).token
+        return cls.by_id.setdefault(
+            id(obj), cls.by_id.get(id(obj)) or cls(obj, urandom(16).hex(), foreign=False)
+        ).token
 
     @classmethod
     def accepts_changes(cls, obj: object) -> bool:
@@ -2879,34 +2915,24 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
     shell = _rebuild_once, (token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank)
     steps = _class_steps(pickler, cls, body)
     if pickler._for_child and (variables := _variables_of(cls)):
-        annotations = body.get("__annotations__") or body.get("__annotate_func__")
-        used = [*_annotation_names(annotations, variables), *_own_global(cls, variables)]
+        used = [
+            *_annotation_names(
+                body.get("__annotations__") or body.get("__annotate_func__"), variables
+            ),
+            *_own_global(cls, variables),
+        ]
         steps += _global_steps(pickler, variables, used, cls.__qualname__)
     if pickler._for_child:
-        steps += _lending_steps(pickler, cls)
+        pickler._sent.classes[id(cls)] = cls
+        steps += _Step(_fill_lent_class, cls), *_subclass_hook_steps(pickler, cls)
     return pickler._filled(shell, steps, last=_Step(_fill_class_last, cls, _registrations(cls)))
 
 
-def _lending_steps(pickler: Pickler, cls: type) -> _Steps:
-    """Return the last steps of a class in a task: what it needs in order to be at home there."""
-    pickler._sent.classes[id(cls)] = cls
-    # A child often keeps an instance of a script's class, so those stay until they are redefined.
-    if is_kept := _is_scripts_class(cls):
-        _Identity.kept_for_children[id(cls)] = cls
-    return [_Step(_fill_lent_class, cls, is_kept), *_subclass_hook_steps(pickler, cls)]
-
-
-def _is_scripts_class(cls: type) -> bool:
-    return cls.__module__ == "__main__" and bool(_own_global(cls, _variables_of(cls)))
-
-
-def _fill_lent_class(cls: type, is_kept: bool) -> None:
+def _fill_lent_class(cls: type) -> None:
     """Note that the parent keeps this class, so that our reply may name it by its token."""
     if (message := _loading.message).mode == "task":
         message.classes = {**message.classes, id(cls): cls}
         message.unfinished = tuple(other for other in message.unfinished if other is not cls)
-        if is_kept:
-            _Identity.in_parent[id(cls)] = cls
 
 
 def _subclass_hook_steps(pickler: Pickler, cls: type) -> _Steps:
@@ -2932,12 +2958,15 @@ def _subclass_hook_steps(pickler: Pickler, cls: type) -> _Steps:
 
 def _entries_of(cls: type, base: type, hook: FunctionType) -> _Items:
     """Yield (owner, container's name, key) for the places where `hook` may have put `cls`."""
-    module = sys.modules.get(base.__module__)
-    for owner, name in itertools.product([base, module], _scan(hook.__code__).words):
+    for owner, name in itertools.product(
+        [base, _modules.get(base.__module__)], _scan(hook.__code__).words
+    ):
         container = getattr(owner, "__dict__", {}).get(name)
         if isinstance(container, dict | WeakValueDictionary):
-            keys = [key for key, value in list(container.items()) if value is cls]
-            yield from ((owner, name, key) for key in keys)
+            yield from (
+                (owner, name, key)
+                for key in [key for key, value in list(container.items()) if value is cls]
+            )
         elif isinstance(container, list | set) and any(item is cls for item in container):
             yield owner, name, None
 
@@ -2973,11 +3002,12 @@ def _registrations(cls: type) -> _List:
     pairs = [(cls, subclass) for subclass in subclasses if subclass is not None]
     if type(cls).__hash__ is type.__hash__:  # Otherwise ABCs cannot even look it up.
         for name in "Sequence", "Mapping", "Set", "Number":
-            module = sys.modules.get("numbers" if name == "Number" else "_collections_abc")
+            module = _modules.get("numbers" if name == "Number" else "_collections_abc")
             base = getattr(module, name, None)
             if base and issubclass(cls, base) and base not in cls.__mro__:
-                kinds = vars(module).values()
-                abcs = [kind for kind in kinds if base in getattr(kind, "__mro__", ())]
+                abcs = [
+                    kind for kind in vars(module).values() if base in getattr(kind, "__mro__", ())
+                ]
                 pairs += [(kind, cls) for kind in abcs if issubclass(cls, kind)]
     return pairs
 
@@ -3018,8 +3048,9 @@ def _class_steps(pickler: Pickler, cls: type, body: _Names) -> _Steps:
             special[name] = value
         else:
             label = f"the attribute {name!r} of {cls.__qualname__}"
-            step = pickler._step(label, _fill_class, cls, {name: value})
-            (descriptors if _is_definition(value) else data).append(step)
+            (descriptors if _is_definition(value) else data).append(
+                pickler._step(label, _fill_class, cls, {name: value})
+            )
     label = f"the class {cls.__qualname__}"
     steps = [_Step(_fill_class_early, cls, plain, shells)]
     steps += [pickler._step(label, _fill_class, cls, special)] if special else []
@@ -3039,8 +3070,11 @@ class _ClassCatcher:
 
 
 def _cannot_rebuild(name: str, reason: object) -> Exception:
-    remedy = "move it to a module that the child can import"
-    return pickle.PicklingError(f"the class {name} cannot be sent by value ({reason}); {remedy}")
+
+    return PicklingError(
+        f"the class {name} cannot be sent by value ({reason}); "
+        "move it to a module that the child can import"
+    )
 
 
 def _rebuild_class(meta: type, name: str, bases: _Tuple, blank: _Names) -> Any:
@@ -3058,7 +3092,7 @@ def _rebuild_class(meta: type, name: str, bases: _Tuple, blank: _Names) -> Any:
     for extra in {"<catcher>", "__hash__"} & vars(cls).keys() - blank.keys():
         _native(meta, "__delattr__")(cls, extra)
     _native(meta, "__init__")(cls, name, bases, blank)
-    if issubclass(meta, sys.modules["abc"].ABCMeta):
+    if issubclass(meta, _modules["abc"].ABCMeta):
         _abc._abc_init(cls)
     return cls
 
@@ -3102,11 +3136,17 @@ def _reduce_member(pickler: Pickler, member: Any) -> Any:
         args = base.__getnewargs__(member)
     else:
         args = () if base is object else base.__reduce__(member)[1]
-    shell = type(member), member._name_, member._value_, args
-    return _rebuild_member, shell, vars(member), None, None, _fill_member
+    return (
+        _rebuild_member,
+        (type(member), member._name_, member._value_, args),
+        vars(member),
+        None,
+        None,
+        _fill_member,
+    )
 
 
-def _rebuild_member(cls: Any, name: str | None, value: Any, args: _Tuple) -> Any:
+def _rebuild_member(cls: Any, name: Name, value: Any, args: _Tuple) -> Any:
     """Make an enum's member, or find it if the enum is complete."""
     if _Identity.by_id[id(cls)].complete:
         return cls._member_map_[name] if name in cls._member_map_ else cls(value)
@@ -3163,10 +3203,13 @@ def _reduce_alias(pickler: Pickler, alias: Any) -> Any:
     box: _List = []
     shell = _Step(_rebuild_alias, alias.__module__, alias.__name__, params, box)
     for index, param in enumerate(alias.__type_params__):
-        own = _Step(getattr, shell, "__type_params__")
-        pickler._shells[id(param)] = param, _Step(tuple.__getitem__, own, index)
-    fill = _Step(list.append, box, _lazy(alias, "__value__", object))
-    return pickler._filled((_rebuild_same, (shell,)), [fill])
+        pickler._shells[id(param)] = (
+            param,
+            _Step(tuple.__getitem__, _Step(getattr, shell, "__type_params__"), index),
+        )
+    return pickler._filled(
+        (_rebuild_same, (shell,)), [_Step(list.append, box, _lazy(alias, "__value__", object))]
+    )
 
 
 def _rebuild_alias(module: str, name: str, params: _Texts, box: _List) -> Any:
@@ -3177,8 +3220,9 @@ def _rebuild_alias(module: str, name: str, params: _Texts, box: _List) -> Any:
 
 
 def _reduce_forward_ref(pickler: Pickler, ref: Any) -> Any:
-    options = {"module": ref.__forward_module__, "is_class": ref.__forward_is_class__}
-    return partial(ref.__class__, **options), (ref.__forward_arg__,)
+    return partial(
+        ref.__class__, **{"module": ref.__forward_module__, "is_class": ref.__forward_is_class__}
+    ), (ref.__forward_arg__,)
 
 
 # ---- Exceptions, arrays and other objects that `pickle` gets wrong
@@ -3230,9 +3274,15 @@ def _reduce_array(pickler: Pickler, array: _Array) -> Any:
         masked = getattr(hook, "__qualname__", "") == "MaskedArray.__setstate__"  # It would copy.
         if not (hook is numpy.ndarray.__setstate__ or (masked and pickler._sends_reference(array))):
             return NotImplemented
-        plain = numpy.asarray(array)
         state = object.__getstate__(array)
-        return numpy.ndarray.view, (plain, type(array)), state, None, None, _fill_state
+        return (
+            numpy.ndarray.view,
+            (numpy.asarray(array), type(array)),
+            state,
+            None,
+            None,
+            _fill_state,
+        )
     if array.dtype.hasobject or not array.itemsize:
         _check_fits_memory(array.nbytes)
         return numpy.asarray(array).__reduce__()
@@ -3247,23 +3297,28 @@ def _check_fits_memory(size: int) -> None:
 
 def _layout(array: _Array) -> _Tuple:
     # A text is quicker to pickle. It names the width, which a C type's letter would leave open.
-    dtype = array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype
-    return array.shape, dtype, "F" if array.flags.fnc else "C"
+    return (
+        array.shape,
+        array.dtype.str if array.dtype.isbuiltin == 1 else array.dtype,
+        "F" if array.flags.fnc else "C",
+    )
 
 
 def _raw_bytes(array: _Array) -> memoryview:
     import numpy
 
-    flat = array.ravel(_layout(array)[2])
-    return numpy.frombuffer(flat, "u1").data if array.nbytes else memoryview(b"")
+    return (
+        numpy.frombuffer(array.ravel(_layout(array)[2]), "u1").data
+        if array.nbytes
+        else memoryview(b"")
+    )
 
 
 def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Any) -> _Array:
     """Make a writable, aligned array from bytes that came inside the pickle."""
     import numpy
 
-    buffer = data if memoryview(data) else None
-    array: _Array = numpy.ndarray(shape, dtype, buffer, order=order)
+    array: _Array = numpy.ndarray(shape, dtype, data if memoryview(data) else None, order=order)
     return array if array.flags.behaved else array.copy(order)
 
 
@@ -3330,14 +3385,16 @@ def _reduce_memoryview(pickler: Pickler, view: memoryview) -> Any:
     return _rebuild_memoryview, (data, view.format, view.shape)
 
 
-def _rebuild_memoryview(data: bytes | bytearray, code: Any, shape: Any) -> Any:
+def _rebuild_memoryview(data: Any, code: Any, shape: Any) -> Any:
     """Make a view, in the sender's format and shape, of a copy of its bytes."""
     return memoryview(data).cast(code, shape) if data else memoryview(data).cast(code)
 
 
 def _streams() -> _Dict:
-    names = "stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__"
-    return {name: getattr(sys, name, None) for name in names}
+    return {
+        name: getattr(sys, name, None)
+        for name in ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
+    }
 
 
 def _reduce_stream(pickler: Pickler, stream: object) -> Any:
@@ -3382,9 +3439,9 @@ def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
     named = type(marker) is not object
     if named and _findable(marker):
         return NotImplemented
-    token = _Markers.tokens.setdefault(id(marker), os.urandom(16).hex())
+    token = _Markers.tokens.setdefault(id(marker), urandom(16).hex())
     _Markers.add(token, marker)
-    for module, names in _marker_homes(len(sys.modules)).get(marker, {}).items():
+    for module, names in _marker_homes(len(_modules)).get(marker, {}).items():
         if _importable(module):
             return _rebuild_marker, (token, _rebuild_library_marker, (object, module, names))
     return _rebuild_marker, (token, type(marker), (marker.__name__,) if named else ())
@@ -3394,7 +3451,7 @@ def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
 def _marker_homes(_module_count: int) -> _Dict:
     """Return the modules in which each `object()` is a global, with its names there."""
     homes: _Dict = {}
-    for module_name, module in sys.modules.copy().items():
+    for module_name, module in _modules.copy().items():
         if type(module) is ModuleType:  # Looking into a lazy one would load it.
             for name, value in vars(module).copy().items():
                 if type(value) is object:
@@ -3444,14 +3501,14 @@ _EXACT_REDUCERS: _Dict = {
     object: _reduce_marker,
     CodeType: _reduce_code,
     CellType: _reduce_cell,
-    types.MappingProxyType: lambda _, proxy: (types.MappingProxyType, (dict(proxy),)),
+    MappingProxyType: lambda _, proxy: (MappingProxyType, (dict(proxy),)),
     memoryview: _reduce_memoryview,
     struct.Struct: lambda _, layout: (struct.Struct, (layout.format,)),
     weakref.ref: _reduce_weak_ref,
     weakref.WeakMethod: _reduce_weak_ref,
     weakref.ProxyType: _reduce_weak_proxy,
     weakref.CallableProxyType: _reduce_weak_proxy,
-    types.GeneratorType: _refusal("to get a generator's items from a child, use stream()"),
+    GeneratorType: _refusal("to get a generator's items from a child, use stream()"),
 }
 
 
@@ -3499,7 +3556,7 @@ def _short_name(kind: type) -> str:
 
 
 @lru_cache(maxsize=256)
-def _reducer_for(kind: type) -> _Reducer | None:
+def _reducer_for(kind: type) -> Any:
     """Find the reducer for a type that `_EXACT_REDUCERS` lacks. None leaves it to `pickle`."""
     if issubclass(kind, type):
         return _reduce_class
@@ -3554,7 +3611,7 @@ class _Attachable:
         raise NotImplementedError
 
     def __reduce__(self) -> Any:
-        raise pickle.PicklingError(f"{self!r} can be sent to a process, but not stored or copied")
+        raise PicklingError(f"{self!r} can be sent to a process, but not stored or copied")
 
 
 class _Segment(_Attachable):
@@ -3596,7 +3653,7 @@ class _Segment(_Attachable):
             return segment
 
     @classmethod
-    def at(cls, address: int) -> _Segment | None:
+    def at(cls, address: int) -> Any:
         for ref in cls._known.valuerefs():  # A list, which other threads do not change.
             if (segment := ref()) and 0 <= address - segment.mapping.address < segment.size:
                 return segment
@@ -3616,8 +3673,7 @@ class _Segment(_Attachable):
 
 def _rebuild_segment(index: int) -> _Segment:
     """Return this process's segment for one of the message's descriptors."""
-    segment: _Segment = _loading.message.attachments.segment(index)
-    return segment
+    return _loading.message.attachments.segment(index)
 
 
 def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writable: bool) -> _Array:
@@ -3628,11 +3684,15 @@ def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writabl
 
 
 def _out_of_descriptors() -> OSError:
-    advice = "each shared array and connection holds one; drop some, or raise `ulimit -n`"
-    return OSError(errno.EMFILE, f"this process is at its limit of file descriptors: {advice}")
+
+    return OSError(
+        errno.EMFILE,
+        "this process is at its limit of file descriptors: each shared array and connection "
+        "holds one; drop some, or raise `ulimit -n`",
+    )
 
 
-def _segment_of(array: _Array) -> _Segment | None:
+def _segment_of(array: _Array) -> Any:
     """Return the segment that holds the items of a plain `ndarray`, if one does."""
     ndarray = type(array)
     owner: Any = array
@@ -3645,8 +3705,7 @@ def _segment_of(array: _Array) -> _Segment | None:
 
 
 def _address(array: _Array) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    return array.__array_interface__["data"][0]
 
 
 def shared_zeros(
@@ -3663,8 +3722,10 @@ def shared_zeros(
     dtype = numpy.dtype(dtype)
     if dtype.hasobject or not dtype.itemsize:
         raise TypeError(f"dtype {dtype} cannot be shared: its items are not of one fixed width")
-    count = numpy.broadcast_to(False, shape).size  # Checks the shape, and allocates nothing.
-    return _Segment.create(count * dtype.itemsize).view(shape, dtype, order=order)
+    # Checks the shape, and allocates nothing.
+    return _Segment.create(numpy.broadcast_to(False, shape).size * dtype.itemsize).view(
+        shape, dtype, order=order
+    )
 
 
 def _has_masked_items(value: Any, masks: Any) -> bool:
@@ -3677,10 +3738,12 @@ def _unmasked(value: Any, label: str) -> _Array:
     """Return `value` as a plain array, or raise if that would turn masked items into data."""
     import numpy
 
-    masks = sys.modules.get("numpy.ma")
+    masks = _modules.get("numpy.ma")
     if masks and _has_masked_items(value, masks):
-        advice = "use its `.filled(value)`, or share its `.data` and `.mask` apart"
-        raise ValueError(f"{label} has masked items, and shared memory has no mask; {advice}")
+        raise ValueError(
+            f"{label} has masked items, and shared memory has no mask; use its "
+            "`.filled(value)`, or share its `.data` and `.mask` apart"
+        )
     return numpy.asarray(value)
 
 
@@ -3739,13 +3802,11 @@ class _SendBuffer(_Flagged):
     def __init__(self, file: _File, capacity: int):
         self.file = file
         self.capacity = capacity
-        self.age = 0
-        self.last_use = _now()  # Its age counts messages that did not use it.
-        self._mapping: _Mapping | None = None
+        self._mapping: Any = None
         self._page = _Mapping(file, _DATA_START)
         self.flags = self._page.head()
         self._fresh = True
-        self._pid = os.getpid()
+        self._pid = getpid()
 
     def fill(self, arrays: _List) -> None:
         """Copy each array to its offset."""
@@ -3762,7 +3823,7 @@ class _SendBuffer(_Flagged):
             numpy.ndarray(array.shape, array.dtype, memory, offset, order=order)[...] = array
         self._fresh = False
 
-    def drop(self, _getpid: Any = os.getpid, _truncate: Any = os.ftruncate) -> None:
+    def drop(self, _getpid: Any = getpid, _truncate: Any = os.ftruncate) -> None:
         """Give the memory back. Without the GIL, a finalizer waits for the thread that made us."""
         if self._pid == _getpid():
             self.flags[self.DROPPED] = True
@@ -3774,67 +3835,60 @@ class _SendBuffer(_Flagged):
 
 
 class _BufferPool:
-    """The buffers that one sender may use again. Whoever pops one from `buffers` has it alone."""
+    """Buffers, snapshots and the like that one sender may want again soon.
+
+    Whoever pops a buffer from `kept` has it alone.
+    """
 
     def __init__(self, limit: int = 4):
         self._limit = limit  # How many it keeps.
-        self.buffers: _Dict = {}  # The most recently used comes last.
-        self.kept: _Dict = {}  # Other things that may be wanted again, each with its last use.
+        self._uses = itertools.count()
+        self.kept: _Dict = {}  # Each with the number and the time of its last use.
 
     def keep(self, key: object, obj: object) -> None:
-        """Hold a snapshot or the like for a while, so that it need not be made again."""
-        self.kept[key] = obj, _now()
-        for oldest in list(self.kept)[: -self._limit]:
-            self.kept.pop(oldest, None)
+        self.kept.pop(key, None)
+        self.kept[key] = obj, next(self._uses), _now()
+        self.trim()
         _trimmer.watch(self)
 
+    def trim(self) -> None:
+        """Let go of what has not been used lately, or by the recent messages."""
+        entries = list(self.kept.copy().items())
+        for key, (obj, number, when) in entries:
+            is_old = number < entries[-1][1][1] - 2 * self._limit or when < _now() - _SPARE_SECONDS
+            if (is_old or len(self.kept) > self._limit) and self.kept.pop(key, None) and key is obj:
+                obj.drop()
+
     def close(self) -> None:
-        if self.buffers or self.kept:
-            self.buffers.clear()
-            self.kept.clear()
-            _trimmer.waiters.ring()
+        self.kept.clear()
+        _trimmer.waiters.ring()
 
-    def _grow_older(self) -> None:
-        """Let go of the buffers that recent messages had no use for."""
-        for rank, buffer in enumerate(reversed(list(self.buffers))):
-            buffer.age += 1
-            if buffer.age > 2 * self._limit or rank >= self._limit:
-                self.buffers.pop(buffer, None)
-
-    def drop_unused(self, since: float) -> None:
-        for buffer in list(self.buffers):
-            if buffer.last_use < since and self.buffers.pop(buffer, False):
-                buffer.drop()
-        for key, (_, last_use) in self.kept.copy().items():
-            if last_use < since:
-                self.kept.pop(key, None)
-
-    def load(self, arrays: _List, size: int) -> _File | None:
+    def load(self, arrays: _List, size: int) -> Any:
         """Copy the arrays into a buffer, or return None if descriptors or mappings run low."""
         with _Ignoring(OSError):
             if buffer := self._reuse(size) or self._create(size):
                 buffer.flags[buffer.IN_USE] = True
                 buffer.fill(arrays)
-                buffer.age = 0
-                buffer.last_use = _now()
-                self.buffers[buffer] = True
-                self._grow_older()
-                _trimmer.watch(self)
+                self.keep(buffer, buffer)
                 return buffer.file
-        return None
 
-    def _reuse(self, size: int) -> _SendBuffer | None:
-        for buffer in reversed(list(self.buffers)):
-            fits = size <= buffer.capacity <= 2 * size and not buffer.flags[buffer.IN_USE]
-            if fits and self.buffers.pop(buffer, False) and not buffer.flags[buffer.IN_USE]:
-                return buffer  # The second look was for a thread that used it in between.
-        return None
+    def _reuse(self, size: int) -> Any:
+        for buffer in reversed(self.kept.copy()):
+            fits = type(buffer) is _SendBuffer and size <= buffer.capacity <= 2 * size
+            # The second look is for a thread that has used it in between.
+            if (
+                fits
+                and not buffer.flags[buffer.IN_USE]
+                and self.kept.pop(buffer, None)
+                and not buffer.flags[buffer.IN_USE]
+            ):
+                return buffer
 
-    def _create(self, size: int) -> _SendBuffer | None:
+    def _create(self, size: int) -> Any:
         _private(self)
         capacity = _aligned(size, 1 << (size.bit_length() - 4))  # Suits similar sizes too.
         file = _anonymous_file(capacity)
-        return _SendBuffer(file, capacity) if _is_plentiful(file) else None
+        return _is_plentiful(file) and _SendBuffer(file, capacity)
 
 
 def _is_plentiful(file: _File) -> bool:
@@ -3870,8 +3924,8 @@ class _Trimmer:
         for ref in list(self._pools):
             self._pools.discard(ref)  # First, so that a `watch` in between is not undone.
             if pool := ref():
-                pool.drop_unused(_now() - _SPARE_SECONDS)
-                if pool.buffers or pool.kept:
+                pool.trim()
+                if pool.kept:
                     self._pools.add(ref)
         return not self._pools
 
@@ -3892,7 +3946,7 @@ class _MappedBuffer(_Flagged):
         self.mapping = _Mapping(file, size)
         self.flags = self.mapping.head()
         # Never touched, so on Linux it shows the file as it is at the time of a fork.
-        self.standby: _Mapping | None = _Mapping(file, size, "standby")
+        self.standby: Any = _Mapping(file, size, "standby")
 
 
 class _MappedBuffers(dict[object, _MappedBuffer]):
@@ -3911,7 +3965,7 @@ class _MappedBuffers(dict[object, _MappedBuffer]):
         with _Ignoring(OSError):
             if mapped and mapped.standby:
                 return numpy.asarray(_ReceivedBuffer(mapped, self, identity))
-            if _Mapping.can_replace() and len(_Mapping.addresses) < _MOST_MAPPINGS:
+            if "mremap" in _linux and len(_Mapping.addresses) < _MOST_MAPPINGS:
                 return numpy.asarray(_ReceivedBuffer(_MappedBuffer(file, size), self, identity))
         try:
             return _read_whole(file, size)
@@ -3952,7 +4006,7 @@ class _ReceivedBuffer:
         if self._home:
             mapped = self._mapped
             home = self._home()
-            if home and mapped.standby and not mapped.flags[mapped.DROPPED]:
+            if home is not None and mapped.standby and not mapped.flags[mapped.DROPPED]:
                 home[self._identity] = mapped
             mapped.flags[mapped.IN_USE] = False
 
@@ -3974,7 +4028,7 @@ class _Snapshot(_File):
     _mapping: _Mapping
 
     @classmethod
-    def of(cls, array: _Array) -> _Snapshot | None:
+    def of(cls, array: _Array) -> Any:
         """Return the last one if it still matches, or a new one, or None if files run low."""
         import numpy
 
@@ -3994,17 +4048,15 @@ class _Snapshot(_File):
         return None
 
 
-def _rebuild_snapshot(index: int, shape: Any, dtype: Any, order: Any) -> _Array:
+def _rebuild_snapshot(index: int, *layout: Any) -> _Array:
     """Make an ordinary array as a copy-on-write mapping of a snapshot."""
     import numpy
 
     file = _loading.message.attachments.file(index)
     size = _inode(file)[1]
     if len(_Mapping.addresses) < _MOST_MAPPINGS:
-        memory = numpy.asarray(_Mapping(file, size, "private"))
-    else:
-        memory = _read_whole(file, size)
-    return numpy.ndarray(shape, dtype, memory, order=order)
+        return _rebuild_array(numpy.asarray(_Mapping(file, size, "private")), *layout)
+    return _rebuild_array(_read_whole(file, size), *layout)
 
 
 # ---- Memory-mapped files, tensors, and the standard library's shared things
@@ -4040,7 +4092,7 @@ def _reduce_file_view(pickler: _Packer, array: _Array) -> Any:
     return _rebuild_file_view, (index, span, view, array.flags.writeable or not writable)
 
 
-def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) -> _Array:
+def _rebuild_file_view(index: Count, span: Any, view: Any, writable: bool) -> _Array:
     """Make a view of a mapped file: shared if the sender could write to it, else copy-on-write."""
     import numpy
 
@@ -4056,28 +4108,30 @@ def _rebuild_file_view(index: int | None, span: Any, view: Any, writable: bool) 
         # that is larger than the machine's memory, and then a read-only one has to do.
         if len(_Mapping.addresses) < _MOST_MAPPINGS:
             with _Ignoring(OSError):
-                mapping = _Mapping(file, offset + high - skipped, "private", start + skipped)
-                memory = numpy.asarray(mapping)
+                memory = numpy.asarray(
+                    _Mapping(file, offset + high - skipped, "private", start + skipped)
+                )
                 offset = offset - skipped
         mode, writable = ("r", False) if memory is None else (mode, writable)
     if memory is None:
         memory = _map_file(file, name, mode, start, size)
     array: _Array = numpy.ndarray.__new__(kind, shape, dtype, memory, offset, strides)
     if kind is numpy.memmap:
-        attrs = {"filename": name, "offset": own_offset, "mode": mode}
-        vars(array).update(attrs, _mmap=memory.base)
+        vars(array).update(
+            {"filename": name, "offset": own_offset, "mode": mode}, _mmap=memory.base
+        )
     array.flags.writeable = writable
     return array
 
 
-def _byte_range(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> _Tuple:
+def _byte_range(shape: Any, strides: Any, itemsize: int) -> _Tuple:
     """Return where a view that is not empty begins and ends, counted from its first item."""
-    reaches = [(count - 1) * stride for count, stride in zip(shape, strides, strict=True)]
+    reaches = [(count - 1) * stride for count, stride in zip(shape, strides)]
     low = sum(reach for reach in reaches if reach < 0)
     return low, sum(reaches) - low + itemsize
 
 
-def _map_file(file: _File | None, name: str, mode: Any, start: int, size: int) -> Any:
+def _map_file(file: Any, name: str, mode: Any, start: int, size: int) -> Any:
     """Return a `numpy.memmap` of bytes. It holds a descriptor, so all views share it."""
     import numpy
 
@@ -4125,9 +4179,10 @@ class _TensorSpans:
         start = offset * width
         end = start + _byte_range(tensor.shape, strides, 1)[1] * width
         span = self._span_of(tensor, start - start % 16, end)  # No item is wider than that.
-        is_alone = span.storage is None and len(span.tensors) == 1
-        if is_alone and 2 * tensor.numel() * width < end - start:  # It has gaps, as a column has.
-            values = sys.modules["torch"].empty(0, dtype=tensor.dtype)
+        if (
+            span.storage is None and len(span.tensors) == 1
+        ) and 2 * tensor.numel() * width < end - start:  # It has gaps, as a column has.
+            values = _modules["torch"].empty(0, dtype=tensor.dtype)
             values = values.set_(storage, offset, tensor.shape, strides).clone()
             return values.untyped_storage(), 0, values.stride()
         if span.storage is None:
@@ -4148,8 +4203,9 @@ class _TensorSpans:
         if touched:
             start = min(start, touched[0].start)
             end = max(end, touched[-1].end)
-        others = [each for span in touched for each in span.tensors[:1]]
-        spans[first:last] = [_Span(start, end, [tensor, *others])]
+        spans[first:last] = [
+            _Span(start, end, [tensor, *[each for span in touched for each in span.tensors[:1]]])
+        ]
         return spans[first]
 
 
@@ -4191,8 +4247,13 @@ def _with_our_storage(pickler: _Packer, tensor: Any, func: Any, args: Any) -> An
     if name not in ("_rebuild_tensor_v2", "_rebuild_tensor_v3"):
         return args
     storage, offset, strides = pickler.spans.part_for(tensor)
-    dtype = getattr(args[0], "dtype", sys.modules["torch"].uint8)
-    return _Step(_rebuild_typed_storage, storage, dtype), offset, args[2], strides, *args[4:]
+    return (
+        _Step(_rebuild_typed_storage, storage, getattr(args[0], "dtype", _modules["torch"].uint8)),
+        offset,
+        args[2],
+        strides,
+        *args[4:],
+    )
 
 
 def _reduce_typed_storage(pickler: _Packer, storage: Any) -> Any:
@@ -4202,7 +4263,7 @@ def _reduce_typed_storage(pickler: _Packer, storage: Any) -> Any:
 def _rebuild_typed_storage(untyped: Any, dtype: Any) -> Any:
     """Make the kind of storage that PyTorch's own rebuild functions expect."""
     # Without `_internal`, PyTorch warns that the class is deprecated, though its pickles need it.
-    return sys.modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
+    return _modules["torch"].TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
 def _reduce_storage(pickler: _Packer, storage: Any) -> Any:
@@ -4214,8 +4275,11 @@ def _reduce_storage(pickler: _Packer, storage: Any) -> Any:
     if sharing := _sharing_of(storage):
         return _reduce_shared_storage(pickler, storage, sharing)
     interface = dict(typestr="|u1", shape=(storage.nbytes(),), data=(storage.data_ptr(), False))
-    owner = SimpleNamespace(__array_interface__=interface, storage=storage)
-    memory = numpy.asarray(owner) if storage.nbytes() else numpy.empty(0, "u1")
+    memory = (
+        numpy.asarray(SimpleNamespace(__array_interface__=interface, storage=storage))
+        if storage.nbytes()
+        else numpy.empty(0, "u1")
+    )
     return _rebuild_storage, (memory,)
 
 
@@ -4263,8 +4327,9 @@ def _rebuild_shared_storage(kind: Any, index: int, size: int) -> Any:
 
 def _rebuild_named_storage(kind: Any, address: Any, is_held: bool) -> Any:
     """Make a storage of its "file_system" strategy."""
-    torch_mp = _rebuild_import("torch.multiprocessing.reductions")
-    storage = torch_mp.rebuild_storage_filename(kind, *address)
+    storage = _rebuild_import("torch.multiprocessing.reductions").rebuild_storage_filename(
+        kind, *address
+    )
     if is_held:  # That has counted the message off.
         storage._shared_incref()
     return storage
@@ -4278,8 +4343,12 @@ def _rebuild_file_storage(kind: Any, path: str, size: int) -> Any:
 
 
 def _reduce_pipe_end(pickler: _Packer, conn: Any) -> Any:
-    index = _lend_file(conn.fileno(), pickler.attach)
-    return _rebuild_pipe_end, (type(conn), index, conn.readable, conn.writable)
+    return _rebuild_pipe_end, (
+        type(conn),
+        _lend_file(conn.fileno(), pickler.attach),
+        conn.readable,
+        conn.writable,
+    )
 
 
 def _rebuild_pipe_end(kind: type, index: int, readable: bool, writable: bool) -> Any:
@@ -4288,8 +4357,11 @@ def _rebuild_pipe_end(kind: type, index: int, readable: bool, writable: bool) ->
 
 
 def _reduce_socket(pickler: _Packer, sock: Any) -> Any:
-    index = _lend_file(sock.fileno(), pickler.attach)
-    return _rebuild_socket, (type(sock), index, sock.gettimeout())
+    return _rebuild_socket, (
+        type(sock),
+        _lend_file(sock.fileno(), pickler.attach),
+        sock.gettimeout(),
+    )
 
 
 def _rebuild_socket(kind: type, index: int, timeout: Seconds) -> Any:
@@ -4303,15 +4375,19 @@ def _reduce_manager_proxy(pickler: _Packer, proxy: Any) -> Any:
     """A proxy leaves its key out, since `multiprocessing`'s own children inherit it."""
     func, (*args, options) = proxy.__reduce__()
     pickler._sent.others.append(proxy)  # The manager frees its object with the last proxy.
-    own_key = bytes(sys.modules["multiprocessing"].current_process().authkey)
     options = {**options, "authkey": bytes(proxy._authkey)}
-    return _rebuild_manager_proxy, (own_key, func, *args, options)
+    return _rebuild_manager_proxy, (
+        bytes(_modules["multiprocessing"].current_process().authkey),
+        func,
+        *args,
+        options,
+    )
 
 
 def _rebuild_manager_proxy(key: bytes, func: Callable[..., T], *args: Any) -> T:
     """Make a proxy of a `multiprocessing` manager, which needs the sender's key."""
     if _loading.message.mode == "task":  # Proxies that are stored in the manager will need it.
-        sys.modules["multiprocessing"].current_process().authkey = key
+        _modules["multiprocessing"].current_process().authkey = key
     return func(*args)
 
 
@@ -4324,8 +4400,9 @@ def _rebuild_shared_memory(kind: Any, name: str, is_tracked: bool) -> Any:
     init = kind.__init__
     block = kind.__new__(kind)
     deaf = SimpleNamespace(register=lambda *_: None)  # `track=False` came only with 3.13.
-    variables = {**init.__globals__, "resource_tracker": deaf}
-    quiet_init = FunctionType(init.__code__, variables, None, init.__defaults__)
+    quiet_init = FunctionType(
+        init.__code__, {**init.__globals__, "resource_tracker": deaf}, None, init.__defaults__
+    )
     quiet_init.__kwdefaults__ = init.__kwdefaults__
     quiet_init(block, name)
     block._track = is_tracked
@@ -4352,11 +4429,11 @@ class _Attachments:
     """The descriptors that come with one message. A pickle names them by their index."""
 
     is_reusable = False  # The message may be loaded again, so it keeps its descriptors.
-    places: Sequence[int] = range(sys.maxsize)  # Where in `files` each index of this pickle is.
+    places: Any = range(sys.maxsize)  # Where in `files` each index of this pickle is.
 
     def __init__(self, mapped: _MappedBuffers, reserve: _Reserve):
         self._mapped, self._reserve, self._received = mapped, reserve, _ReceivedFiles()
-        self.files: list[_File] = []
+        self.files: _List = []
         self._opened: _Dict = {}  # The buffers and segments so far, by their place.
 
     def receive(self, sock: _Socket, count: int) -> None:
@@ -4395,8 +4472,7 @@ class _Attachments:
 
 def _attached(index: int) -> _File:
     """Take a descriptor out of the message that is being loaded."""
-    file: _File = _loading.message.attachments.take(index)
-    return file
+    return _loading.message.attachments.take(index)
 
 
 class _Parts(list["Any"]):
@@ -4473,7 +4549,7 @@ class _Packer(Pickler):
     def spans(self) -> _TensorSpans:
         return _TensorSpans()
 
-    def pack(self, obj: object) -> list[bytes]:
+    def pack(self, obj: object) -> _List:
         """Return a pickle of `obj`, in parts. Nothing that happens to `obj` later changes it."""
         count = len(self.files)
         for_many = self.for_many
@@ -4510,7 +4586,7 @@ class _Packer(Pickler):
             self.files.append(file)
         return self.files.index(file)
 
-    def _choose(self, kind: type) -> _Reducer | None:
+    def _choose(self, kind: type) -> Any:
         if issubclass(kind, _Attachable):
             return lambda pickler, obj: obj._reduce_in_message(pickler)
 
@@ -4537,8 +4613,11 @@ class _Packer(Pickler):
             return reference
         array = numpy.asarray(array)
         if segment := _segment_of(array):
-            offset = _address(array) - segment.mapping.address
-            place = (offset, array.strides) if array.size else (0, None)
+            place = (
+                (_address(array) - segment.mapping.address, array.strides)
+                if array.size
+                else (0, None)
+            )
             return _rebuild_view, (segment, *_layout(array)[:2], place, array.flags.writeable)
         self._array_bytes += array.nbytes
         _check_fits_memory(self._array_bytes)
@@ -4616,9 +4695,7 @@ class _Message:
 
     __slots__ = ("_ends", "files", "flags", "number", "parts", "size")
 
-    def __init__(
-        self, kind: int, number: int, parts: _List, files: Sequence[_File] = (), flags: int = 0
-    ):
+    def __init__(self, kind: int, number: int, parts: _List, files: Any = (), flags: int = 0):
         end = _HEADER.size + (len(parts[0]) if len(parts) == 1 else sum(map(len, parts)))
         self.parts = [_HEADER.pack(kind, flags, len(files), number, end), *parts]
         smallest = _SMALLEST_OTHER if kind else _SMALLEST_DATA
@@ -4668,7 +4745,7 @@ def _pack_plain(obj: object) -> Any:
         pickler.flags = 0
         pickler.dump(obj)
         return pickler.data, pickler.flags
-    except (_NotPlain, RecursionError, pickle.PicklingError):
+    except (_NotPlain, RecursionError, PicklingError):
         return None
     finally:
         pickler.clear_memo()
@@ -4694,8 +4771,8 @@ class _Frame(_Load):
     """A frame as far as it has arrived. Its header is readable without unpickling."""
 
     kind = flags = file_count = end = 0  # From the header, once that is in.
-    attachments: _Attachments | None = None
-    _whole: bytearray | None = None  # For a frame that is longer than the smallest.
+    attachments: Any = None
+    _whole: Any = None  # For a frame that is longer than the smallest.
 
     def __init__(self, start: Any):
         """`start` is a buffer of the smallest frame's size, or else holds a whole frame."""
@@ -4802,9 +4879,10 @@ class _Wire(_Attachable):
     def _after_fork(self) -> None:
         self._send_lock = _Lock()
         if "socket lock" in _linux and not self.closed:  # Elsewhere, a socket's inode may be 0.
-            key = os.getpid(), os.fstat(self.sock.fileno()).st_ino
-            self._send_lock = self._send_locks.setdefault(key, self._send_lock)
-        self.waiting: set[int] = set()  # The threads that are blocked on the socket.
+            self._send_lock = self._send_locks.setdefault(
+                (getpid(), os.fstat(self.sock.fileno()).st_ino), self._send_lock
+            )
+        self.waiting: _Set = set()  # The threads that are blocked on the socket.
         self._mapped.clear()
 
     @property
@@ -4815,7 +4893,7 @@ class _Wire(_Attachable):
         """Tell whether some of the next frame has been read."""
         return self.incoming.received[-1] > 0
 
-    def read(self) -> _Frame | None:
+    def read(self) -> Any:
         """Read what has come of one frame. Once it is whole, return it; it stays until `take`."""
         frame = self.incoming
         if not frame.fill(self.sock):
@@ -4944,8 +5022,10 @@ class _Wire(_Attachable):
     def _reduce_in_message(self, pickler: _Packer) -> Any:
         if self.closed or self.has_begun():
             raise ValueError("this connection is closed, or half-way through a message")
-        keeper = pickler._sent if pickler.for_many else None
-        return _rebuild_wire, (_lend_socket(self.sock, pickler.attach, keeper), self._smallest)
+        return _rebuild_wire, (
+            _lend_socket(self.sock, pickler.attach, pickler._sent if pickler.for_many else None),
+            self._smallest,
+        )
 
 
 def _rebuild_wire(ticket: Any, smallest: int) -> _Wire:
@@ -5103,8 +5183,10 @@ class _Holder(io.IOBase):
         self.undo: _List = [[self._refuse]]
         vars(self)["close"] = _uninterrupted(map(list.pop, repeat(self.undo)))
         self.waiters = _Waiters()  # Those who wait for it to leave the line.
-        wake_waiters = _uninterrupted(map(set.copy, repeat(self.waiters)))
-        self.leave: _List = [partial(line.pop, self, None), wake_waiters]
+        self.leave: _List = [
+            partial(line.pop, self, None),
+            _uninterrupted(map(set.copy, repeat(self.waiters))),
+        ]
 
     def _refuse(self) -> NoReturn:
         self.undo.append([self._refuse])
@@ -5116,8 +5198,9 @@ class _OwnHolder(threading.local):
     """The current thread's holder for one side, and its holder for the other."""
 
     def __init__(self, line: _Line, write: bool):
-        made = _Holder(line, write=False), _Holder(line, write=True)
-        pair = vars(line.pairs).setdefault("holders", made)
+        pair = vars(line.pairs).setdefault(
+            "holders", (_Holder(line, write=False), _Holder(line, write=True))
+        )
         self.holders: _Tuple = pair[write], pair[not write]
         self.exit: _Func = pair[write].__exit__
 
@@ -5141,7 +5224,7 @@ class _Line(dict[_Holder, None]):
                 return False
         return True
 
-    def _nearest_rival(self, holder: _Holder) -> _Holder | None:
+    def _nearest_rival(self, holder: _Holder) -> Any:
         line = list(self.copy())  # Without the GIL, `list` is one step only for an exact dict.
         for other in reversed(line[: line.index(holder)]):
             if holder.is_writer or other.is_writer:
@@ -5182,8 +5265,11 @@ class _Side:
                 holder.undo.append(holder.leave)
                 line[holder] = None
                 if len(line) > 1 or line.inner_readers or self._is_shared:
-                    patience = _NEVER if timeout == -1 else timeout
-                    if not self._await(line, holder, _deadline(patience if blocking else 0)):
+                    if not self._await(
+                        line,
+                        holder,
+                        _deadline((_NEVER if timeout == -1 else timeout) if blocking else 0),
+                    ):
                         holder.close()
                         return False
         except BaseException:
@@ -5203,15 +5289,16 @@ class _Side:
         """Enter while this thread holds the other side."""
         if holder.is_writer:
             raise RuntimeError("cannot take the write lock inside the read lock: it would hang")
-        leave = _uninterrupted([holder.leave])
-        holder.undo.append([partial(line.inner_readers.pop, holder, None), leave])
+        holder.undo.append(
+            [partial(line.inner_readers.pop, holder, None), _uninterrupted([holder.leave])]
+        )
         line.inner_readers[holder] = None
 
     def _await(self, line: _Line, holder: _Holder, deadline: float) -> bool:
         return line.await_turn(holder, deadline)
 
     def __reduce__(self) -> Any:
-        raise pickle.PicklingError("a ReadWriteLock is for threads; use a SharedReadWriteLock")
+        raise PicklingError("a ReadWriteLock is for threads; use a SharedReadWriteLock")
 
     def __repr__(self) -> str:
         return f"<{'write' if self._write else 'read'} lock, threads in line: {len(self._line)}>"
@@ -5242,8 +5329,9 @@ class _SharedSide(_Side):
     def _line(self) -> Any:  # type: ignore[override]
         lines = self._lines.get(self._segment.locks)
         if not lines:
-            made = _forks.call(_SharedLines(), "_after_fork")
-            lines = self._lines.setdefault(self._segment.locks, made)
+            lines = self._lines.setdefault(
+                self._segment.locks, _forks.call(_SharedLines(), "_after_fork")
+            )
         if self._start not in lines.by_start:
             lines.by_start.setdefault(self._start, _Line())  # Another thread may have been quicker.
         return lines.by_start[self._start]
@@ -5254,8 +5342,10 @@ class _SharedSide(_Side):
 
     def _use_file(self, holder: _Holder) -> _List:
         """Return the steps that undo this `acquire`. Those for the file go in front of them."""
-        leave_file = partial(_ByteLocks.users.pop, holder, None)
-        steps: _List = [leave_file, _uninterrupted(holder.undo[-1:])]
+        steps: _List = [
+            partial(_ByteLocks.users.pop, holder, None),
+            _uninterrupted(holder.undo[-1:]),
+        ]
         holder.undo[-1] = steps
         self._segment.locks.enter(holder, self._segment)
         return steps
@@ -5303,8 +5393,12 @@ class _SharedSide(_Side):
 
     def _ticket(self, attempt: int) -> int:
         """Return a ticket to try. Somebody else may have it, or a later one and all before it."""
-        now = (time.monotonic_ns() >> 16) + (1 << attempt) - 1
-        return self._FIRST_TICKET + 1 + now % (self._REGION - self._FIRST_TICKET - 1)
+        return (
+            self._FIRST_TICKET
+            + 1
+            + ((time.monotonic_ns() >> 16) + (1 << attempt) - 1)
+            % (self._REGION - self._FIRST_TICKET - 1)
+        )
 
     def __reduce__(self) -> Any:
         return _SharedSide, (self._segment, self._start // self._REGION, self._write)
@@ -5385,7 +5479,7 @@ class _Slot:
 
         if array.dtype == dtype or not array.size:
             return array.astype(dtype, copy=False)
-        for given, name in zip(array.dtype.names or (), dtype.names or (), strict=False):
+        for given, name in zip(array.dtype.names or (), dtype.names or ()):
             self.convert(array[given], dtype[name].base)
         if dtype.kind in "iu" and array.dtype.kind in "iuf":
             limits = numpy.iinfo(dtype)  # A fraction beyond them is cut off.
@@ -5429,8 +5523,10 @@ class _Slot:
                 raise self._out_of_range(old.dtype) from None
         # Integers wrap round in silence, but then they are far from the sum of their floats.
         total: _Array = numpy.add(old, delta.astype(old.dtype), out=numpy.empty_like(old))
-        error = numpy.abs(old.astype(float) + delta.astype(float) - total.astype(float))
-        if (error >= 2.0 ** (8 * old.itemsize - 1)).any():
+        if (
+            numpy.abs(old.astype(float) + delta.astype(float) - total.astype(float))
+            >= 2.0 ** (8 * old.itemsize - 1)
+        ).any():
             raise self._out_of_range(old.dtype)
         return total
 
@@ -5443,15 +5539,17 @@ def _store_all(values: _Dict) -> None:
     _uninterrupted([steps])()
 
 
-def _holding(slots: Iterable[_Slot], action: Callable[[], T], *, write: bool) -> T:
+def _holding(slots: _Items, action: Callable[[], T], *, write: bool) -> T:
     """Return `action()` under the locks of all the slots. Their fixed order prevents deadlocks."""
-    ordered = sorted(slots, key=attrgetter("index"))
-    sides = [slot.writelock if write else slot.readlock for slot in ordered]
+    sides = [
+        slot.writelock if write else slot.readlock
+        for slot in sorted(slots, key=attrgetter("index"))
+    ]
     holders = [side._own.holders[0] for side in sides]
     depths = [len(holder.undo) for holder in holders]
 
     def release() -> None:  # It may be repeated, and so mends an interrupted call of itself.
-        for holder, depth in zip(reversed(holders), reversed(depths), strict=True):
+        for holder, depth in zip(reversed(holders), reversed(depths)):
             if len(holder.undo) > depth:
                 holder.close()
 
@@ -5490,12 +5588,12 @@ class SharedArrays:
                 raise TypeError(f"{name!r} cannot be shared, because of dtype {stored}")
             layouts[name] = value.shape, value.dtype, stored, end
             end += _ALIGNMENT + _aligned(value.size * stored.itemsize)
-        token = os.urandom(8).hex()
+        token = urandom(8).hex()
         contents = dumps(layouts)
         segment = _Segment.create(end + len(contents), f"taskproc-{token}")
         _write_at(segment.file, end.to_bytes(8), 0)
         _write_at(segment.file, contents, end)
-        self.__setstate__((segment, f"{os.getpid()}-{segment.file.fileno()}-{token}"))
+        self.__setstate__((segment, f"{getpid()}-{segment.file.fileno()}-{token}"))
         for name, slot in self._slots.items():
             slot.stored[...] = slot.prepare(values[name])
 
@@ -5508,8 +5606,12 @@ class SharedArrays:
         self._key = str(state[1])
         memory = segment.view(segment.size, "u1").data
         layouts = loads(memory[int.from_bytes(memory[:8]) :])
-        slots = (_Slot(segment, index, name, layouts[name]) for index, name in enumerate(layouts))
-        self._slots = {slot.name: slot for slot in slots}
+        self._slots = {
+            slot.name: slot
+            for slot in (
+                _Slot(segment, index, name, layouts[name]) for index, name in enumerate(layouts)
+            )
+        }
 
     @property
     def key(self) -> str:
@@ -5626,7 +5728,7 @@ class _Briefing:
         self.versions: _Dict = {}  # Of each variable, and of each object in those.
         self.knows = frozenset[object]()  # The serials of all notices that it needs no more.
 
-    def news(self, notices: Iterable[_Notice]) -> list[_Message]:
+    def news(self, notices: _Items) -> _List:
         """Return the messages for the notices that the child lacks, which then count as sent."""
         messages = [message for notice in notices for message in notice.brief(self)]
         self.knows = frozenset([*self.subjects.values(), *self.reaches])
@@ -5641,7 +5743,7 @@ class _Notice:
         self.message = message
         self.serial: object = next(_numbers)
 
-    def brief(self, briefing: _Briefing) -> list[_Message]:
+    def brief(self, briefing: _Briefing) -> _List:
         if briefing.subjects.get(self.subject) == self.serial:
             return []
         briefing.subjects[self.subject] = self.serial
@@ -5659,7 +5761,7 @@ class _Followed:
     surroundings: Any = None  # The parent's, as last told.
 
     def __init__(self) -> None:
-        self.pending: list[_Frame] = []  # The notices that wait for the next request.
+        self.pending: _List = []  # The notices that wait for the next request.
         self.reloads: _Dict = {}  # The parent's last `_reload_count` of each module.
         self.places: _Dict = {}  # A node for each, by its holder's id and then by its name.
         self.unsound: _Set = set()  # The functions that assign more than lazy settings.
@@ -5752,17 +5854,21 @@ def _write_filters(warnings: Any, _key: str, old: Any, new: Any) -> None:
     """Take the parent's filters. Our own go behind its new ones, and ahead of its older ones."""
     filters = _warning_filters(warnings)
     present = {_filter_text(*each): each for each in filters}
-    own = [text for text in present if text not in old + new]
     newer = len(new) - len(os.path.commonprefix([old[::-1], new[::-1]]))
     warnings.resetwarnings()  # This also forgets which warnings have been shown.
-    for text in *new[:newer], *own, *new[newer:]:
+    for text in *new[:newer], *[text for text in present if text not in old + new], *new[newer:]:
         filters.append(present.get(text) or _lazy_filter(*text))
 
 
 def _lazy_filter(action: str, message: Any, names: Any, module: Any, line: int) -> Any:
-    kind = _CategoryByName("Category", (Warning,), {"names": names})
     patterns = [_LazyPattern(*text) if type(text) is tuple else text for text in (message, module)]
-    return action, patterns[0], kind, patterns[1], line
+    return (
+        action,
+        patterns[0],
+        _CategoryByName("Category", (Warning,), {"names": names}),
+        patterns[1],
+        line,
+    )
 
 
 class _CategoryByName(type):
@@ -5851,7 +5957,7 @@ def _read_surroundings() -> _List:
     readings = []
     for name, defaults, read, _ in _SURROUNDINGS:
         try:
-            readings.append(read(sys.modules[name]) if name in sys.modules else defaults)
+            readings.append(read(_modules[name]) if name in _modules else defaults)
         except AttributeError:  # Its import is under way.
             readings.append(defaults)
     return readings
@@ -5859,13 +5965,16 @@ def _read_surroundings() -> _List:
 
 def _as_dicts(readings: _List) -> _List:
     """Return copies of readings, which any child can load without an import."""
-    filters = {"filters": tuple(starmap(_filter_text, readings[2]))}
-    return [*map(dict, readings[:2]), filters, *readings[3:]]
+    return [
+        *map(dict, readings[:2]),
+        {"filters": tuple(starmap(_filter_text, readings[2]))},
+        *readings[3:],
+    ]
 
 
 def _change_surroundings(old: _List, new: _List) -> None:
     """Write the settings that differ between two lists of dicts, and leave all others alone."""
-    for (name, _, _, write), before, after in zip(_SURROUNDINGS, old, new, strict=True):
+    for (name, _, _, write), before, after in zip(_SURROUNDINGS, old, new):
         for key in before | after:
             if before.get(key) != after.get(key):
                 write(_rebuild_import(name), key, before.get(key), after.get(key))
@@ -5899,8 +6008,11 @@ def _seed_legacy(generator: Any, key: int) -> None:
     try:
         generator.seed(list(_integers(key.to_bytes(24), "I")))
     except TypeError:  # That works only for a Mersenne Twister.
-        name = generator.get_state(legacy=False)["bit_generator"]
-        generator.set_state(_rebuild_constant("numpy.random", name)(key).state)
+        generator.set_state(
+            _rebuild_constant("numpy.random", generator.get_state(legacy=False)["bit_generator"])(
+                key
+            ).state
+        )
 
 
 # For each kind, by its package and name: draw two numbers, seed with an integer, get the state.
@@ -5932,7 +6044,7 @@ _GENERATOR_KINDS: _Dict = {
         lambda sequence: sequence.state,
     ),
     "torch.Generator": (
-        lambda rng: sys.modules["torch"].randint(1 << 62, [2], generator=rng, device=rng.device),
+        lambda rng: _modules["torch"].randint(1 << 62, [2], generator=rng, device=rng.device),
         lambda rng, key: rng.manual_seed(key % (1 << 63)),
         lambda rng: bytes(rng.get_state().numpy()),
     ),
@@ -5951,7 +6063,7 @@ def _global_generators() -> _Dict:
     found = {}
     for name in "random", "numpy.random":
         if method := getattr(
-            sys.modules.get(name), "getrandbits" if name == "random" else "rand", None
+            _modules.get(name), "getrandbits" if name == "random" else "rand", None
         ):
             found[id(method.__self__)] = method.__self__, name
     return found
@@ -6056,10 +6168,10 @@ class _Dice:
     def noting_seeds(self) -> Iterator[None]:
         """Around an initializer or a factory: note the global generators that a library seeds."""
         before = {key: _state_of(each) for key, (each, _) in _global_generators().items()}
-        modules = len(sys.modules)
+        modules = len(_modules)
         named = [id(stream[0]) for stream in self.streams]
         yield
-        if self.may_seed or len(sys.modules) == modules:  # What an import seeds does not count.
+        if self.may_seed or len(_modules) == modules:  # What an import seeds does not count.
             for key, (generator, _) in _global_generators().items():
                 if key not in named and _state_of(generator) != before.get(key):
                     _followed.own_generators[key] = generator
@@ -6135,7 +6247,7 @@ def _measure_array(array: Any, step: int, layout: str) -> object:
             return f"{_PROCESS_TOKEN} {array.data_ptr()} {layout}"
         values = array.detach().flatten()[::step].cpu().contiguous()
         # As bytes, since numpy lacks some of torch's types.
-        return layout, array.requires_grad, _hash(values.view(sys.modules["torch"].uint8).numpy())
+        return layout, array.requires_grad, _hash(values.view(_modules["torch"].uint8).numpy())
     if type(array) is numpy.memmap and array.filename and array.mode != "c":
         return f"{array.filename} {array.offset} {array.mode} {layout} {array.flat[:8]}"
     if _segment_of(array := numpy.asarray(array)):
@@ -6185,7 +6297,7 @@ class _Glance:
         self.measures += other.measures
 
     def finish(self) -> Self:
-        self._dicts, self._keys, self._expected = map(list, zip(*self._names, strict=True))
+        self._dicts, self._keys, self._expected = map(list, zip(*self._names))
         self._objects: _List = []
         for obj, referents in self._holders.values():
             self._objects += obj, _GAP
@@ -6213,7 +6325,7 @@ class _Traits:
     def __init__(self, own: _OwnModules, kind: type):
         members = self.members = dict(ChainMap(*map(_class_dict, kind.__mro__[:-1])))
         if "assert_called_with" in members:
-            raise pickle.PicklingError(f"it is or holds a mock: {_MOCK_ADVICE}")
+            raise PicklingError(f"it is or holds a mock: {_MOCK_ADVICE}")
         users = list(filter(own.has_class, kind.__mro__))
         # The first base that is a library's and has state. For most classes, it is `object`.
         self.library = next(
@@ -6268,7 +6380,7 @@ class _Traits:
         is_native = library.__flags__ & _IMMUTABLE_TYPE
         if is_native and self.members.keys() >= {"__call__", "__name__"}:
             return f"{library} {obj.__name__}"
-        is_known = is_native or library.__module__.partition(".")[0] in sys.stdlib_module_names
+        is_known = is_native or library.__module__.partition(".")[0] in stdlib_module_names
         is_value = library.__hash__ not in (None, object.__hash__) or not get_referents(obj)
         text = library.__repr__(obj) if is_known and is_value else ""
         return "" if " at 0x" in text else text
@@ -6442,8 +6554,10 @@ class _Look:
     def _sample_of(self, node: _Node, value: Any, traits: _Traits) -> Any:
         """Return what a container or large data is compared by between its full comparisons."""
         if node.base is not object:  # Its first items tell it from its successor.
-            items = dict.values(value) if node.base is dict else node.base.__iter__(value)
-            return node.base.__len__(value), *map(id, islice(items, 32))
+            return node.base.__len__(value), *map(
+                id,
+                islice(dict.values(value) if node.base is dict else node.base.__iter__(value), 32),
+            )
         if traits.is_array:
             node.arrays = {id(value)}
             count = _rebuild_import("math").prod(value.shape)
@@ -6538,8 +6652,10 @@ def _text_of(part: Any) -> Any:
 def _digest_of_large(container: Any) -> Any:
     """Return the digest of a large container of built-in data. This is only a short cut."""
     with _Ignoring(ValueError):
-        kinds = set(map(type, get_referents(container)))
-        if kinds <= _ATOMS | _CONTAINERS and len(data := marshal.dumps(container, 2)) > _LARGE:
+        if (
+            set(map(type, get_referents(container))) <= _ATOMS | _CONTAINERS
+            and len(data := marshal.dumps(container, 2)) > _LARGE
+        ):
             return _hash(data)
 
 
@@ -6554,7 +6670,7 @@ class _OwnModules:
         self.namespaces: _Dict = {}  # The globals of those that a child imports, by id.
         self._places: _Dict = {}  # The first place of each value, by its id.
         # A module moves to the end of this when its import is over, so an object's maker is first.
-        for name, module in sys.modules.copy().items():
+        for name, module in _modules.copy().items():
             variables = vars(module) if type(module) is ModuleType else {}
             is_source = str(variables.get("__file__")).endswith((".py", ".pyc"))
             is_loading = getattr(variables.get("__spec__"), "_initializing", False)
@@ -6589,9 +6705,9 @@ _cached_own_modules = lru_cache(maxsize=4)(_OwnModules)
 def _own_modules(package: str) -> _OwnModules:
     newest = None
     with _Ignoring(RuntimeError):  # Another thread is importing.
-        newest = next(reversed(sys.modules.values()))
+        newest = next(reversed(_modules.values()))
     return _cached_own_modules(
-        package, len(sys.modules), newest if type(newest) is ModuleType else id(newest)
+        package, len(_modules), newest if type(newest) is ModuleType else id(newest)
     )
 
 
@@ -6600,9 +6716,10 @@ def _callers_package() -> str:
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_globals is globals():
         frame = frame.f_back
-    name = getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__")
-    package = str(name).partition(".")[0]
-    return "" if package in sys.stdlib_module_names else package
+    package = str(
+        getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__")
+    ).partition(".")[0]
+    return "" if package in stdlib_module_names else package
 
 
 def _holder_in(value: Any, name: object) -> Any:
@@ -6630,7 +6747,7 @@ def _resolve(func: Any, chain: Any) -> _Tuple:
         value = _locals_of(func).get(name)
     elif type(origin) is int:  # It is an import, and this is its level.
         package = str(func.__globals__.get("__package__")).rsplit(".", origin - 1)[0]
-        value = sys.modules.get(f"{package}.{name}".strip(".") if origin else name)
+        value = _modules.get(f"{package}.{name}".strip(".") if origin else name)
     while steps and type(steps[0]) is str and (holder := _holder_in(value, steps[0])) is not None:
         places.append((holder, steps[0]))
         value = _entries_in(holder).get(steps.pop(0), _MISSING)
@@ -6644,10 +6761,9 @@ def _locals_of(func: Any) -> _Dict:
         zip(
             reversed(code.co_varnames[: code.co_argcount]),
             reversed(func.__defaults__ or ()),
-            strict=False,
         )
     )
-    for name, cell in zip(code.co_freevars, func.__closure__ or (), strict=True):
+    for name, cell in zip(code.co_freevars, func.__closure__ or ()):
         found[name] = get_referents(cell, _GAP)[0]
     return found | (func.__kwdefaults__ or {})
 
@@ -6692,8 +6808,8 @@ class _Variable:
         value = look.glance.note_name(_entries_in(holder), name)
         try:
             root, nodes = look.describe(value)
-        except pickle.PicklingError as error:
-            raise pickle.PicklingError(f"a task cannot read {self.label}: {error}") from None
+        except PicklingError as error:
+            raise PicklingError(f"a task cannot read {self.label}: {error}") from None
         self.glance = not look.is_heavy and look.glance.finish()
         self.is_restless = bool(old) or look.is_heavy  # So it has a check of its own.
         self.large = look.large
@@ -6859,9 +6975,9 @@ class _Reach:
         else:
             self._dormant[gate].append(func)
         if not scan.words.isdisjoint(("import_module", "__import__", "modules")):
-            self._todo += map(sys.modules.get, scan.words & sys.modules.keys())
+            self._todo += map(_modules.get, scan.words & _modules.keys())
         if "globals" in scan.globals:
-            self._todo.append(sys.modules.get(func.__module__))
+            self._todo.append(_modules.get(func.__module__))
         changed = () if is_live else {chain for chain, _ in scan.changes}
         for chain in scan.reads:
             if chain not in changed and chain[:-1] not in changed:
@@ -6924,14 +7040,16 @@ class _Reach:
         """Gather the variables that have never changed under one glance."""
         self.serial = next(_numbers)
         self.glance = _Glance()
-        sized = [sys.modules, *map(_entries_in, self._holders)]  # A new name may be read too.
+        sized = [_modules, *map(_entries_in, self._holders)]  # A new name may be read too.
         self.glance.measures.append((_lengths, sized, _lengths(sized)))
         self.restless: _Set = set()
         self.members: _Dict = {}
         for each in self.variables.values():
             self.members |= each.members
-            is_row = _is_a(each.objects.get(each.root), (list, set, deque))
-            if is_row and (each.root, _FILLS) in self.marks:  # The child has its own.
+            if (
+                _is_a(each.objects.get(each.root), (list, set, deque))
+                and (each.root, _FILLS) in self.marks
+            ):  # The child has its own.
                 self.glance.note_name(_entries_in(each.place[0]), each.place[1])
             elif each.glance and not each.is_restless:
                 self.glance.add(each.glance)
@@ -6961,7 +7079,7 @@ class _Settings(_Notice):
         self._objects = objects  # Those in the heavy ones, by serial.
         self.serial = reach.serial, *map(_serial_of, newer)
         # What has changed is pickled now, since it may change again while the task waits.
-        if changed := frozenset(pair for each in newer for pair in each.changed.items()):
+        if changed := newer and frozenset(pair for each in newer for pair in each.changed.items()):
             parcel = follower.cache.kept.get(changed, [None])[0] or self._pack(dict(changed))
             follower.cache.keep(changed, parcel)
             self._captured = changed, parcel
@@ -6981,7 +7099,7 @@ class _Settings(_Notice):
         sources = [self._objects, *(each.objects for each in self._variables())]
         return {key: objects[key] for objects in sources for key in objects.keys() & serials}
 
-    def brief(self, briefing: _Briefing) -> list[_Message]:
+    def brief(self, briefing: _Briefing) -> _List:
         if self.serial in briefing.reaches:
             return []
         told, marks, news = briefing.versions, frozenset(self.reach.marks), {}
@@ -7008,8 +7126,14 @@ class _Settings(_Notice):
         messages = []
         for stage in _BEFORE_LOAD, _AFTER_LOAD:
             if staged := [entry for entry in entries if entry[0][0] == stage]:
-                step = _Step(_adopt_settings, id(self), self._follower.package, marks, staged)
-                messages.append(_encode(step, _Packer(), _NOTICE, stage))
+                messages.append(
+                    _encode(
+                        _Step(_adopt_settings, id(self), self._follower.package, marks, staged),
+                        _Packer(),
+                        _NOTICE,
+                        stage,
+                    )
+                )
         return messages
 
     @classmethod
@@ -7060,7 +7184,7 @@ class _ParcelPickler(_Packer):
             )
         return super()._reduce_values(array)
 
-    def _choose(self, kind: type) -> _Reducer | None:
+    def _choose(self, kind: type) -> Any:
         reducer = super()._choose(kind)
         variables = _variables_of(kind)
         if reducer in (_reduce_pipe_end, _reduce_socket):
@@ -7233,7 +7357,7 @@ class _Follower:
         known[name] = variable
         return variable
 
-    def settings_of(self, reach: _Reach, thorough: bool = False) -> _Settings | None:
+    def settings_of(self, reach: _Reach, thorough: bool = False) -> Any:
         """Return a reach's variables as they are now, or None if it must be worked out again."""
         if not reach.glance.is_same():
             return None
@@ -7273,7 +7397,7 @@ class _Follower:
 
     # ---- While a request is pickled
 
-    def pack(self, packer: _Packer, obj: object, thorough: bool = False) -> list[bytes]:
+    def pack(self, packer: _Packer, obj: object, thorough: bool = False) -> _List:
         """Pickle a call or a part of one, and then its seeds. This sets `packer.settings`."""
         count = len(packer.files)
         for_many = packer.for_many
@@ -7281,13 +7405,14 @@ class _Follower:
             return packer.pack(
                 _Step(_rebuild_first, obj, _Later(partial(self._conclude, thorough)))
             )
-        except pickle.PicklingError:
+        except PicklingError:
             if packer.imports_all:
                 raise
         # A library's object that the script has imported is the child's own if it cannot travel.
         packer.imports_all = True
         packer.for_many = for_many
-        del packer._sent, packer.files[count:]
+        packer._sent = _Inventory()
+        del packer.files[count:]
         return self.pack(packer, obj, thorough)
 
     def imported(self, pickler: _Packer, name: str, value: Any) -> Any:
@@ -7296,7 +7421,7 @@ class _Follower:
         kind = type(value)
         if (
             kind is ModuleType
-            and sys.modules.get(value.__name__) is value
+            and _modules.get(value.__name__) is value
             and _importable(value.__name__)
         ):
             pickler._sent.met[name, id(value)] = None  # Only what the code names in it counts.
@@ -7331,12 +7456,12 @@ class _Follower:
             # Unless it spawns, a seed sequence is a constant.
             is_constant = type(generator).__name__ == "SeedSequence" and "spawn" not in reach.words
             if (is_sent or way) and (is_live or not packer.is_first) and not is_constant:
-                lasts = packer.is_first or (self._is_for_life and key not in sent.generators)
                 streams.append(
                     (
                         generator if is_sent else way,
                         _draw_seed(generator),
-                        lasts and key in reach.seeded,
+                        (packer.is_first or (self._is_for_life and key not in sent.generators))
+                        and key in reach.seeded,
                     )
                 )
         copies = [
@@ -7367,7 +7492,7 @@ class _Follower:
 
 def _rebuild_reloaded(module_name: str, count: int, name: str) -> Any:
     """Return a module, or a class in it. Import it, or reload it if the parent has."""
-    if module_name not in sys.modules and os.path.isdir(_followed.first_folder):
+    if module_name not in _modules and os.path.isdir(_followed.first_folder):
         os.chdir(_followed.first_folder)  # The parent may have moved since. Our caller comes back.
     module = _rebuild_import(module_name)
     if count > _followed.reloads.setdefault(module_name, count):
@@ -7408,17 +7533,6 @@ def _is_same(first: Any, second: Any) -> bool:
     if _Node in (type(first), type(second)):
         return _value_in(first) is _value_in(second) is not _MISSING
     return marshal.dumps(first, 2) == marshal.dumps(second, 2)
-
-
-def _is_setting(part: Any, seen: _Set) -> bool:
-    """Tell whether a description is of plain data, or of objects with arrays in them."""
-    if type(part) is not _Node or part in seen:
-        return True
-    seen.add(part)
-    parts = (part.parts or {}).values()
-    return bool(part.arrays) or (
-        not part.is_foreign and all(_is_setting(each, seen) for each in parts)
-    )
 
 
 class _Update:
@@ -7472,7 +7586,7 @@ class _Update:
                 self._fetched |= _followed.ask_parent(_Settings.fetch, key, wanted)
             self._pass(is_dry=False)
         except _Stuck as stuck:
-            raise pickle.PicklingError(
+            raise PicklingError(
                 f"{self._label} is not as this child has it, and cannot travel ({stuck.args[0]}). "
                 "Make that change in an initializer"
             ) from None
@@ -7557,7 +7671,12 @@ class _Update:
         functions = {how for how in hows if type(how) is int}
         if key in owner.written or not functions:
             return _UNREAD in hows and not owner.written
-        if old is not None or type(new) is bool or hows != functions or not _is_setting(new, set()):
+        if (
+            old is not None
+            or type(new) is bool
+            or hows != functions
+            or (type(new) is _Node and new.is_foreign and not new.arrays)
+        ):
             _followed.unsound |= functions
         is_blank = type(old) is bool or old in (None, ..., 0)
         return _UNREAD in hows or (is_blank and not _followed.unsound.isdisjoint(functions))
@@ -7723,8 +7842,7 @@ class _Update:
     def _store(self, twin: _Node, changes: _Dict, order: Any = ()) -> None:
         """Set some parts of our object, past any hooks of its class. A dict's order counts too."""
         target = twin.value
-        parts = twin.parts | changes
-        twin.parts = {key: part for key, part in parts.items() if part is not ...}
+        twin.parts = {key: part for key, part in (twin.parts | changes).items() if part is not ...}
         twin.written = {*twin.written, *changes}
         if twin.base in (list, set, deque):
             if changes:
@@ -7773,15 +7891,11 @@ def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> Any:
     ours, theirs = (ascii(_text_of(each))[:999] for each in (old, new))
     if ours != theirs:
         search = _rebuild_constant("re", "search")
-        if search(rf"(?<!\d){os.getpid()}(?!\d)", ours) and search(
+        if search(rf"(?<!\d){getpid()}(?!\d)", ours) and search(
             rf"(?<!\d){os.getppid()}(?!\d)", theirs
         ):
             return True
-        if (
-            "tempfile" in sys.modules
-            and len(ours) == len(theirs)
-            and _is_our_temporary(ours, theirs)
-        ):
+        if "tempfile" in _modules and len(ours) == len(theirs) and _is_our_temporary(ours, theirs):
             return True
     # Other code is no derived value, but its defaults may be.
     may_differ = (
@@ -7792,14 +7906,17 @@ def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> Any:
 
 def _is_our_temporary(*texts: str) -> Any:
     """Tell whether two texts name temporary files or folders, of which we have made the first."""
-    root = sys.modules["tempfile"].gettempdir()
-    words = (text.partition(os.path.basename(root))[2] for text in texts)
-    name, other = (_rebuild_import("re").match(r"\W*([\w.-]*)", each)[1] for each in words)
-    if not other or name == other:
+    import re
+    import tempfile
+
+    root = tempfile.gettempdir()
+    pattern = re.sub(r"\W+", r"\\W+", root) + r"\W+([\w.-]+)"  # However its slashes are spelled.
+    ours, theirs = (re.findall(pattern, text) for text in texts)
+    if not (ours and theirs) or ours[0] == theirs[0]:
         return False
     with _Ignoring(OSError):
-        return os.stat(f"{root}/{name}").st_ctime > _STARTED - 0.02  # The clock of files is coarse.
-    return name.startswith("tmp")
+        return os.stat(f"{root}/{ours[0]}").st_ctime > _STARTED - 0.02  # Files' clock is coarse.
+    return ours[0].startswith("tmp")
 
 
 _STARTED = time.time()
@@ -7830,7 +7947,7 @@ def _pinned_words(own: _OwnModules) -> _Set:
             case ast.Assign([target, *_], value) | ast.AnnAssign(target, _, ast.expr() as value):
                 pairs = [(each, value) for each in getattr(target, "elts", [target])]
             case ast.Dict(keys, values):
-                pairs = zip(keys, values, strict=True)
+                pairs = zip(keys, values)
             case ast.keyword(str(name)) | ast.FunctionDef(name):
                 pairs = [(ast.Name(name), node)]
             case ast.If(test):
@@ -7916,8 +8033,8 @@ def _pinned_words(own: _OwnModules) -> _Set:
 _CALL, _KEEP, _METHOD, _STREAM, _BATCH, _HEAD, _FORGET = range(2, 9)
 _VALUE, _ERROR, _DONE, _AGAIN, _UPCALL, _EXIT = range(9, 15)
 _LONE = 4  # A request's flag: its sender makes one call after another, so polling pays.
-_TRACKED = 8  # Another: its sender wants to know how far it has come.
-_BY_HEAD = 16  # Another: in place of its function it has the number of a _HEAD.
+
+_BY_HEAD = 8  # Another: in place of its function it has the number of a _HEAD.
 # The phases of a request in the child. A batch is _FINISHED when its journal has all its results.
 _LOADING, _RUNNING, _REPLYING, _FINISHED = range(4)
 
@@ -7949,6 +8066,10 @@ class _EventLoop:
             self._runner.close()
 
 
+async def _awaited(awaitable: Any) -> None:
+    await awaitable
+
+
 class _Producers:
     """The iterators of a worker's open streams, by their numbers.
 
@@ -7972,12 +8093,12 @@ class _Producers:
 
     def open(self, number: int, method: Any, args: Any) -> Any:
         source = self._loop.finish(_call_method(self._kept[0], method, args, {}))
-        self._sources[number] = source if type(source) is types.AsyncGeneratorType else iter(source)
+        self._sources[number] = source if type(source) is AsyncGeneratorType else iter(source)
         return self.next(number)
 
     def next(self, number: int) -> Any:
         source = self._sources.get(number, ())
-        if type(source) is types.AsyncGeneratorType:
+        if type(source) is AsyncGeneratorType:
             return self._next_async(source)
         return list(islice(source, 1))
 
@@ -7989,16 +8110,12 @@ class _Producers:
 
     def close(self, number: int) -> Any:
         source = self._sources.pop(number, None)
-        _ = self._dice.pop(number, None)
-        if type(source) is types.AsyncGeneratorType:
-            return self._close_async(source)
-        if type(source) is types.GeneratorType:
+        self._dice.pop(number, None)
+        if type(source) is AsyncGeneratorType:
+            return _awaited(source.aclose())
+        if type(source) is GeneratorType:
             source.close()
         return None
-
-    @staticmethod
-    async def _close_async(source: Any) -> None:
-        await source.aclose()
 
     def close_all(self) -> None:
         """Close the streams, and then the object if it has a `close`."""
@@ -8019,7 +8136,7 @@ class _Here:
     title = ""  # Its name in logs.
     number = 0  # How many children its group had started before it.
     forked = False  # It was started with `fork=True`.
-    parent: _Wire | None = None  # The wire on which its requests come.
+    parent: Any = None  # The wire on which its requests come.
     scratch: mmap.mmap  # Its progress and its journal.
     ties: _Tuple = ()  # What must stay open until we exit.
     kept: _List = []  # The object of a _KEEP request, or the call that a fork inherited.
@@ -8027,8 +8144,8 @@ class _Here:
     channels: _Dict = {}  # Spare wires for upcalls by their numbers, or None until one is needed.
     loop = _EventLoop()
     producers = _Producers(kept, loop)
-    first_classes: Any = ()  # Those that came with the first request, by id.
-    spare_memory: mmap.mmap | None = None  # Untouched. We give it up to report a MemoryError.
+    first_classes: _Classes = {}  # Those that came with the first request, by id.
+    spare_memory: Any = None  # Untouched. We give it up to report a MemoryError.
 
 
 def _name_of(func: object) -> str:
@@ -8037,20 +8154,12 @@ def _name_of(func: object) -> str:
     return func if type(func) is str else getattr(func, "__qualname__", None) or type(func).__name__
 
 
-def _child_name(name: str | None, func: Any, args: Any, kwargs: Any = ()) -> str:
+def _child_name(name: Name, func: Any, args: Any, kwargs: Any = ()) -> str:
     """Return a child's name. Raises TypeError if `name=` could have been meant for `func`."""
     if name is None:
         return _name_of(func)
-    import inspect
-
-    is_ambiguous = False
-    with _Ignoring(TypeError, ValueError):  # It has no signature, or its call will fail anyway.
-        signature = inspect.signature(func)
-        given = {*signature.bind_partial(*args).arguments, *kwargs, *getattr(func, "keywords", ())}
-        kind = signature.parameters["name"].kind if "name" in signature.parameters else None
-        by_keyword = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
-        is_ambiguous = kind in by_keyword and "name" not in given
-    if is_ambiguous:
+    # It may have no signature, or its call may fail anyway.
+    if _attempt(_lacks_name, func, args, kwargs)[0]:
         raise TypeError(
             f"name={name!r} names the child, but {_name_of(func)} has a parameter `name` too; "
             "give that its value with functools.partial, or leave `name=` out"
@@ -8058,13 +8167,26 @@ def _child_name(name: str | None, func: Any, args: Any, kwargs: Any = ()) -> str
     return name
 
 
+def _lacks_name(func: Any, args: Any, kwargs: Any) -> bool:
+    signature = _rebuild_import("inspect").signature(func)
+    is_given = "name" in (
+        *signature.bind_partial(*args).arguments,
+        *kwargs,
+        *getattr(func, "keywords", ()),
+    )
+    return not is_given and signature.parameters["name"].kind.name in (
+        "POSITIONAL_OR_KEYWORD",
+        "KEYWORD_ONLY",
+    )
+
+
 def _flush_prints() -> None:
-    for stream in sys.stdout, sys.stderr:
-        try:
-            stream.flush()
-        except Exception as error:
-            if _is_interrupt(error):
-                raise
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except Exception as error:
+        if _is_interrupt(error):
+            raise
 
 
 # ---- Replies
@@ -8092,21 +8214,20 @@ def _summary_of(error: BaseException) -> str:
 
 def _make_room_to_report(error: BaseException) -> None:
     """Free what we can, since `error` may say that memory or descriptors have run out."""
+    frames: Any = None
     if isinstance(error, MemoryError):
         _Here.spare_memory = None
         frames = error.__traceback__
-        while frames:
-            if frames.tb_frame.f_globals is not globals():
-                with _Ignoring(RuntimeError):  # It is another thread's, and still runs.
-                    frames.tb_frame.clear()
-            frames = frames.tb_next
+    while frames:
+        with _Ignoring(RuntimeError):  # It still runs.
+            frames.tb_frame.clear()
+        frames = frames.tb_next
     if _Here.parent:
         _Here.parent.reserve.release()
 
 
 def _renew_room() -> None:
-    if _Here.parent:
-        _Here.parent.reserve.refill()
+    _Here.parent.reserve.refill()
     if not _Here.spare_memory:
         # Only if as much again is left for the next request.
         with _Ignoring(OSError, MemoryError), mmap.mmap(-1, 8 << 20):
@@ -8116,7 +8237,7 @@ def _renew_room() -> None:
 def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
     """Return an exception's texts, and pickles of it and its causes, which may each fail alone."""
     summary = _summary_of(error)
-    text = f"in process {os.getpid()}:\n{_traceback_text(error).rstrip()}"
+    text = f"in process {getpid()}:\n{_traceback_text(error).rstrip()}"
     chain: _Dict = {}
     link: _Error = error
     with _Ignoring(Exception):
@@ -8128,14 +8249,15 @@ def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
     return summary, text, list(chain.values())
 
 
-def _unpack_error(frame: _Frame, summary: str, text: str, pickles: list[bytes]) -> BaseException:
+def _unpack_error(frame: _Frame, summary: str, text: str, pickles: _List) -> BaseException:
     """Return the child's exception, caused by its traceback, caused by its own causes."""
     rebuilt = []
     with _Ignoring(Exception):
         for data in pickles:
             rebuilt.append(frame.load(data))
-    chain = list(itertools.takewhile(lambda link: isinstance(link, BaseException), rebuilt))
-    error, *causes = chain or [RemoteError(summary)]
+    error, *causes = list(
+        itertools.takewhile(lambda link: isinstance(link, BaseException), rebuilt)
+    ) or [RemoteError(summary)]
     for effect, cause in itertools.pairwise([error, _RemoteTraceback(text), *causes]):
         BaseException.__setattr__(effect, "__cause__", cause)
     return error  # type: ignore[no-any-return]
@@ -8167,7 +8289,7 @@ def _load_reply(frame: _Frame) -> Any:
 def _reply_packer(wire: _Wire, frame: _Frame) -> _Packer:
     packer = _Packer(wire.buffers)
     if wire is _Here.parent:
-        packer._known_classes = frame.classes, _Identity.in_parent
+        packer._known_classes = frame.classes, _Here.first_classes
     return packer
 
 
@@ -8196,8 +8318,7 @@ def _call_top(func: Callable[..., T], args: Any, kwargs: _Names) -> T:
     """Have the parent make this same call, unless we are the top."""
     if not _Here.parent:
         return func(*args, **kwargs)
-    result: T = _unwrap(_load_reply(_upcall(_call_top, (func, args, kwargs))))
-    return result
+    return _unwrap(_load_reply(_upcall(_call_top, (func, args, kwargs))))
 
 
 def _ask_parent(func: _Func, *args: Any) -> Any:
@@ -8251,8 +8372,8 @@ class _TrackerHook:
 
     @classmethod
     def install(cls) -> None:
-        if cls._MODULE in sys.modules:
-            cls._adapt(sys.modules[cls._MODULE])
+        if cls._MODULE in _modules:
+            cls._adapt(_modules[cls._MODULE])
         elif _PASSES_FILES:
             sys.meta_path.insert(0, cls)
 
@@ -8275,10 +8396,9 @@ class _TrackerHook:
             vars(tracker).pop("_fd", None)
 
     @staticmethod
-    def _fetch(_tracker: object) -> int | None:
+    def _fetch(_tracker: object) -> Count:
         with _Ignoring(ProcConnectionDied):  # A plain fork starts its own.
-            fd: int = _ask_parent(_TrackerHook._lend).detach()
-            return fd
+            return _ask_parent(_TrackerHook._lend).detach()
         return None
 
     @staticmethod
@@ -8304,15 +8424,21 @@ class _Logs:
     @staticmethod
     def version() -> object:
         """Return an object that differs after any change of a level, or of having handlers."""
-        root = sys.modules["logging"].root
+        root = _modules["logging"].root
         # `logging` has no hook for the first, but it empties this cache.
         return root._cache.setdefault("version", object()), not root.handlers
 
     @staticmethod
     def loggers() -> _List:
-        logging = sys.modules["logging"]
-        named = list(logging.root.manager.loggerDict.values())
-        return [logging.root, *(logger for logger in named if isinstance(logger, logging.Logger))]
+        logging = _modules["logging"]
+        return [
+            logging.root,
+            *(
+                logger
+                for logger in list(logging.root.manager.loggerDict.values())
+                if isinstance(logger, logging.Logger)
+            ),
+        ]
 
     @classmethod
     def tops_levels(cls) -> _Dict:
@@ -8340,13 +8466,13 @@ class _Logs:
     @classmethod
     def follow(cls, levels: _Dict, has_handlers: bool) -> None:
         """Take the top's levels. If its root has handlers, ours seems to, for `basicConfig`."""
-        root = sys.modules["logging"].root
+        root = _modules["logging"].root
         root.addHandler(cls._placeholder) if has_handlers else root.removeHandler(cls._placeholder)
         earlier = cls.levels
         cls.levels = levels
         for name in levels.keys() | earlier.keys():
             if levels.get(name) != earlier.get(name):
-                sys.modules["logging"].getLogger(name).setLevel(levels.get(name, 0))
+                _modules["logging"].getLogger(name).setLevel(levels.get(name, 0))
 
     @classmethod
     def _note_maker(cls, handler: T) -> T:
@@ -8361,8 +8487,9 @@ class _Logs:
     def _thresholds(cls, logger: Any) -> _Tuple:
         """Return the lowest level that our own handlers get, and that the top's do."""
         line = _lineage(logger)
-        own = next(filter(None, (each.level for each in line)), 0)
-        return own, _tops_threshold([(each.name, each.level) for each in line], cls.levels)
+        return next(filter(None, (each.level for each in line)), 0), _tops_threshold(
+            [(each.name, each.level) for each in line], cls.levels
+        )
 
     @classmethod
     def _handle(cls, logger: Any, record: Any) -> None:
@@ -8377,9 +8504,13 @@ class _Logs:
         doubles = set[int]()
         own_threshold = cls._thresholds(logger)[0]
         try:
-            settings = [(each.name, each.level, each.propagate) for each in line]
             filters = list(map(_name_of, logger.filters))
-            args = _pack_record(record), settings, filters, origins
+            args = (
+                _pack_record(record),
+                [(each.name, each.level, each.propagate) for each in line],
+                filters,
+                origins,
+            )
             doubles = _call_top(_handle_record, args, {})
         except Exception as error:
             if _is_interrupt(error):
@@ -8387,7 +8518,7 @@ class _Logs:
             if not isinstance(error, OSError | ProcConnectionDied):
                 cls._placeholder.handleError(record)
             elif not handlers:  # We have no way up, and so do as with no handlers at all.
-                handlers = list(filter(None, [sys.modules["logging"].lastResort]))
+                handlers = list(filter(None, [_modules["logging"].lastResort]))
         for index, handler in enumerate(handlers):
             if index not in doubles and record.levelno >= max(handler.level, own_threshold):
                 handler.handle(record)
@@ -8413,7 +8544,7 @@ def _pack_part(value: Any, depth: int = 2) -> Any:
     if type(value) in _ATOMS:
         return value
     with _Ignoring(Exception):
-        pickler = Pickler(file := io.BytesIO())
+        pickler = Pickler(file := BytesIO())
         pickler._home = _Here.top
         pickler.dump(value)
         return [file.getvalue(), _repr_of(value)]
@@ -8447,8 +8578,11 @@ def _pack_record(record: Any) -> _Tuple:
     text = None
     with _Ignoring(Exception):  # The top's handlers will report that.
         text = record.getMessage()
-    packed = {key: _pack_part(value) for key, value in fields.items()}
-    return packed, text, _pack_logged_error(error, {})
+    return (
+        {key: _pack_part(value) for key, value in fields.items()},
+        text,
+        _pack_logged_error(error, {}),
+    )
 
 
 def _pack_logged_error(error: Any, done: _Dict) -> Any:
@@ -8462,8 +8596,10 @@ def _pack_logged_error(error: Any, done: _Dict) -> Any:
         entry = entry.tb_next
     link = "__cause__" if error.__suppress_context__ else "__context__"
     earlier = _pack_logged_error(getattr(error, link), done)
-    group = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
-    members = [_pack_logged_error(member, done) for member in group]
+    members = [
+        _pack_logged_error(member, done)
+        for member in (error.exceptions if isinstance(error, BaseExceptionGroup) else ())
+    ]
     done[id(error)] += _pack_part(error), _summary_of(error), places, link, earlier, members
     return done[id(error)]
 
@@ -8481,15 +8617,15 @@ def _unpack_logged_error(packed: Any, done: _Dict, error: Any = None) -> Any:
     for file, name, line in reversed(places):  # A generator has a frame that need never run.
         code = (lambda: (yield)).__code__.replace(co_filename=file, co_name=name, co_qualname=name)
         entry = types.TracebackType(entry, FunctionType(code, {})().gi_frame, -1, line)
-    for packed_member, member in zip(members, getattr(error, "exceptions", ()), strict=False):
+    for packed_member, member in zip(members, getattr(error, "exceptions", ())):
         _unpack_logged_error(packed_member, done, member)
     BaseException.__setattr__(error, link, _unpack_logged_error(earlier, done))
     return BaseException.with_traceback(error, entry)
 
 
-def _unpack_record(packed: _Names, text: str | None, packed_error: Any) -> Any:
+def _unpack_record(packed: _Names, text: Name, packed_error: Any) -> Any:
     """Make a record with the top's own factory, from what `_pack_record` has returned."""
-    logging = sys.modules["logging"]
+    logging = _modules["logging"]
     fields = _unpack_part(packed)
     message = fields.pop("msg")
     args = fields.pop("args")
@@ -8501,8 +8637,11 @@ def _unpack_record(packed: _Names, text: str | None, packed_error: Any) -> Any:
         args = ()
     place = [fields[key] for key in ("name", "levelno", "pathname", "lineno")]
     error = _unpack_logged_error(packed_error, {})
-    exc_info = None if error is None else (type(error), error, error.__traceback__)
-    rest = exc_info, fields["funcName"], fields["stack_info"]
+    rest = (
+        None if error is None else (type(error), error, error.__traceback__),
+        fields["funcName"],
+        fields["stack_info"],
+    )
     args = (args,) if args and type(args) is not tuple else args  # A record unwraps a lone mapping.
     record = logging.getLogRecordFactory()(*place, message, args, *rest)
     fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
@@ -8521,7 +8660,7 @@ def _nearest_loggers(known: _Names, settings: Any) -> _List:
     return _lineage(known.get(name))
 
 
-def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) -> set[int]:
+def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) -> _Set:
     """In the top process: handle a child's record. Return which of its handlers we have too.
 
     `settings` has the name, level and `propagate` of its logger and of those above that. They count
@@ -8548,7 +8687,7 @@ def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) ->
     return {
         index
         for index, (maker, destination) in enumerate(origins)
-        if (destination in ours if destination else maker in sys.modules)
+        if (destination in ours if destination else maker in _modules)
     }
 
 
@@ -8558,7 +8697,7 @@ def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) ->
 class _Context(_Notice):
     """The state of this process that its pickles count on, and that can change as children run."""
 
-    _latest: _Context | None = None
+    _latest: Any = None
     _reducers: _Tuple = {}, {}  # Ours, and them pickled.
 
     @classmethod
@@ -8572,35 +8711,31 @@ class _Context(_Notice):
     @staticmethod
     def _read() -> _List:
         # After an import, a folder that was missing before may be there.
-        counts = len(sys.modules), len(copyreg.dispatch_table), len(_Identity.kept_for_children)
-        versions = [counts, _Origin.deaths[0], _Logs.forwarded and _Logs.version()]
+        versions = [
+            (len(_modules), len(copyreg.dispatch_table)),
+            _Origin.deaths[0],
+            _Logs.forwarded and _Logs.version(),
+        ]
         return [versions, sys.path, *_read_surroundings()]
 
     def __init__(self) -> None:
-        # A reply may name these by their tokens alone. Older contexts keep the redefined ones.
-        classes = _Identity.kept_for_children
-        if not all(map(_is_scripts_class, list(classes.values()))):
-            classes = {id(cls): cls for cls in list(classes.values()) if _is_scripts_class(cls)}
-        self.keeps = _Identity.kept_for_children = classes
         # What we compare later is the very copy that we send, whatever other threads do meanwhile.
         self._readings = [each.copy() for each in self._read()]
-        levels = _Logs.forwarded and (
-            _Logs.tops_levels(),
-            bool(sys.modules["logging"].root.handlers),
-        )
-        tokens = set(map(_Identity.token_of, list(classes.values())))
-        lives = (
-            _PROCESS_TOKEN,
-            next(_numbers),
-            {each.serial for each in _Origin.by_id.copy().values()},
-            tokens,
-        )
+
         step = _Step(
             _adopt_context,
             _absolute_path(),
             self._pickled(),
-            lives,
-            levels,
+            (
+                _PROCESS_TOKEN,
+                next(_numbers),
+                {each.serial for each in _Origin.by_id.copy().values()},
+            ),
+            _Logs.forwarded
+            and (
+                _Logs.tops_levels(),
+                bool(_modules["logging"].root.handlers),
+            ),
             _as_dicts(self._readings[2:]),
         )
         super().__init__("context", _encode(step, _Packer(), _NOTICE))
@@ -8614,9 +8749,8 @@ class _Context(_Notice):
             for kind, reducer in table.items():
                 with _Ignoring(Exception):  # Then the child does without it.
                     if _is_users_reducer(reducer):
-                        name = _full_name(kind)
                         data = dumps((kind, reducer))
-                        pickled.setdefault(name, []).append(data)
+                        pickled.setdefault(_full_name(kind), []).append(data)
             cls._reducers = table, pickled
         return {**_Packer.lent_reducers, **cls._reducers[1]}
 
@@ -8634,11 +8768,7 @@ def _adopt_context(path: _Texts, reducers: Any, lives: Any, levels: Any, surroun
         if finder is None:  # The folder was missing when we last looked.
             del sys.path_importer_cache[entry]
     _Packer.lent_reducers.update(reducers)
-    process, newest, alive, tokens = lives
-    for key, cls in _Identity.in_parent.copy().items():
-        if _Identity.token_of(cls) not in tokens and key not in _Here.first_classes:
-            del _Identity.in_parent[key]
-    _StandIn.forget(process, lambda serial: serial < newest and serial not in alive)
+    _StandIn.forget(*lives)
     if levels and _Logs.forwarded:
         _Logs.follow(*levels)
 
@@ -8664,6 +8794,12 @@ def _look_at_pickle(own: _OwnModules, func: object, places: Any, classes: Any) -
     return look
 
 
+def _forget_head(children: _Dict, number: int) -> None:
+    for child in children.copy().values():
+        child.to_forget.append(number)
+        child.ring()
+
+
 class _Head(_Notice):
     """A function with its globals as they are now. Children keep it until this is dropped."""
 
@@ -8678,7 +8814,7 @@ class _Head(_Notice):
         )
         self.func, self.packer, self.sent = func, packer, packer._sent
         self.conditions = _Context.now(), len(_StandIn.ever_sent)
-        weakref.finalize(self, maker.forget, number).atexit = False
+        weakref.finalize(self, _forget_head, maker.children, number)
         if self.message.size < 1 << 18 and not packer.files:
             places = [
                 (variables, name)
@@ -8699,19 +8835,16 @@ class _RequestMaker(_Follower):
 
     def __init__(self, group: _Group, buffers: _BufferPool):
         super().__init__(is_for_life=not group.retries)
-        self._group, self._group_id, self.buffers = weakref.ref(group), id(group), buffers
+        self.buffers = buffers
+        self.children = group.children  # The group itself would make a cycle.
         self._queue = group.queue
         self._timeout = group.timeout
-        self._flags = _TRACKED if group.retries or group.timeout is not None else 0
-        self._misses: Any = WeakKeyDictionary()  # How often each function had no head.
 
-    def forget(self, number: int) -> None:
-        if group := self._group():
-            group.forget(number)
+        self._misses: Any = WeakKeyDictionary()  # How often each function had no head.
 
     def request(self, kind: int, call: Any) -> _Request:
         """Copy a (function, args, kwargs) call into a request, in the cheapest right way."""
-        flags = self._flags | _LONE if _last_collected[0] == self._group_id else self._flags
+        flags = _LONE * (_last_collected[0] == id(self._queue))
         (func, args, kwargs), context, _last_collected[0] = call, _Context.now(), 0
         method = args[1] if kind == _STREAM else func
         words = {word: word for word in method.split(".")} if type(method) is str else {}
@@ -8746,17 +8879,8 @@ class _RequestMaker(_Follower):
 
     def plain_request(self, kind: int, call: Any, notices: Any = (), flags: int = 0) -> Any:
         """Copy a call whose function is a name or a number, or return None if it is not plain."""
-        if not call[2] and _SCALARS.issuperset(
-            map(type, call[1])
-        ):  # The commonest needs no checks.
-            message = _Message(
-                kind, next(_numbers), [pickle.dumps(call, 5)], (), flags | self._flags
-            )
-        elif not (message := _encode_plain(call, kind, next(_numbers), flags | self._flags)):
-            return None
-        request = _Request(message, call[0], notices)
-        request.timeout = self._timeout
-        return request
+        message = _encode_plain(call, kind, next(_numbers), flags)
+        return message and _Request(message, call[0], notices, self._timeout)
 
     def _full_request(
         self, kind: int, packer: _Packer, func: Any, args: Any, kwargs: Any
@@ -8766,17 +8890,14 @@ class _RequestMaker(_Follower):
             self._queue
         )  # It will wait too, so it shares its function's globals.
         arguments = _Later(partial(self._begin_arguments, args))
-        request = self._wrap(kind, (func, arguments, kwargs), packer)
-        request.name = _name_of(func)
-        request.timeout = self._timeout
+        request = self._wrap(kind, (func, arguments, kwargs), packer, self._timeout)
         with _Ignoring(IndexError):
             if last := self._queue[-1].message:
                 request.message.share_with(last)
         # Pickling and loading a function is half of a small task's cost. A head pays only for one
         # that stays as it is, so we try less and less often.
-        is_function = type(func) in (FunctionType, BuiltinFunctionType)
         if (
-            is_function
+            type(func) in (FunctionType, BuiltinFunctionType)
             and not packer.has_dice
             and id(func) not in self.cache.kept
             and request.message.size < 1 << 18
@@ -8794,17 +8915,18 @@ class _RequestMaker(_Follower):
             pickler._members = self.settings_for(pickler._sent.met).members()
         return args
 
-    def _wrap(self, kind: int, call: object, packer: _Packer) -> _Request:
+    def _wrap(self, kind: int, call: Any, packer: _Packer, timeout: Seconds = None) -> _Request:
         """Pickle a call, and return its request with the notices that must go ahead of it."""
         message = _encode(call, packer, kind, next(_numbers))
-        request = _Request(message, "", (_Context.now(), packer.settings))
+        request = _Request(message, _name_of(call[0]), (_Context.now(), packer.settings), timeout)
         request.keeps = packer._sent
         return request
 
     def first_request(self, *call: Any) -> _Request:
         """Copy the call that builds each child's object. Later requests leave its globals out."""
         packer = self.packer(self.buffers if self._is_for_life else None)
-        packer.is_first, packer.flags, packer.for_many = True, self._flags, not self._is_for_life
+        packer.is_first = True
+        packer.for_many = not self._is_for_life
         return self._wrap(_KEEP, (*call, {}), packer)
 
     def clear(self) -> None:
@@ -8819,7 +8941,7 @@ class _ReceivedHead:
     next_position = -1  # In a map: the item after the last one that it served.
     _data = b""
     _unpickler: Any = None  # The one that loaded the function, once that has worked.
-    _glance: _Glance | None = None
+    _glance: Any = None
     _futile_glances = 0  # How many in a row have seen a change at once.
 
     def __init__(self, frame: _Frame):
@@ -8859,7 +8981,7 @@ class _ReceivedHead:
         frame, self._glance, self._unpickler = self.frame, None, None
         self._data = self._data or frame.take_payload()
         frame.arrivals = {}
-        unpickler = pickle.Unpickler(io.BytesIO(self._data))
+        unpickler = pickle.Unpickler(BytesIO(self._data))
         self.func = frame.load(unpickler, "task", pickle.Unpickler.load)
         self._unpickler = unpickler
         self._globals = frame.arrivals
@@ -8879,7 +9001,7 @@ class _ReceivedHead:
 # owner may change it, and travels as a list that begins with its pickle.
 
 
-def _size_if_immutable(value: Any) -> int | None:
+def _size_if_immutable(value: Any) -> Count:
     """Return about how large a scalar, a string or a tuple of those is. Else return None."""
     kind = type(value)
     if kind is str or kind is bytes:
@@ -8909,12 +9031,14 @@ class _BatchRun:
         """Run items until the parent says stop, and at least one chunk. Return the reply."""
         # This loop is all that a tiny item costs, so it uses local names.
         is_spread, chunksize, is_afresh, is_timed = self._options
-        number, start, head, func = self._frame.number, self._start, self._frame.head, None
-        write, encode, scalars = _Here.scratch.write, marshal.dumps, _SCALARS
+        number = self._frame.number
+        start = self._start
+        func = None
+        write = _Here.scratch.write
         shared = memoryview(_Here.scratch)[_PROGRESS.size : _JOURNAL_START].cast("q")
         _Here.scratch.seek(_JOURNAL_START)
         for done, item in enumerate(self._items, 1):
-            if not func or is_afresh or type(item) is list:
+            if func is None or is_afresh or type(item) is list:
                 func, item, dice = self._prepare(item, start + done - 1)
             if is_timed:
                 _note_progress(number, _RUNNING)
@@ -8924,10 +9048,10 @@ class _BatchRun:
                 )
             else:
                 result = func(*item) if is_spread else func(item)
-            if type(result) not in scalars and type(result := self._copy(result)) is _Message:
+            if type(result) not in _SCALARS and type(result := self._copy(result)) is _Message:
                 break
             try:
-                write(encode(result, 2))
+                write(marshal.dumps(result, 2))
             except ValueError:  # The journal is full.
                 result = self._reply(result)
                 break
@@ -8935,7 +9059,7 @@ class _BatchRun:
             shared[0] = done
             if shared[1] == number and not (start + done) % chunksize:
                 break
-        head.next_position = start + done
+        self._frame.head.next_position = start + done
         is_done = type(result) is not _Message
         _note_progress(number, _FINISHED if is_done else _REPLYING)
         self._frame.close()
@@ -8955,7 +9079,7 @@ class _BatchRun:
         if type(item) is list:
             if frame.attachments:
                 frame.attachments.places = item[1]
-            item = frame.load(_ItemUnpickler(io.BytesIO(item[0])), "task", _ItemUnpickler.load)
+            item = frame.load(_ItemUnpickler(BytesIO(item[0])), "task", _ItemUnpickler.load)
         # Which of the later heads a batch has depends on timing, so the earlier ones count more.
         dice = [head.frame.dice for head in reversed(self._heads) if head.frame.dice]
         if frame.dice or _followed.dice.copies:
@@ -8973,7 +9097,7 @@ class _BatchRun:
         if plain := _pack_plain(result):
             return [plain[0]]
         packer = _Packer(self._wire.buffers)
-        packer._known_classes = _Identity.in_parent, *(head.frame.classes for head in self._heads)
+        packer._known_classes = _Here.first_classes, *(head.frame.classes for head in self._heads)
         message = _encode(result, packer, _VALUE, self._frame.number)
         return (
             message
@@ -8982,8 +9106,13 @@ class _BatchRun:
         )
 
     def _reply(self, copy: Any) -> _Message:
-        data = copy[0] if type(copy) is list else pickle.dumps(copy, 5)
-        return _Message(_VALUE, self._frame.number, [data], (), _NEEDS_CODE)
+        return _Message(
+            _VALUE,
+            self._frame.number,
+            [copy[0] if type(copy) is list else pickle.dumps(copy, 5)],
+            (),
+            _NEEDS_CODE,
+        )
 
 
 # ---- The child's loop
@@ -9000,12 +9129,14 @@ def _call_method(obj: Any, method: Any, args: Any, kwargs: Any) -> Any:
     for name in method.split("."):
         obj = getattr(obj, name)
     if not callable(obj):
-        advice = f"read it with worker.call(lambda obj: obj.{method})"
-        raise TypeError(f"{method!r} is of type {type(obj).__name__}, not a method; {advice}")
+        raise TypeError(
+            f"{method!r} is of type {type(obj).__name__}, not a method; "
+            f"read it with worker.call(lambda obj: obj.{method})"
+        )
     return obj(*args, **kwargs)
 
 
-def _call_with_dice(all_dice: list[_Dice], position: int, func: _Func, args: Any) -> Any:
+def _call_with_dice(all_dice: _List, position: int, func: _Func, args: Any) -> Any:
     """Run a task with its own streams, and check afterwards what it has drawn from copies."""
     for dice in all_dice:
         dice.deal(position)
@@ -9015,11 +9146,11 @@ def _call_with_dice(all_dice: list[_Dice], position: int, func: _Func, args: Any
     return result
 
 
-def _build(frame: _Frame) -> None:
+def _build(frame: _Frame) -> Any:
     """Make the call that builds the child's object. The globals that it brings stay."""
     _followed.catch_up(_BEFORE_LOAD)
     func, args, _ = frame.decode("task")
-    _keep_arrivals(frame)
+    _keep_arrivals()
     _Here.first_classes = frame.classes
     dice = frame.dice or _Dice()
     _followed.catch_up(_AFTER_LOAD)
@@ -9032,47 +9163,45 @@ def _build(frame: _Frame) -> None:
     _followed.dice.check(dice.may_seed)
 
 
-def _run_call(frame: _Frame, kind: int, func: Any, args: Any, kwargs: Any) -> Any:
-    if frame.flags & _TRACKED:
-        _note_progress(frame.number, _RUNNING)
-    if kind == _METHOD:
+def _run_call(frame: _Frame, func: Any, args: Any, kwargs: Any) -> Any:
+    _note_progress(frame.number, _RUNNING)
+    if frame.kind == _METHOD:
         return _call_method(_Here.kept[0], func, args, kwargs)
-    return getattr(_Here.producers, func)(*args) if kind == _STREAM else func(*args, **kwargs)
+    return getattr(_Here.producers, func)(*args) if frame.kind == _STREAM else func(*args, **kwargs)
 
 
 def _run_request(wire: _Wire, frame: _Frame) -> _Message:
     """Act on the notices, load the call, make it, and return the reply. Note each phase."""
-    kind, number, is_tracked = frame.kind, frame.number, frame.flags & _TRACKED
-    if kind == _BATCH:  # First, or the parent would take the last batch's journal for this one's.
+    if frame.kind == _BATCH:  # First, or the parent would take the last journal for this one's.
         _COUNT.pack_into(_Here.scratch, _PROGRESS.size, 0)
-    if is_tracked:
-        _note_progress(number, _LOADING)
-    if kind == _KEEP:
-        return _encode(_build(frame), _Packer(), _VALUE, number)
-    if _followed.pending:
-        _followed.catch_up(_BEFORE_LOAD, _AFTER_LOAD)
-    if kind == _BATCH:
-        return _BatchRun(wire, frame).run()
+    _note_progress(frame.number, _LOADING)
+    if frame.kind == _KEEP:
+        result = _build(frame)
+    else:
+        if _followed.pending:
+            _followed.catch_up(_BEFORE_LOAD, _AFTER_LOAD)
+        if frame.kind == _BATCH:
+            return _BatchRun(wire, frame).run()
+        result = _load_and_call(frame)
+    _note_progress(frame.number, _REPLYING)
+    return _encode_plain(result, _VALUE, frame.number) or _encode(
+        result, _reply_packer(wire, frame), _VALUE, frame.number
+    )
+
+
+def _load_and_call(frame: _Frame) -> Any:
     func, args, kwargs = frame.decode("task")
-    _followed.has_begun = True
     if frame.flags & _BY_HEAD:
-        (head := _Here.heads[func]).refresh()
+        head = _Here.heads[func]
+        head.refresh()
         func = head.func
         frame.classes = head.frame.classes
-    if frame.end > _SMALLEST_OTHER:
-        frame.close()  # A large payload need not stay while the call runs.
-    call = (frame, kind, func, args, kwargs)
-    dice = frame.dice
-    if kind == _STREAM:
-        dice = _Here.producers.dice_for(args, dice)
+    _followed.has_begun = True
+    frame.close()  # A large payload need not stay while the call runs.
+    dice = _Here.producers.dice_for(args, frame.dice) if frame.kind == _STREAM else frame.dice
     if dice or _followed.dice.copies:
-        result = _call_with_dice([dice or _Dice()], 0, _run_call, call)
-    else:
-        result = _Here.loop.finish(_run_call(*call))
-    if is_tracked:
-        _note_progress(number, _REPLYING)
-    plain = _encode_plain(result, _VALUE, number)
-    return plain or _encode(result, _reply_packer(wire, frame), _VALUE, number)
+        return _call_with_dice([dice or _Dice()], 0, _run_call, (frame, func, args, kwargs))
+    return _Here.loop.finish(_run_call(frame, func, args, kwargs))
 
 
 def _serve_frame(wire: _Wire) -> object:
@@ -9111,7 +9240,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     _Here.ties = (lifeline, scratch)
     _Here.scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
     _show_title(role["title"])
-    _Here.title = f"{role['title']}-{os.getpid()}"
+    _Here.title = f"{role['title']}-{getpid()}"
     _Here.number = role["number"]
     _Here.channels = dict.fromkeys(range(1, 5))
     _followed.ask_parent = _ask_parent
@@ -9121,7 +9250,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     if role["logs"]:
         _Logs.begin()
     status = 0
-    me = os.getpid()
+    me = getpid()
     try:
         try:
             # On Windows, a cancel can interrupt us from here on.
@@ -9137,7 +9266,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
         status = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
-    if os.getpid() == me:
+    if getpid() == me:
         _Here.producers.close_all()
         _Here.loop.close()
         _flush_prints()
@@ -9150,7 +9279,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
 def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
     """Be the child of `fork=True`, which first drops its copy of the parent's state."""
     _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
-    _Here.heads, _Here.loop, _serving.own = {}, _EventLoop(), None
+    _Here.heads, _Here.first_classes, _Here.loop, _serving.own = {}, {}, _EventLoop(), None
     vars(_followed).clear()
     _followed.__init__()  # type: ignore[misc]
     _Here.producers = _Producers(_Here.kept, _Here.loop)
@@ -9168,11 +9297,11 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
 _TICK = 0.005  # How long a loan may go unused, and how long a borrower waits for its reply.
 # Why a child is stopping.
 _DISMISSED, _LOST, _CANCELLED, _TIMED_OUT, _ABORTED = range(1, 6)
-_owed: set[_Request] = set()  # Our exit waits for these. Each leaves after its callbacks.
-_groups: set[_Group] = set()  # Those that have not ended.
+_owed: _Set = set()  # Our exit waits for these. Each leaves after its callbacks.
+_groups: _Set = set()  # Those that have not ended.
 _last_collected = [
     0
-]  # A group's id, from when a caller has read its own reply to the next request.
+]  # A queue's id, from when a caller has read its own reply to the next request.
 
 
 class _Serving(threading.local):
@@ -9192,21 +9321,21 @@ class _Request:
     how it has ended, the first `setdefault` wins.
     """
 
-    runs: bool | None = None  # It has begun, or else it has been cancelled.
+    runs: Any = None  # It has begun, or else it has been cancelled.
     outcome: Any = None  # Its value and its error.
-    lender: _Child | None = (
-        None  # The child to which its caller has sent it, until it is collected.
-    )
+    lender: Any = None  # The child to which its caller has sent it, until it is collected.
     upcalls: Any = None  # While its caller waits: the wires on which the child's calls come.
     keeps: object = None  # The classes that its reply may name by their tokens alone.
-    timeout: Seconds = None
     is_raw = False  # Its value is the reply's frame, which its owner loads.
     is_vital = False  # Its failure ends the group.
     is_awaited = True  # Somebody will be shown its error.
     is_aborted = False  # The child that runs it is to be killed.
     retries = 0  # How many children have died before they began it.
 
-    def __init__(self, message: Any = None, name: str = "", notices: Any = ()):
+    def __init__(
+        self, message: Any = None, name: str = "", notices: Any = (), timeout: Seconds = None
+    ):
+        self.timeout = timeout
         self.message = message  # Dropped as soon as it cannot be needed again.
         self.name = name  # Its function's, for errors.
         self.notices = notices  # What the child must have been told first.
@@ -9279,16 +9408,16 @@ class _Child:
 
     process: Any = None  # These three come with `open`.
     wire: Any = None
-    _bell: _Bell | None = None
-    request: Any = None  # What it is doing.
+    _bell: Any = None
+    request: Any = None  # What it is doing. It is deleted when it is done, for `borrow` to set.
     reason = 0  # Why it is stopping. Once it has one, it gets no more requests.
     kill_time = _NEVER
     served = 0  # How many replies the thread has read.
     is_wanted_dead = False  # The user has asked for its end, so that is no failure.
     is_dead = False  # It has been reaped, and all that it had sent has been read.
     is_lent = False  # Its thread leaves the socket to callers.
-    _reply: _Frame | None = None
-    _declared: int | None = None  # The status with which it said that it would exit.
+    _reply: Any = None
+    _declared: Count = None  # The status with which it said that it would exit.
     _stack = ""  # Where it was at its timeout.
     _last_transfer = 0.0  # When data last moved on the wire.
     _last_borrowed = 0  # The number of the last request that a caller has sent.
@@ -9298,7 +9427,7 @@ class _Child:
         self.group: Any = group
         self.place = place  # Its key in `group.children`.
         self.briefing = _Briefing()
-        self.to_forget: deque[int] = deque()  # The heads that it is to let go of when it is idle.
+        self.to_forget: _Queue = deque()  # The heads that it is to let go of when it is idle.
         self._outbox: _Queue = deque()  # Messages, each with the running total of its bytes.
         self._channels: _Dict = {}  # The wires of its upcalls, by their numbers.
         # On offer, this is {what it knows: True}. With a caller's request out, it is {that request:
@@ -9345,8 +9474,9 @@ class _Child:
         title = (
             str(group.title)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
         )
-        role = dict(title=title, timed=group.timeout is not None, logs=_Logs.forwarded)
-        return role | {"number": next(group.child_numbers)}
+        return dict(title=title, timed=group.timeout is not None, logs=_Logs.forwarded) | {
+            "number": next(group.child_numbers)
+        }
 
     def spawn(self, launch: _Launch, env: _Dict) -> None:
         role = self.open()
@@ -9400,7 +9530,7 @@ class _Child:
         while not self.is_dead and _left(deadline):
             self._turn(deadline)
 
-    def death(self, request: _Request | None) -> ProcDied | ProcTimeout:
+    def death(self, request: Any) -> Any:
         """Describe how it has ended."""
         process = self.process
         label = f"{request.name if request else self.group.title!r} (pid {process.pid})"
@@ -9462,7 +9592,7 @@ class _Child:
         self.request = request
         notices = request.notices
         if not (message := request.begin()):
-            self.request = None
+            del self.request
             request.end()
             return False
         self._post([*self.briefing.news(notices or request.notices), message])
@@ -9470,7 +9600,7 @@ class _Child:
             request.message = None  # It may hold descriptors whose peers wait for EOF.
         return True
 
-    def _post(self, messages: list[_Message]) -> None:
+    def _post(self, messages: _List) -> None:
         for message in messages:
             self._outbox.append((message, [0]))
 
@@ -9488,11 +9618,13 @@ class _Child:
                 next_check = self._check_timeout(_seconds(self.request.timeout))
         return True
 
-    def take_reply(self) -> _Frame | None:
+    def take_reply(self) -> Any:
         """Return the reply, if there is one. The child is free before its request ends, or else
         one call after another would make a pool grow.
         """
-        frame, self._reply, self.request = self._reply, None, None
+        frame = self._reply
+        self._reply = None
+        del self.request
         self.served += frame is not None
         return frame
 
@@ -9543,8 +9675,9 @@ class _Child:
             deadline = min(deadline, group.patience)
         if not process.exit_watch:
             deadline = min(deadline, _deadline(0.002 if self._is_at_eof else 0.1))
-        events = _READABLE | _WRITABLE if self._outbox else _READABLE
-        ready = self._poll(deadline, 0 if self._is_at_eof else events)
+        ready = self._poll(
+            deadline, 0 if self._is_at_eof else _READABLE | _WRITABLE if self._outbox else _READABLE
+        )
         if ready.pop(sock.fileno(), None) is not None:
             self._last_transfer = _now()
         is_dead = bool(ready or not process.exit_watch) and process.reap()
@@ -9560,7 +9693,6 @@ class _Child:
         """Wait for the bell, the death, or these events of the socket. Return what has come."""
         poller = _new_poller()
         bell = self._bell
-        assert bell
         poller.register(bell.near.fileno(), _READABLE)
         if self.process.exit_watch:
             poller.register(self.process.exit_watch.fileno(), _READABLE)
@@ -9625,10 +9757,6 @@ class _Child:
             time.sleep(0)  # A borrower is in the middle of its step.
         self.is_lent = False
 
-    def _step(self, token: object, *steps: _Func) -> bool:
-        """Take `token` out of the loan, and if that works, the steps. It is all one C call."""
-        return _call_if(partial(self._loan.pop, token, False), _uninterrupted([steps]))
-
     def borrow(self, request: _Request) -> bool:
         """In a caller's thread: send a small request, if the child is on offer and knows enough."""
         knows = self.briefing.knows
@@ -9637,15 +9765,13 @@ class _Child:
             wire and knows in self._loan and knows.issuperset(map(_serial_of, request.notices))
         ):
             return False
-        take = partial(setattr, self, "request", request)
-        mark = partial(self._loan.__setitem__, request, knows)
-        is_sent, error = _attempt(
-            self._step,
-            knows,
-            take,
-            mark,
+        steps = [
+            partial(self._loan.pop, knows, False),
+            partial(vars(self).setdefault, "request", request),
+            partial(self._loan.setdefault, request, knows),
             partial(wire.sock.send, request.message.rest(0), _SEND_FLAGS),
-        )
+        ]
+        is_sent, error = _attempt(all, map(operator.call, steps))  # In one C call.
         if error:
             wire.sock.hang_up()  # Its thread takes that for the child's loss.
         elif not is_sent:
@@ -9665,21 +9791,25 @@ class _Child:
         if not (data and len(data) >= _SMALLEST_OTHER and (knows := self._loan.get(request))):
             return False
         frame = _Frame(data).read_header()
-        is_plain = not frame.flags or (frame.flags == _NEEDS_NUMPY and "numpy" in sys.modules)
         if (
             frame.kind != _VALUE
             or frame.end > len(data)
             or frame.file_count
-            or not (request.is_raw or is_plain)
+            or not (
+                request.is_raw
+                or (not frame.flags or (frame.flags == _NEEDS_NUMPY and "numpy" in _modules))
+            )
         ):
             return False
         request.end(frame if request.is_raw else frame.decode())
-        _last_collected[0] = id(self.group)
-        consume = partial(wire.sock.recv, max(frame.end, _SMALLEST_OTHER))
-        free = partial(setattr, self, "request", None)
-        is_done, error = _attempt(
-            self._step, request, consume, free, partial(self._loan.__setitem__, knows, True)
-        )
+        _last_collected[0] = id(self.group.queue)
+        steps = [
+            partial(self._loan.pop, request, False),
+            partial(wire.sock.recv, max(frame.end, _SMALLEST_OTHER)),
+            partial(vars(self).pop, "request"),
+            partial(self._loan.setdefault, knows, True),
+        ]
+        is_done, error = _attempt(all, map(operator.call, steps))
         if error:  # The child has died, and its thread waits for the loan.
             self._loan[request] = knows
         return is_done
@@ -9707,7 +9837,7 @@ class _Service:
     accepting = True  # It takes new work. Any thread may clear this.
     is_over = False  # Its children are gone.
     is_foreign = False  # This process is a forked copy of the owner.
-    failure: _Failure | None = None  # Why it takes no more work, if an error is the reason.
+    failure: Any = None  # Why it takes no more work, if an error is the reason.
     finish: _Func  # Closes it, or with `cancel=True` cancels it, and waits for its end.
 
     def check_owner(self) -> None:
@@ -9749,7 +9879,7 @@ class _Group(_Service):
     load_allowance = _ALLOWANCE  # The least time that a timeout leaves for loading a request.
     kill_time = _NEVER  # Once it is cancelled: when its children are killed.
     ends_by = _NEVER  # When a dismissed child is killed if it has not ended.
-    last: _Request | None = None  # Follows the queue at an orderly end.
+    last: Any = None  # Follows the queue at an orderly end.
     patience = _NEVER  # When it is cancelled if that has not begun.
     pause: Seconds = None  # How long a child is idle before it calls `on_pause`.
     on_pause: _Func
@@ -9757,11 +9887,13 @@ class _Group(_Service):
     def __init__(self, name: str, timeout: Seconds = None, buffers: int = 4):
         _refuse_gevent()
         if _Here.depth >= _MAX_DEPTH:
-            cause = "does a module start a child when it is imported?"
-            raise RecursionError(f"children are nested more than {_MAX_DEPTH} deep; {cause}")
+            raise RecursionError(
+                f"children are nested more than {_MAX_DEPTH} deep; "
+                "does a module start a child when it is imported?"
+            )
         self.name = self.title = name  # The latter is its children's.
         self.timeout = timeout  # For each request.
-        self.queue: deque[_Request] = deque()  # The requests that no child has yet.
+        self.queue: _Queue = deque()  # The requests that no child has yet.
         self.children: _Dict = {}  # Each from before its thread starts to its end.
         self.child_numbers = itertools.count()
         self.maker = _RequestMaker(self, _BufferPool(buffers))
@@ -9775,7 +9907,9 @@ class _Group(_Service):
         _groups.add(_forks.call(self, "_after_fork"))
 
     def _after_fork(self) -> None:
-        self.is_foreign, self.accepting, self.children = True, False, {}
+        self.is_foreign = True
+        self.accepting = False
+        self.children.clear()
         _groups.clear()
         _owed.clear()
 
@@ -9852,11 +9986,6 @@ class _Group(_Service):
     def is_doomed(self) -> object:
         """Tell whether its queue will never run."""
         return self.failure or self.kill_time < _NEVER
-
-    def forget(self, number: int) -> None:
-        for child in self.each_child():
-            child.to_forget.append(number)
-            child.ring()
 
     def check_can_wait(self) -> None:
         if self.is_foreign or self is _serving.own or self in _serving.blocked:
@@ -10023,7 +10152,7 @@ class _SingleGroup(_Group):
         if not child.process:
             self._started.end(*_attempt(child.spawn, *self._spawning))
         self._started.end()
-        if self._started.outcome[1] is None:
+        if not self._started.outcome[1]:
             child.serve(self.first)
             if self.last and not (child.reason or self.is_doomed()):
                 last = self.last
@@ -10034,7 +10163,7 @@ class _SingleGroup(_Group):
                 self.on_death(child, None)
         self.accepting = False
 
-    def on_death(self, child: _Child, request: _Request | None) -> None:
+    def on_death(self, child: _Child, request: Any) -> None:
         """End the child's request with ProcDied or ProcTimeout, and fail the later ones."""
         later = error = child.death(request)
         if request:
@@ -10043,8 +10172,7 @@ class _SingleGroup(_Group):
         is_covered = request.is_vital if request else not (self.accepting or self.queue)
         if not (is_covered or child.is_wanted_dead or self.failure):
             if isinstance(error, ProcTimeout):
-                label = f"{self.name!r} (pid {self.pid})"
-                text = f"{label} timed out in an earlier call, and was killed at its timeout"
+                text = f"{self.name!r} (pid {self.pid}) timed out in an earlier call, and was killed at its timeout"
                 later = ProcDied(text, self.pid, error.stack, child.process.exitcode)
             self.failure = _Failure(self.name, later, self.calls_report_death)
             self.accepting = False
@@ -10093,7 +10221,7 @@ def _before_joining_threads() -> None:
         _end_children(interrupted=True)
         raise
     # A process that `multiprocessing` has forked may run no `atexit` handlers.
-    is_theirs = getattr(sys.modules.get("multiprocessing"), "parent_process", _do_nothing)()
+    is_theirs = getattr(_modules.get("multiprocessing"), "parent_process", _do_nothing)()
     if is_theirs and sum(not thread.daemon for thread in threading.enumerate()) <= 1:
         _end_children()
 
@@ -10141,7 +10269,7 @@ class _Handle:
         if self._group:
             self._group.conclude(cancel=kind is not None)
 
-    _is_exiting = staticmethod(sys.is_finalizing)  # By then, the module's names are gone.
+    _is_exiting = staticmethod(is_finalizing)  # By then, the module's names are gone.
 
     def __del__(self) -> None:
         if self._group and not self._is_exiting():
@@ -10149,7 +10277,7 @@ class _Handle:
 
     def __getstate__(self) -> object:
         if self._group:
-            raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
+            raise PicklingError(f"{self!r} belongs to the process that made it")
         return super().__getstate__()
 
     def _start_group(self, group: _SingleGroup, first: _Request, *args: Any) -> None:
@@ -10199,7 +10327,7 @@ class ExecingProcess(_Handle, Generic["T"]):
     escapes if its parent is killed before that. A kill spares what has moved to its own session.
     """
 
-    _group: _SingleGroup | None
+    _group: Any
 
     def __init__(
         self,
@@ -10233,8 +10361,9 @@ class ExecingProcess(_Handle, Generic["T"]):
         if attended:
             request.is_raw = True
             request.upcalls = deque()
-        forked_call = _forked_call(target, args, kwargs) if self._fork else None
-        self._start_group(group, request, self._env, forked_call)
+        self._start_group(
+            group, request, self._env, _forked_call(target, args, kwargs) if self._fork else None
+        )
         self._call = None
 
     def result(self, timeout: Seconds = None) -> T:
@@ -10247,8 +10376,7 @@ class ExecingProcess(_Handle, Generic["T"]):
         if not group.wait_for(group.first, timeout):
             raise TimeoutError(f"{self.name!r} has no result after {timeout} s")
         group.join(min(_GRACE, deadline - _now()))  # Its threads may keep it for longer.
-        result: T = _unwrap((group.first.outcome[0], group.take_error()))
-        return result
+        return _unwrap((group.first.outcome[0], group.take_error()))
 
     def join(self, timeout: Seconds = None) -> None:
         """Wait until the child has ended, or for `timeout` seconds. Raises no outcome."""
@@ -10443,9 +10571,9 @@ class _MainFunction(_Attachable):
 
     known: _Dict = {}  # A child may call them at any time.
 
-    def __init__(self, func: Any, token: str | None = None):
+    def __init__(self, func: Any, token: Name = None):
         if token is None and func is not None and is_main_proc():
-            token = os.urandom(16).hex()
+            token = urandom(16).hex()
             self.known[token] = func
         self.func = func or self.known.get(token or "")
         self._token = token
@@ -10470,8 +10598,7 @@ def runs_in_main_proc(func: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not is_main_proc():
             return exec_in_main_proc(wrapper, *args, **kwargs)
-        result: T = target.func(*args, **kwargs)
-        return result
+        return target.func(*args, **kwargs)
 
     wrapper.__wrapped__ = target
     return wrapper
@@ -10560,8 +10687,9 @@ def _run_callback(callback: _Func, future: object) -> None:
     except BaseException as error:
         if not _serving.own and (_is_interrupt(error) or not isinstance(error, Exception)):
             raise  # In a child's thread, nobody would see it.
-        logger = sys.modules["logging"].getLogger("concurrent.futures")
-        logger.exception("exception calling callback for %r", future)
+        _modules["logging"].getLogger("concurrent.futures").exception(
+            "exception calling callback for %r", future
+        )
 
 
 @_shown_as("Future")
@@ -10651,11 +10779,12 @@ class _FutureMethods:
 
     @property
     def _state(self) -> Any:
-        states = {None: "PENDING", False: "CANCELLED_AND_NOTIFIED", True: "RUNNING"}
         state = (
             "FINISHED"
             if self._request.outcome and self._request.runs
-            else states[self._request.runs]
+            else {None: "PENDING", False: "CANCELLED_AND_NOTIFIED", True: "RUNNING"}[
+                self._request.runs
+            ]
         )
         return self._seen.get(_thread.get_ident(), state)
 
@@ -10707,7 +10836,7 @@ class _InProcess(_Service):
 
     @property
     def pid(self) -> int:
-        return os.getpid()
+        return getpid()
 
     def wait_ready(self, timeout: Seconds) -> None:
         self.check_failure()
@@ -10720,8 +10849,7 @@ class _InProcess(_Service):
     def call_later(self, *call: Any) -> Future[Any]:
         self.check_open()
         (request := _Request()).end(*_attempt(self.call, *call))
-        future: Future[Any] = _future_class()(self, request)
-        return future
+        return _future_class()(self, request)
 
     def produce(self, step: str, *args: Any) -> Any:
         with self._lock:
@@ -10759,8 +10887,11 @@ class _Proxy:
         return worker._group.call(path or "__call__", args, kwargs)
 
     def __bool__(self) -> NoReturn:
-        advice = f"read the value with worker.call(lambda obj: obj.{_target_of(self)[1]})"
-        raise TypeError(f"a proxy only calls methods; {advice}")
+
+        raise TypeError(
+            f"a proxy only calls methods; "
+            f"read the value with worker.call(lambda obj: obj.{_target_of(self)[1]})"
+        )
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError(f"a proxy only calls methods; use worker.call(setattr, {name!r}, ...)")
@@ -10788,7 +10919,7 @@ class Worker(_Handle, Generic["T"]):
     handler that has interrupted a call should use `close(wait=False)`: that call may need its thread.
     """
 
-    _group: _SingleGroup | _InProcess
+    _group: Any
 
     def __init__(
         self,
@@ -10810,8 +10941,7 @@ class Worker(_Handle, Generic["T"]):
             group = _SingleGroup(name, timeout)
             last = group.last = group.maker.plain_request(_STREAM, ("close_all", (), {}))
             last.name, last.is_vital, last.is_awaited = "close", True, False
-            first = group.maker.first_request(factory, args)
-            self._start_group(group, first, env)
+            self._start_group(group, group.maker.first_request(factory, args), env)
 
     @property
     def proxy(self) -> Any:
@@ -10850,8 +10980,7 @@ class Worker(_Handle, Generic["T"]):
             return group.call_later(method, args, kwargs)
         if group in _serving.blocked:
             group.check_can_wait()
-        future: Future[Any] = _submit(group, _METHOD, (method, args, kwargs))
-        return future
+        return _submit(group, _METHOD, (method, args, kwargs))
 
     def stream(self, method: Any, /, *args: Any, max_pending: int = 2) -> Stream[Any]:
         """Iterate over what a method returns, as `stream` does, and leave the worker alive.
@@ -10861,8 +10990,9 @@ class Worker(_Handle, Generic["T"]):
         """
         _check_count("max_pending", operator.index(max_pending))
         self._group.check_open()
-        kind = _InProcessStream if isinstance(self._group, _InProcess) else _Stream
-        return kind(self, (method, args), max_pending, owns_worker=False)
+        return (_InProcessStream if isinstance(self._group, _InProcess) else _Stream)(
+            self, (method, args), max_pending, owns_worker=False
+        )
 
     def wait_ready(self, timeout: Seconds = None) -> None:
         """Wait until the object is built. Raises the factory's error, or TimeoutError."""
@@ -10935,7 +11065,7 @@ class _Results(Generic["T"]):
         raise StopIteration if error is None else error
 
     def __getstate__(self) -> NoReturn:
-        raise pickle.PicklingError(f"{self!r} belongs to the process that made it")
+        raise PicklingError(f"{self!r} belongs to the process that made it")
 
 
 @_shown_as("Stream")
@@ -10951,7 +11081,7 @@ class _Stream(_Results["T"]):
         self._owns_worker = owns_worker
         self._group, self._name, self._number = worker._group, worker._group.name, next(_numbers)
         self._limit = min(max_pending, 1024)  # Each item that it asks for ahead costs a request.
-        self._pending: deque[_Request] = deque()  # One for each item that has not been read.
+        self._pending: _Queue = deque()  # One for each item that has not been read.
         self._open(call)
 
     def _open(self, call: Any) -> None:
@@ -11042,7 +11172,7 @@ class _Stream(_Results["T"]):
         if self._owns_worker or kind is None or issubclass(kind, Exception):
             self._await_end(quietly=kind is not None)
 
-    def __del__(self, _exiting: _Func = sys.is_finalizing) -> None:
+    def __del__(self, _exiting: _Func = is_finalizing) -> None:
         if self._is_open and not _exiting():
             self._stop()
 
@@ -11088,10 +11218,9 @@ def stream(
     """
     _check_callable("func", func)
     _check_count("max_pending", max_pending)
-    count = operator.index(max_pending)
     name = _child_name(name, func, args)
     worker = Worker(partial, func, *args, name=name, env_update=env_update, timeout=timeout)
-    return _Stream(worker, ("__call__", ()), count, owns_worker=True)
+    return _Stream(worker, ("__call__", ()), operator.index(max_pending), owns_worker=True)
 
 
 # ---- BackgroundTask
@@ -11126,7 +11255,7 @@ class BackgroundTask(_Handle):
     starts the task; leaving it stops the task, or cancels it on an exception.
     """
 
-    _group: _SingleGroup | None
+    _group: Any
 
     def __init__(
         self,
@@ -11156,7 +11285,7 @@ class BackgroundTask(_Handle):
         group = _SingleGroup(self._name)
         first = group.maker.first_request(_background_step, self._recipe)
         self._results: _Queue = deque()
-        self._inputs: deque[_Request] = deque()  # The last ones, as far as `put` may wait for them.
+        self._inputs: _Queue = deque()  # The last ones, as far as `put` may wait for them.
         self._put_lock = _Lock()
         group.calls_report_death = group.lends = False
         if exec_empty:
@@ -11241,8 +11370,10 @@ def _thread_caps(workers: int, given: _Dict) -> _Dict:
     share = max(1, _usable_cpus() // workers)
     with _Ignoring(ValueError):  # BLAS would have obeyed it, so ours must not be higher.
         share = min(share, int(given.get("OMP_NUM_THREADS") or "") or share)
-    libraries = "OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "NUMBA"
-    names = [f"{library}_NUM_THREADS" for library in libraries]
+    names = [
+        f"{library}_NUM_THREADS"
+        for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "NUMBA")
+    ]
     names += ["VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS"]
     return {name: str(share) for name in names if name not in given}
 
@@ -11268,7 +11399,7 @@ class _PoolGroup(_Group):
             self._broken_class = _rebuild_constant(
                 "concurrent.futures.process", "BrokenProcessPool"
             )
-        self._warm_ups: deque[_Request] = deque()  # They end when all children are ready.
+        self._warm_ups: _Queue = deque()  # They end when all children are ready.
 
     # ---- In any thread
 
@@ -11298,8 +11429,11 @@ class _PoolGroup(_Group):
     def _grow(self, free: int) -> bool:
         children = self.children.copy()
         if self._warm_ups:
-            ready = [child for child in children.values() if child.served and not child.reason]
-            if len(ready) >= self.size or not self.accepting:
+            if (
+                len([child for child in children.values() if child.served and not child.reason])
+                >= self.size
+                or not self.accepting
+            ):
                 self._end_warm_ups()
         if self._was_warmed and not (self.accepting or self.queue):
             for child in children.values():  # No task has asked for these, and they may be stuck.
@@ -11323,7 +11457,7 @@ class _PoolGroup(_Group):
             self._refuse(error, 0 if children else None)
         return error is None
 
-    def _refuse(self, error: BaseException, count: int | None) -> None:
+    def _refuse(self, error: BaseException, count: Count) -> None:
         """A child could not be started, which costs `count` requests."""
         self._end_warm_ups(error)
         for request in islice(filter(_Request.weight, _popping(self.queue)), count):
@@ -11357,8 +11491,9 @@ class _PoolGroup(_Group):
         if callable(env):
             env, error = _attempt(lambda: _check_env(self._env_for(child.place)))
         if error is None:
-            caps = _thread_caps(self.size, self._launch.environ | env)
-            _, error = _attempt(child.spawn, self._launch, caps | env)
+            _, error = _attempt(
+                child.spawn, self._launch, _thread_caps(self.size, self._launch.environ | env) | env
+            )
             if isinstance(error, OSError):
                 child.reason = _LOST
                 child.close()
@@ -11432,6 +11567,9 @@ _BATCH_SECONDS, _BATCH_ITEMS, _BATCH_BYTES, _BATCH_FILES = 0.02, 8192, 1 << 20, 
 _WINDOW_ITEMS, _WINDOW_BYTES = 1 << 16, 64 << 20  # How far `imap` goes on behind a long item.
 
 
+_RANGE_ITERATOR = type(iter(range(0)))
+
+
 def _item_size(item: Any) -> Any:
     return item[2] if type(item) is list else _size_if_immutable(item)
 
@@ -11455,10 +11593,10 @@ class _Map:
     is_closed = False  # The reader wants no more.
     is_owed: object = True  # Our exit waits for the items that have been drawn.
     failure: _Error = None  # Why the remaining items will never run.
-    unread: _Failure | None = None  # The first item's error, until one is raised.
+    unread: Any = None  # The first item's error, until one is raised.
     _next_position = 0  # That of `drawn[0]`.
 
-    def __init__(self, group: _PoolGroup, name: str, is_spread: bool, chunksize: int | None):
+    def __init__(self, group: _PoolGroup, name: str, is_spread: bool, chunksize: Count):
         """Without a `chunksize` it is an `imap`: lazy, and with one copy of the globals."""
         self.group = group
         self.name = name
@@ -11515,8 +11653,11 @@ class _Map:
         """Return how many of the items make the next batch. It ends with a chunk."""
         # Toward the end the batches shrink, to a millisecond, so that the workers end together.
         available = len(items)
-        share = max(self.backlog() // (2 * self.group.size), self.length // 20, 1)
-        count = min(self.length if self.group.lends else 1, share, available)
+        count = min(
+            self.length if self.group.lends else 1,
+            max(self.backlog() // (2 * self.group.size), self.length // 20, 1),
+            available,
+        )
         size = 0
         files = set[object]()
         for index in range(count if self.has_sizes else 0):
@@ -11541,9 +11682,8 @@ class _Batch(_Request):
     _start = _handed_on = 0  # The latter counts their results that the reader has been given.
 
     def __init__(self, map_: _Map):
-        super().__init__(None, map_.name)
+        super().__init__(None, map_.name, (), map_.group.timeout)
         self._map = map_
-        self.timeout = map_.group.timeout
 
     def weight(self) -> int:
         # More may follow an item that has just been drawn, but a worker is not started on a guess.
@@ -11568,7 +11708,7 @@ class _Batch(_Request):
             ]
         options = map_.is_spread, map_.chunksize, map_.is_afresh, self.timeout is not None
         data = pickle.dumps(([head.subject for head in heads], self._start, items, *options), 5)
-        self.message = _Message(_BATCH, self.number, [data], list(places), _TRACKED | _NEEDS_CODE)
+        self.message = _Message(_BATCH, self.number, [data], list(places), _NEEDS_CODE)
         return items and not map_.is_closed and self.message
 
     def run_on(self, child: _Child) -> None:
@@ -11644,29 +11784,34 @@ class _Batch(_Request):
             self._map.unread = _Failure(f"{self.name}, item {position}", error)
 
 
-class _MapInput:
+class _MapInput(_Map):
     """Draws the items of one map and copies each at once, in the caller's thread."""
 
     count = 0  # How many items have been drawn.
     error: _Error = None  # What ended the source early.
 
-    def __init__(self, map_: _Map, func: object, source: Any):
-        self._map = map_
-        self._maker = map_.group.maker
-        self.source = source  # None at its end.
+    def __init__(self, group: _PoolGroup, func: object, sources: _List, chunksize: Any):
+        super().__init__(group, _name_of(func), len(sources) != 1, chunksize)
+        self._maker = group.maker
+        self.source: Any = zip(*sources) if self.is_spread else sources[0]
+        # That of the user's may be falsy. Ours is only at its end, as None.
+        if type(self.source) is not _RANGE_ITERATOR:
+            self.source = itertools.chain(self.source)
         self._known = _Inventory()  # What the heads have brought, so the items leave it out.
         self._known.globals |= self._maker.kept.globals
         self._settings: _Dict = {}  # The first look at each counts for the whole map.
-        map_.notices = (_Context.now(),)
+        self.notices = (_Context.now(),)
         self._add_head(func)
-        head = map_.heads[0]
-        functions = [each for each in head.sent.met.values() if type(each) is FunctionType]
+        head = self.heads[0]
         may_change = (
             head.has_data
             or head.sent.classes
-            or any(_scan(each.__code__).changes for each in functions)
+            or any(
+                _scan(each.__code__).changes
+                for each in [each for each in head.sent.met.values() if type(each) is FunctionType]
+            )
         )
-        map_.is_afresh = bool(may_change) and not map_.is_lazy
+        self.is_afresh = bool(may_change) and not self.is_lazy
 
     def _packer(self, kind: type = _Packer) -> Any:
         packer = self._maker.packer(self._maker.buffers, kind)
@@ -11680,7 +11825,7 @@ class _MapInput:
         self._known.globals |= head.sent.globals
         self._known.classes |= head.sent.classes
         self._add_settings(head.packer)
-        self._map.heads += (head,)
+        self.heads += (head,)
 
     def _add_settings(self, packer: Any) -> None:
         if (
@@ -11688,20 +11833,29 @@ class _MapInput:
             and (key := frozenset(packer._sent.met)) not in self._settings
         ):
             self._settings[key] = packer.settings
-            self._map.notices = self._map.notices[:1] + tuple(reversed(self._settings.values()))
+            self.notices = self.notices[:1] + tuple(reversed(self._settings.values()))
 
     def close(self) -> None:
-        self.source, self._known, self._settings = None, _Inventory(), {}
+        """Let go of the items that have not begun, and of the function."""
+        self.is_closed = True
+        self.source = None
+        # New ones, since a child's thread may be in the middle of cutting a batch.
+        self.heads = self.notices = ()
+        self.drawn = deque()
+        self.returned, self.finished, self._settings = {}, {}, {}
+        self._known = _Inventory()
+        _owed.difference_update(self.running.copy(), [self.queued])
+        self.waiters.ring()
 
     def draw(self, count: int, until: float = _NEVER) -> None:
         """Draw up to `count` items, or until that time. Raises only an interrupt."""
         try:
-            if self.source is not None:
-                self._map.group.check_open()
-                self._map.is_owed = _Exit.takes_on_work()
-                if type(self.source) is type(iter(range(0))):  # These need no copy and no clock.
+            if self.source and count:
+                self.group.check_open()
+                self.is_owed = _Exit.takes_on_work()
+                if type(self.source) is _RANGE_ITERATOR:  # These need no copy and no clock.
                     numbers = list(islice(self.source, count))
-                    self._map.drawn += numbers
+                    self.drawn += numbers
                     self.count = self.count + len(numbers)
                     count = count - len(numbers)
                 self._draw(count, until)
@@ -11712,48 +11866,49 @@ class _MapInput:
                 self.error = RuntimeError("this map was interrupted while it drew its items")
                 raise
         finally:
-            self._map.offer()
+            self.offer()
 
     def _draw(self, count: int, until: float) -> None:
         """Draw and copy up to `count` items. A child's thread may send each once it is there."""
-        map_, is_timed, drawn = self._map, until != _NEVER, 0
+        is_timed, drawn = until != _NEVER, 0
         chunk: _List = []  # That thread is to see whole chunks only.
-        keep = map_.drawn.append if map_.chunksize == 1 else chunk.append
-        most_bytes = 2 * map_.group.size * _BATCH_BYTES if map_.is_lazy else _NEVER
+        keep = self.drawn.append if self.chunksize == 1 else chunk.append
+        most_bytes = 2 * self.group.size * _BATCH_BYTES if self.is_lazy else _NEVER
         try:
             for item in islice(self.source, count):
                 is_scalar = type(item) in _SCALARS
                 keep(item if is_scalar else self._copy(item))
                 drawn += 1
-                if chunk and len(chunk) == map_.chunksize:
-                    map_.drawn += chunk
+                if chunk and len(chunk) == self.chunksize:
+                    self.drawn += chunk
                     chunk.clear()
-                if not map_.queued:  # Now, since the source may take long over the next item.
-                    map_.offer()
+                if not self.queued:  # Now, since the source may take long over the next item.
+                    self.offer()
                 if (is_timed and _now() > until) or (
-                    not is_scalar and map_.bytes_drawn - map_.bytes_cut > most_bytes
+                    not is_scalar and self.bytes_drawn - self.bytes_cut > most_bytes
                 ):
                     return
             if drawn < count:
                 self.source = None
         finally:
-            map_.drawn += chunk
+            self.drawn += chunk
             self.count += drawn
 
     def _copy(self, item: Any) -> Any:
         """Return an item as it travels. If it cannot be pickled, loading it raises that."""
-        self._map.has_sizes = True
+        self.has_sizes = True
         if _size_if_immutable(item) is None:
             item, error = _attempt(self._pickle, item)
             item = item or self._pickle(_Step(_rebuild_error, error))
-        self._map.bytes_drawn += _item_size(item)
+        self.bytes_drawn += _item_size(item)
         return item
 
     def _pickle(self, item: object) -> _List:
         """Return [pickle, descriptors, size, what must live until it is loaded] for an item."""
-        head = self._map.heads[0]
-        is_apart = not head.has_data or type(item).__name__ in _PlainPickler.numbers
-        if is_apart and (plain := _pack_plain(item)):
+        head = self.heads[0]
+        if (not head.has_data or type(item).__name__ in _PlainPickler.numbers) and (
+            plain := _pack_plain(item)
+        ):
             return [plain[0], (), len(plain[0]), None]
         packer = self._packer(_ItemPickler if head.has_data else _Packer)
         # It refers to the head's objects, so that they keep their identity.
@@ -11762,9 +11917,9 @@ class _MapInput:
         packer._members = head.packer.settings.members()
         data = b"".join(self._maker.pack(packer, item, thorough=True))
         self._add_settings(packer)
-        if (classes := packer._sent.classes) and len(self._map.heads) < 32:
+        if (classes := packer._sent.classes) and len(self.heads) < 32:
             self._add_head(list(classes.values()))  # So that later items can leave them out.
-            self._map.is_afresh = not self._map.is_lazy
+            self.is_afresh = not self.is_lazy
         return [data, packer.files, len(data) + packer.buffered_bytes, packer._sent]
 
 
@@ -11778,25 +11933,20 @@ class _MapResults(_Results["T"]):
     _deadline = _NEVER  # For `map`'s timeout.
     _position = _taken = 0  # That of `_unloaded[0]`, and how many results have left `finished`.
 
-    def __init__(self, pool: Any, func: object, sources: _List, chunksize: Count) -> None:
+    def __init__(self, pool: Any, *args: Any):
         super().__init__()
-        # A dropped pool would shut down.
-        self._pool = pool
-        self._name = _name_of(func)
-        map_ = _Map(pool._group, self._name, len(sources) != 1, chunksize)
-        self._input = _MapInput(
-            map_, func, zip(*sources, strict=False) if map_.is_spread else sources[0]
-        )
-        self._map = map_
-        self._unloaded = deque[object]()
+        self._pool = pool  # A dropped pool would shut down.
+        self._unloaded: _Queue = deque()
+        self._map = _MapInput(pool._group, *args)
+        self._name = self._map.name
         self._frame = _Frame(b"")  # To load the results in a journal.
         self._frame.flags = _NEEDS_CODE
 
     def _refill(self) -> None:
         """Wait for more results, and load the next if it needs that."""
-        if not self._unloaded:
+        if not (unloaded := self._unloaded):
             return self._take_batch()
-        entry = self._unloaded[0]
+        entry = unloaded[0]
         value, error = entry.load() if type(entry) is _Request else (entry, None)
         if type(entry) is list:
             value, error = _load_result(self._frame.load, entry[0])
@@ -11807,7 +11957,7 @@ class _MapResults(_Results["T"]):
             value = error if self._returns_errors else self._as_error(error)
         # From here on there is no call, so no interrupt can lose the result.
         self._position += 1
-        del self._unloaded[0]
+        del unloaded[0]
         if error is None or self._returns_errors:
             self._ready += [value]
             return None
@@ -11819,91 +11969,81 @@ class _MapResults(_Results["T"]):
     def _take_batch(self) -> None:
         """Wait for more results, or raise what ends the map: StopIteration, at best."""
         map_ = self._map
-        is_waiting = False
-        while True:
-            self._check_end()
+        for is_waiting in itertools.count():
+            if self._is_at_end():
+                if not map_.is_closed:
+                    self._ending = (
+                        map_.failure if self._taken < map_.count or map_.source else map_.error
+                    )
+                self.close()
+                self._raise_ending()
             # Not for long, since results that are ready must not wait for a slow source.
-            self._input.draw(count, _deadline(_BATCH_SECONDS)) if (
-                count := self._room(is_waiting)
-            ) > 0 else map_.offer()
-            if (start := self._first_finished()) is not None:
+            map_.draw(self._room(is_waiting), _deadline(_BATCH_SECONDS))
+            if starts := self._next_starts():
                 break
             if is_waiting:
                 map_.group.check_can_wait()
-                if not map_.waiters.wait(self._has_news, self._deadline):
+                if not map_.waiters.wait(
+                    lambda: self._next_starts() or self._is_at_end() or self._room(True),
+                    self._deadline,
+                ):
                     raise TimeoutError
-            is_waiting = True
-        results, size, is_loaded = map_.finished[start]
+        finished = map_.finished
+        results, size, is_loaded = finished.get(starts[0], ((), 0, True))  # Unless it is closed.
         target = self._ready if is_loaded else self._unloaded
         count = len(results)
         # No call until the last line, so no interrupt can split these steps.
-        del map_.finished[start]
+        if count:
+            del finished[starts[0]]
         target += results
-        self._position = start
-        self._taken = self._taken + count
+        self._position = starts[0]
+        self._taken += count
         map_.bytes_read += size
         map_.wanted = self._taken if self._is_ordered else -1
         map_.offer()
 
-    def _first_finished(self) -> Any:
-        if self._is_ordered:
-            return self._taken if self._taken in self._map.finished else None
-        return next(iter(self._map.finished.copy()), None)
+    def _next_starts(self) -> _List:
+        """Return the first positions of the finished results that may come next."""
+        return list(
+            self._map.finished.keys() & [self._taken]
+            if self._is_ordered
+            else self._map.finished.copy()
+        )
 
-    def _is_at_end(self) -> bool:
+    def _is_at_end(self) -> Any:
         map_ = self._map
-        if map_.is_closed or (self._input.source is None and self._taken >= self._input.count):
+        if map_.is_closed or (not map_.source and self._taken >= map_.count):
             return True
         # In this order, because a batch hands on its results before it stops running.
-        return map_.failure is not None and not map_.running and self._first_finished() is None
+        return map_.failure and not (map_.running or self._next_starts())
 
-    def _check_end(self) -> None:
-        if self._is_at_end():
-            is_short = self._taken < self._input.count or self._input.source is not None
-            if not self._map.is_closed:
-                self._ending = self._map.failure if is_short else self._input.error
-            self.close()
-            self._raise_ending()
-
-    def _has_news(self) -> bool:
-        return self._first_finished() is not None or self._is_at_end() or self._room(True) > 0
-
-    def _room(self, is_waiting: bool) -> Any:
+    def _room(self, is_waiting: int) -> Any:
         """Return how many items to draw now: enough to keep the workers busy, within the window."""
         map_ = self._map
-        backlog = map_.backlog()
         enough = 2 * min(map_.group.size, 1024) * map_.length
-        is_heavy = map_.bytes_drawn - map_.bytes_cut > map_.group.size * _BATCH_BYTES
         if (
-            not map_.is_lazy
-            or self._input.source is None
-            or is_heavy
-            or 2 * backlog > enough
+            not (map_.is_lazy and map_.source)
+            or map_.bytes_drawn - map_.bytes_cut > map_.group.size * _BATCH_BYTES
+            or 2 * map_.backlog() > enough
             or map_.failure
         ):
             return 0
         window = _WINDOW_ITEMS if is_waiting else min(2 * enough, _WINDOW_ITEMS)
-        return min(enough - backlog, window - (self._input.count - self._taken))
+        return max(0, min(enough - map_.backlog(), window - map_.count + self._taken))
 
     def close(self) -> None:
         """Cancel the items that have not begun."""
-        map_ = self._map
+        self._map.close()
         self._pool = None
-        map_.is_closed = True
-        self._input.close()
-        # New ones, since a child's thread may be in the middle of cutting a batch.
-        map_.heads, map_.notices, map_.drawn, map_.returned, map_.finished = (), (), deque(), {}, {}
         self._ready.clear()
         self._unloaded = deque()
-        _owed.difference_update(map_.running.copy(), [map_.queued])
-        map_.waiters.ring()
 
-    def __del__(self, _exiting: _Func = sys.is_finalizing) -> None:
+    def __del__(self, _exiting: _Func = is_finalizing) -> None:
         if self._map and self._map.is_lazy and not _exiting():
             self.close()
 
     def __repr__(self) -> str:
-        return f"<results of {self._name!r}, {self._input.count} items drawn>"
+        return f"<results of {self._name!r}, {self._map.count} items drawn>"
 
     def _until_error(self, is_buffered: bool) -> Iterator[T]:
         """Yield as `Executor.map` does. Until its first step, dropping this cancels nothing."""
@@ -11914,7 +12054,7 @@ class _MapResults(_Results["T"]):
             for count in itertools.count():
                 result = next(self)
                 if not count % self._map.chunksize:
-                    self._input.draw(self._map.chunksize)
+                    self._map.draw(self._map.chunksize)
                 yield result
         except StopIteration:
             return
@@ -11970,8 +12110,7 @@ class _PoolMethods(_Handle):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Copy the arguments, queue `fn(*args, **kwargs)`, and return its future. Never blocks."""
-        future: Future[T] = _submit(self._group, _CALL, (fn, args, kwargs))
-        return future
+        return _submit(self._group, _CALL, (fn, args, kwargs))
 
     def map(
         self,
@@ -12001,8 +12140,8 @@ class _PoolMethods(_Handle):
         ):  # As with `submit`, a function that cannot be pickled fails in its tasks.
             results = _MapResults(self, _Step(partial, _rebuild_error, error), sources, chunksize)
         results._deadline = deadline
-        results._input.draw(sys.maxsize if buffersize is None else buffersize * chunksize)
-        _unwrap((None, results._input.error))
+        results._map.draw(sys.maxsize if buffersize is None else buffersize * chunksize)
+        _unwrap((None, results._map.error))
         return results._until_error(is_buffered=buffersize is not None)  # type: ignore[no-any-return]
 
     def imap(
@@ -12097,7 +12236,7 @@ class PropagatingThread(threading.Thread):
     """
 
     _result: Any = None
-    _failure: _Failure | None = None
+    _failure: Any = None
 
     def start(self) -> None:
         """Start the thread."""
@@ -12143,8 +12282,12 @@ def _read_settings() -> _Tuple:
     if len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc":
         with _Ignoring(ValueError, OSError, EOFError, TypeError, struct.error):
             return _boot_settings()
-    purpose = "is a library that runs Python callables in child processes"
-    print(f"{sys.argv[0]} {purpose}. Import it; only its children run it.", file=sys.stderr)
+
+    print(
+        f"{sys.argv[0]} is a library that runs Python callables in child processes. "
+        "Import it; only its children run it.",
+        file=sys.stderr,
+    )
     sys.exit(2)
 
 
@@ -12159,22 +12302,22 @@ def _main() -> None:
     _Here.hash_seed = settings["hash seed"]
     _followed.pinned = settings["pinned"]
     sys.setrecursionlimit(settings["recursion limit"])
-    module = sys.modules["__main__"]
-    sys.modules["__main__"] = ModuleType("__main__")
+    module = _modules["__main__"]
+    _modules["__main__"] = ModuleType("__main__")
     package, _, leaf = settings["name"].rpartition(".")
     vars(module).update(__file__=settings["file"], __package__=package, __loader__=None)
     _take_name(settings["name"], module)
     _drop_empty_spec(globals())
     if package:
         setattr(_rebuild_import(package), leaf, module)
-    getattr(sys.modules.get("linecache"), "cache", {}).clear()  # It holds the stub as "<string>".
+    getattr(_modules.get("linecache"), "cache", {}).clear()  # It holds the stub as "<string>".
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A crash must not take prints with it.
     gc.freeze()  # The collections at exit can skip all that came before the user's code.
     gc.enable()
     status = _serve(_Wire(control), lifeline, scratch, settings)
     # What only this module holds would be finalized last, when `os` and the like are gone.
-    for held in _StandIn.shared, _Here.heads, _Identity.in_parent, _Identity.kept_for_children:
+    for held in _StandIn.shared, _Here.heads, _Here.first_classes:
         held.clear()
     if status < 0:
         sys.excepthook = lambda *_: None  # Only the parent shows a traceback.
