@@ -67,11 +67,9 @@ import _abc  # type: ignore[import-not-found]
 import _locale
 import _thread
 import atexit
-import contextlib
 import copyreg
 import errno
 import faulthandler
-import functools
 import gc
 import io
 import itertools
@@ -85,21 +83,27 @@ import threading
 import time
 import types
 import weakref
+from _thread import get_ident
+from abc import ABCMeta
 from collections import ChainMap, Counter, deque
-from contextlib import closing
-from functools import cache, cached_property, lru_cache, partial
+from contextlib import ExitStack, closing, contextmanager
+from errno import EACCES, EAGAIN, EBADF, EDEADLK, EINVAL, EMFILE, EMSGSIZE, ENOENT, ENOSYS, EPERM
+from functools import cache, cached_property, lru_cache, partial, partialmethod, wraps
 from gc import get_referents
 from io import BytesIO
-from itertools import islice, repeat, starmap
+from itertools import accumulate, compress, islice, pairwise, repeat, starmap, takewhile, tee
 from operator import attrgetter
-from os import getpid, urandom
+from os import O_RDONLY, O_RDWR, SEEK_END, SEEK_SET, dup, fsdecode, fstat, getpid, lseek, urandom
 from sys import is_finalizing, stdlib_module_names
 from sys import modules as _modules
+from threading import Thread, current_thread
+from time import sleep
 from types import (
     AsyncGeneratorType,
     BuiltinFunctionType,
     CellType,
     CodeType,
+    CoroutineType,
     FrameType,
     FunctionType,
     GeneratorType,
@@ -108,8 +112,10 @@ from types import (
     MethodType,
     ModuleType,
     SimpleNamespace,
+    TracebackType,
+    WrapperDescriptorType,
 )
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, finalize
 
 # Every import is start-up time for each child, and `pickle`, `socket`, `signal` and `typing`
 # together cost as much as the interpreter. So their C halves stand in for them, and whatever
@@ -202,6 +208,7 @@ if sys.platform != "win32":
     import fcntl
 
 PicklingError = pickle.PicklingError
+_NOT_YET: Any = None  # The first value of fields that get their objects later.
 
 __version__ = "0.3.0"
 __all__ = [
@@ -311,9 +318,7 @@ def _is_interrupt(error: BaseException) -> bool:
         entry = entry.tb_next
         if frame.f_globals is not globals() and {int, FrameType} <= _argument_types(frame):
             return True
-    return threading.current_thread() is threading.main_thread() and isinstance(
-        error, KeyboardInterrupt
-    )
+    return current_thread() is threading.main_thread() and isinstance(error, KeyboardInterrupt)
 
 
 def _argument_types(frame: FrameType) -> _Set:
@@ -480,7 +485,7 @@ _do_nothing: _Func = int  # As a C function, and so as such a step.
 def _closer(fds: _Ints) -> _Func:
     """Return a C function that does `if fds: os.close(fds.pop())`, once, and never raises."""
     popped = map(list.pop, filter(None, [fds]))
-    first, last = itertools.tee(popped)
+    first, last = tee(popped)
     return partial(any, map(os.closerange, first, map((1).__add__, last)))
 
 
@@ -511,7 +516,7 @@ def _left(deadline: float) -> float:
 def _start_thread(target: _Func, *args: Any, name: str = "taskproc") -> bool:
     """Start a daemon thread, or return False at the system's limit or during our exit."""
     with _Ignoring(RuntimeError):
-        threading.Thread(target=target, args=args, name=name, daemon=True).start()
+        Thread(target=target, args=args, name=name, daemon=True).start()
         return True
     return False
 
@@ -521,7 +526,7 @@ def _start_thread_if(claim: _Func, target: _Func, name: str) -> None:
     # `Thread.start` is Python code that an interrupt can break. So a bare thread, which gets no
     # interrupts, calls it for us. Claiming and starting that are one C call.
     launch = [(lambda: _start_thread(target, name=name) or target(), ())]
-    any(starmap(_thread.start_new_thread, itertools.compress(launch, iter(claim, None))))
+    any(starmap(_thread.start_new_thread, compress(launch, iter(claim, None))))
 
 
 def _popping(items: deque[T]) -> Iterator[T]:
@@ -534,8 +539,7 @@ def _popping(items: deque[T]) -> Iterator[T]:
 
 
 def _refuse_gevent() -> None:
-    monkey = _modules.get("gevent.monkey")
-    if monkey and monkey.is_module_patched("threading"):
+    if (monkey := _modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
         raise RuntimeError("children need real threads here, and gevent has patched `threading`")
 
 
@@ -755,7 +759,7 @@ def _await_turn(sock: _Socket, undo: _List) -> None:
             del undo[0]
         _uninterrupted([undo])()
         sock.send(b"", _SEND_FLAGS)  # This raises if the owner has hung up and cannot give way.
-        time.sleep(0.001)
+        sleep(0.001)
 
 
 def _is_alive(pid: int) -> bool:
@@ -773,11 +777,11 @@ def _keep_trying(take_lock: _Func, deadline: float) -> bool:
             take_lock()
             return True
         except OSError as error:  # EDEADLK is a false alarm: the kernel overlooks threads.
-            if error.errno not in (errno.EAGAIN, errno.EACCES, errno.EDEADLK):
+            if error.errno not in (EAGAIN, EACCES, EDEADLK):
                 raise
         if not _left(deadline):
             return False
-        time.sleep(0.001)
+        sleep(0.001)
 
 
 def _send_files(sock: _Socket, files: Any, sent: _Ints) -> None:
@@ -794,9 +798,9 @@ def _send_files(sock: _Socket, files: Any, sent: _Ints) -> None:
             _transfer(sent, sock.sendmsg, [b"f"], rights, _SEND_FLAGS)
         except OSError as error:
             # Too many are in flight (Linux), or the socket is nearly full (macOS).
-            if error.errno not in (errno.ETOOMANYREFS, errno.EMSGSIZE):
+            if error.errno not in (errno.ETOOMANYREFS, EMSGSIZE):
                 raise
-            time.sleep(0.001)  # No event tells when that ends.
+            sleep(0.001)  # No event tells when that ends.
             raise BlockingIOError from None
 
 
@@ -819,7 +823,7 @@ class _ReceivedFiles:
                     _call_into(self._batches, sock.recvmsg, 1, space, flags)
                 except OSError as error:
                     # At our limit, macOS fails once and then gives the byte alone.
-                    if error.errno != errno.EMSGSIZE:
+                    if error.errno != EMSGSIZE:
                         raise
             if not self._batches[-1][0]:
                 raise ConnectionResetError
@@ -866,7 +870,7 @@ class _Reserve:
     def refill(self) -> None:
         if not self._file:
             with _Ignoring(OSError):
-                self._file = _File(os.open, os.devnull, os.O_RDONLY)
+                self._file = _File(os.open, os.devnull, O_RDONLY)
 
 
 _READABLE = getattr(select, "POLLIN", 1)
@@ -916,9 +920,8 @@ def _libc(name: str, *args: Any, results: Any = None) -> int:
 def _libc_function(name: str) -> Any:
     import ctypes
 
-    function = getattr(ctypes.CDLL(None, use_errno=True), name, None)
-    if not function:
-        raise OSError(errno.ENOSYS, f"the C library has no {name}")
+    if not (function := getattr(ctypes.CDLL(None, use_errno=True), name, None)):
+        raise OSError(ENOSYS, f"the C library has no {name}")
     function.restype = ctypes.c_size_t  # On 32-bit systems, a signed address can be negative.
     return function
 
@@ -941,7 +944,7 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
         import tempfile
 
         with tempfile.TemporaryFile(buffering=0) as temporary:
-            file = _File(os.dup, temporary.fileno())
+            file = _File(dup, temporary.fileno())
         if sys.platform == "linux" and size:  # A full disk fails here, not later with SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
     os.ftruncate(file.fileno(), size)
@@ -956,7 +959,7 @@ def _reopen_anonymous_file(pid: int, fd: int, label: str) -> _File:
     path = f"/proc/self/fd/{pinned.fileno()}"
     if os.readlink(path) != f"/memfd:{label} (deleted)":
         raise FileNotFoundError(label)
-    return _File(os.open, path, os.O_RDWR)
+    return _File(os.open, path, O_RDWR)
 
 
 def _reopen_mapped_file(path: str, mapping: mmap.mmap, start: int, write: bool) -> Any:
@@ -965,19 +968,18 @@ def _reopen_mapped_file(path: str, mapping: mmap.mmap, start: int, write: bool) 
     A mapping does not name its file. But it keeps it open, and shows its size and its bytes.
     """
     try:
-        file = _File(os.open, path, os.O_RDWR if write else os.O_RDONLY)
+        file = _File(os.open, path, O_RDWR if write else O_RDONLY)
     except FileNotFoundError:
         return None
-    status = os.fstat(file.fileno())
+    status = fstat(file.fileno())
     for offset in 0, max(0, len(mapping) - 4096):
         shown = mapping[offset : offset + 4096]
         if not write and _pread(file.fileno(), len(shown), start + offset) != shown:
             return None  # Other processes may be changing a writable one, so that proves nothing.
     for fd in set(map(int, os.listdir("/dev/fd"))) - {file.fileno()}:
         with _Ignoring(OSError):
-            if os.path.samestat(os.fstat(fd), status) and status.st_size == mapping.size():
+            if os.path.samestat(fstat(fd), status) and status.st_size == mapping.size():
                 return file
-    return None
 
 
 def _write_at(file: _File, data: ReadableBuffer, offset: int) -> None:
@@ -997,9 +999,12 @@ def _usable_cpus() -> int:
         return os.cpu_count() or 1
     count = len(os.sched_getaffinity(0))
     for folder in _cgroup_folders():
-        words = _read_words(f"{folder}/cpu.max")  # Version 2 has one file, and version 1 has two.
-        for name in "quota", "period":
-            words += _read_words(f"{folder}/cpu.cfs_{name}_us")
+        # Version 2 has one file, and version 1 has two.
+        words = [
+            word
+            for name in ("max", "cfs_quota_us", "cfs_period_us")
+            for word in _read_words(f"{folder}/cpu.{name}")
+        ]
         if len(words) == 2 and all(word.isdigit() and int(word) for word in words):
             count = min(count, -(-int(words[0]) // int(words[1])))
     return count
@@ -1012,14 +1017,13 @@ def _cgroup_folders() -> _Set:
     for line in _read_words("/proc/self/cgroup"):
         controllers, _, path = line.partition(":")[2].partition(":")
         for name in roots.keys() & controllers.split(","):
-            steps = path.split("/")
-            folders.update(roots[name] + "/".join(steps[: n + 1]) for n in range(len(steps)))
+            folders.update(accumulate([roots[name], *path.split("/")], os.path.join))
     return folders
 
 
 def _read_words(path: str) -> _Texts:
     with _Ignoring(OSError), open(path, "rb") as file:
-        return os.fsdecode(file.read()).split()
+        return fsdecode(file.read()).split()
     return []
 
 
@@ -1067,6 +1071,9 @@ class _Mapping:
             "mmap", 0, size, access, flags, file.fileno(), start, results=self._mapped
         )
         self.addresses.add(self.address)
+        self.__array_interface__ = dict(
+            version=3, typestr="|u1", shape=(size,), data=(self.address, False)
+        )
 
     def head(self) -> memoryview:
         """Return a view of the first 8 bytes that even a finalizer may use.
@@ -1081,16 +1088,12 @@ class _Mapping:
     def __bool__(self) -> bool:
         return bool(self._mapped)
 
-    @property
-    def __array_interface__(self) -> _Names:
-        return dict(version=3, typestr="|u1", shape=(self.size,), data=(self.address, False))
-
     def replace(self, standby: _Mapping) -> None:
         """Show `standby`'s pages at our address, in one step that other threads cannot see."""
-        read_write = may_move_to_fixed = 3
-        _libc("mprotect", standby.address, self.size, read_write)
+        # The first 3 means read and write, and the second a move to a fixed address.
+        _libc("mprotect", standby.address, self.size, 3)
         self.addresses.discard(standby._mapped.pop())
-        _libc("mremap", standby.address, self.size, self.size, may_move_to_fixed, self.address)
+        _libc("mremap", standby.address, self.size, self.size, 3, self.address)
 
     def __del__(self) -> None:
         if self._mapped:
@@ -1127,19 +1130,18 @@ class _ByteLocks:
             try:
                 path = f"/proc/self/fd/{self._file.fileno()}"
                 with _forks.lock:
-                    own = _private(_File(os.open, path, os.O_RDWR))
+                    own = _private(_File(os.open, path, O_RDWR))
                 fcntl.fcntl(own, self._SET, struct.pack("hhqq8x", fcntl.F_UNLCK, 0, 0, 1))
                 return own
             except OSError as error:  # There may be no /proc, or no such locks in the kernel.
-                if error.errno not in (errno.ENOENT, errno.EACCES, errno.EPERM, errno.EINVAL):
+                if error.errno not in (ENOENT, EACCES, EPERM, EINVAL):
                     raise
-        return None
 
     def discard(self, twin: _File) -> None:
         """Close another descriptor of the file once that is safe: it ends all portable locks."""
         with self._mutex:
             self._twins.append(twin)
-            if self._own or not any(user.locks is self for user in self.users.copy().values()):
+            if self._own or all(user.locks is not self for user in self.users.copy().values()):
                 self._twins.clear()
 
     def step(self, mode: str, start: int, length: int = 1, wait: bool = False) -> _Func:
@@ -1161,7 +1163,7 @@ class _ByteLocks:
 
     def take(self, mode: str, start: int, length: int, deadline: float, free: int = 0) -> bool:
         """Lock bytes, or return False at the deadline. The first `free` are let go at once."""
-        steps = [self.step(mode, start, length, wait=deadline == _NEVER)]
+        steps = [self.step(mode, start, length, deadline == _NEVER)]
         if free:
             steps.append(self.step("free", start, free))
         return _keep_trying(_uninterrupted(repeat(steps)), deadline)
@@ -1227,11 +1229,11 @@ class _BaseProcess:
         "os.close(fd);del fd;exec(globals().pop('code'))"
     )
 
-    ended = killed = stopped = False  # Reaped; sent SIGKILL by us; stopped by a signal.
-    is_closed = False
+    # ended, killed, stopped: Reaped; sent SIGKILL by us; stopped by a signal.
+    ended = killed = stopped = is_closed = False
     ask_for_stack: _Func
-    exitcode: Count = None
-    exit_watch: Any = None  # Readable once the child has ended. Without one, poll `reap`.
+    # exit_watch: Readable once the child has ended. Without one, poll `reap`.
+    exitcode = exit_watch = _NOT_YET
 
     def __init__(self) -> None:
         self._pids: _Ints = []  # Its pid, once it is started.
@@ -1260,23 +1262,21 @@ class _BaseProcess:
             self._stack_start += len(part)
         entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
         wanted = {"PYTHONHASHSEED": settings["hash seed"], **launch.environ, **env}
-        merged = {key: value for key, value in wanted.items() if value is not None}
+        options["env"] = {key: value for key, value in wanted.items() if value is not None}
         if launch.folder != _working_folder() and os.path.isdir(launch.folder):
             options["cwd"] = launch.folder
-        command = [python, *launch.flags, *entry]
+
         # Popen waits for EOF on a pipe of its own, which a fork in between would keep open.
         with _forks.lock:
-            popen = subprocess.Popen(command, stdin=self.scratch.fileno(), env=merged, **options)
+            popen = subprocess.Popen([python, *launch.flags, *entry], stdin=self.scratch, **options)
         self._pids.append(popen.pid)
         launch.schedule(popen.pid)
         return popen
 
     def _read_steadily(self, layout: struct.Struct, offset: int) -> _Tuple:
-        data = b""
-        before = None
-        while data != before:  # The child may be writing just now.
-            before = data
-            data = _pread(self.scratch.fileno(), layout.size, offset)
+        read = partial(_pread, self.scratch.fileno(), layout.size, offset)
+        while (data := read()) != read():  # The child may be writing just now.
+            pass
         return layout.unpack(data)
 
     def progress(self) -> _Tuple:
@@ -1314,7 +1314,7 @@ class _BaseProcess:
         self.ask_for_stack(is_urgent)
         text = ""
         for count in range(50):
-            time.sleep(0.02)
+            sleep(0.02)
             text += (new := self.new_stacks())
             if (text or self.ended) and not new:  # The dump has no end mark.
                 break
@@ -1331,7 +1331,7 @@ class _BaseProcess:
 
 def _boot_settings() -> _Tuple:
     """In a new child: return the scratch file, which came as stdin, and the settings in it."""
-    file = _File(os.dup, 0)
+    file = _File(dup, 0)
     with mmap.mmap(file.fileno(), 0) as scratch:
         (size,) = _COUNT.unpack(scratch[-_COUNT.size :])
         settings = marshal.loads(scratch[-_COUNT.size - size : -_COUNT.size])
@@ -1358,10 +1358,7 @@ def _describe_exit(code: Count) -> str:
 def _follow_lifeline(lifeline: _Socket, scratch: _File) -> None:
     """In a child's thread: do what the parent cannot do by signal, and die when it is gone."""
     while lifeline.wait(_NEVER):
-        try:
-            order = lifeline.recv(1)
-        except OSError:
-            order = b""
+        order = _attempt(lifeline.recv, 1)[0]
         if order == b"s":
             faulthandler.dump_traceback(scratch)
         elif order == b"i":
@@ -1374,8 +1371,8 @@ def _follow_lifeline(lifeline: _Socket, scratch: _File) -> None:
 
 def _tie_to_parent(control: _Socket, lifeline: _Socket, scratch: _File, timed: bool) -> None:
     """In a new child: report stacks, die with the parent, and undo inherited signal settings."""
-    os.lseek(scratch.fileno(), 0, os.SEEK_END)
-    nothing = _File(os.open, os.devnull, os.O_RDONLY)
+    lseek(scratch.fileno(), 0, SEEK_END)
+    nothing = _File(os.open, os.devnull, O_RDONLY)
     os.dup2(nothing.fileno(), 0)
     faulthandler.enable(scratch)
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -1406,19 +1403,19 @@ if sys.platform != "win32":
         """Raise NotImplementedError on Windows."""
 
     def _socket_pair() -> _Tuple:
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             pair = [undo.enter_context(closing(end)) for end in socket.socketpair()]
             return _Socket(pair[0].detach()), _Socket(pair[1].detach())
 
     def _lend_file(fd: int, attach: _Func) -> int:
         """Attach a copy of a descriptor, which may be a socket's, and return its index."""
-        copy = _File(os.dup, fd)
+        copy = _File(dup, fd)
         if "inflight" not in _linux:
             # macOS flushes a socket whose only reference is in a message. So a thread keeps a copy
             # until the receipt, which travels along, has been closed everywhere.
             ours, receipt = _socket_pair()
             attach(_File(receipt.detach))
-            _start_thread(lambda _kept: ours.wait(_NEVER), _private(_File(os.dup, fd)))
+            _start_thread(lambda _kept: ours.wait(_NEVER), _private(_File(dup, fd)))
         return attach(copy)
 
     def _lend_socket(sock: _Socket, attach: _Func, keeper: object) -> Any:
@@ -1488,7 +1485,7 @@ if sys.platform != "win32":
             finally:
                 os._exit(status)
 
-        @contextlib.contextmanager
+        @contextmanager
         def _holding_sigint(self) -> Iterator[None]:
             # The child inherits the mask, so an early cancel() waits until it can be handled.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
@@ -1586,15 +1583,15 @@ else:
         raise NotImplementedError(f"{feature} needs POSIX: Windows cannot fork or pass descriptors")
 
     def _pread(fd: int, size: int, offset: int) -> bytes:
-        os.lseek(fd, offset, os.SEEK_SET)
+        lseek(fd, offset, SEEK_SET)
         data = os.read(fd, size)
-        os.lseek(fd, 0, os.SEEK_END)  # Where the child adds its stacks.
+        lseek(fd, 0, SEEK_END)  # Where the child adds its stacks.
         return data
 
     def _pwrite(fd: int, data: ReadableBuffer, offset: int) -> int:
-        os.lseek(fd, offset, os.SEEK_SET)
+        lseek(fd, offset, SEEK_SET)
         count = os.write(fd, data)
-        os.lseek(fd, 0, os.SEEK_END)
+        lseek(fd, 0, SEEK_END)
         return count
 
     def _tcp(source: Any = None) -> Any:
@@ -1630,7 +1627,7 @@ else:
         if not keeper:
             _lenders[sock.getsockname()] = listener
         else:
-            weakref.finalize(keeper, listener.close)
+            finalize(keeper, listener.close)
         ticket = listener.getsockname(), secret
         _start_thread(_lend, listener, copy, secret, keeper is not None)
         return ticket
@@ -1816,12 +1813,12 @@ class _Load:
 
     mode: _Mode = "plain"
     number = 0  # That of its request.
-    head: Any = None  # The function that came ahead of it, whose objects it may refer to.
-    dice: Any = None  # The random generators that it has brought.
+    # head: The function that came ahead of it, whose objects it may refer to.
+    # dice: The random generators that it has brought.
+    # arrivals: The globals that it has brought, by module and name, if somebody asks for them.
+    head = dice = arrivals = _NOT_YET
     classes: _Classes = {}  # Those that the sender keeps until it has our reply, by id.
     unfinished: _Tuple = ()  # The classes that are being filled.
-    # The globals that it has brought, by module and name, if somebody asks for them.
-    arrivals: Any = None
 
 
 class _Loading(threading.local):
@@ -1876,16 +1873,17 @@ class Pickler(pickle.Pickler):
     """
 
     _trail: _Tuple = ()  # The variables that led to the present object.
-    _last: object = None  # The latest object, which an error blames.
-    _probing = False  # It only finds out whether something can travel.
-    _for_child = False  # Only there do the stand-ins for our modules go into sys.modules.
+    # _last: The latest object, which an error blames.
+    # _reducers: These two are made on first use, which plain data never comes to.
+    # _shells: By id: an object, and the step that makes its shell.
+    # _home: The token of a receiver that needs no copy of its own globals.
+    _last = _output = _reducers = _shells = _home = _NOT_YET
+    # _probing: It only finds out whether something can travel.
+    # _for_child: Only there do the stand-ins for our modules go into sys.modules.
+    _probing = _for_child = False
     _protocol = 5
-    _output: Any = None
-    _reducers: Any = None  # These two are made on first use, which plain data never comes to.
-    _shells: Any = None  # By id: an object, and the step that makes its shell.
 
     # What the receiver has already:
-    _home: Name = None  # The token of a receiver that needs no copy of its own globals.
     _known_globals: _Dict = {}  # By their dict's id, and name.
     _known_classes: Any = ()  # By id.
     _references: _Dict = {}  # By id: (the receiver's key for it, object).
@@ -1907,9 +1905,9 @@ class Pickler(pickle.Pickler):
                 raise
             if isinstance(error, RecursionError):
                 raise PicklingError("cannot pickle an object nested this deeply") from None
-            path = "".join(f", reached through {name}" for name in reversed(self._trail))
             culprit = f"a {_full_name(type(self._last))} object"
-            raise PicklingError(f"cannot pickle {culprit}{path}: {error}") from error
+            path = ", reached through ".join([culprit, *self._trail[::-1]])
+            raise PicklingError(f"cannot pickle {path}: {error}") from error
 
     def reducer_override(self, obj: Any) -> Any:
         """Choose how `obj` travels; `pickle` calls this for all but the simplest types."""
@@ -1928,11 +1926,10 @@ class Pickler(pickle.Pickler):
             self._trail = self._trail if obj.trail is None else obj.trail
             return obj.call
         self._last = obj
-        try:
-            reducer = self._reducers[kind]
-        except KeyError:
-            reducer = self._reducers[kind] = self._choose(kind)
-        return NotImplemented if not reducer else reducer(self, obj)
+        if kind not in self._reducers:
+            self._reducers[kind] = self._choose(kind)
+        reducer = self._reducers[kind]
+        return reducer(self, obj) if reducer else NotImplemented
 
     def _prepare(self) -> None:
         self._reducers = _EXACT_REDUCERS.copy()
@@ -1955,7 +1952,7 @@ class Pickler(pickle.Pickler):
 
     def _shell(self, obj: object, make: Callable[[Any, Any], T]) -> T:
         """Return the one step that makes `obj`'s shell, however often it is asked for."""
-        if (entry := self._shells.get(id(obj))) is None:
+        if not (entry := self._shells.get(id(obj))):
             entry = self._shells[id(obj)] = obj, make(self, obj)
         return entry[1]  # type: ignore[no-any-return]
 
@@ -2027,9 +2024,9 @@ def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _is_users_reducer(reducer: object) -> bool:
+def _is_users_reducer(reducer: object) -> object:
     # Importing Dask has tblib register itself for every exception, and it drops their fields.
-    return bool(reducer) and not str(getattr(reducer, "__module__", "")).startswith("tblib")
+    return reducer and not str(getattr(reducer, "__module__", "")).startswith("tblib")
 
 
 def dumps(obj: Any, protocol: Count = None, **options: Any) -> bytes:
@@ -2074,14 +2071,12 @@ def _rebuild_error(error: BaseException, *_args: object) -> NoReturn:
 
 def _fill_shell(obj: object, state: _Tuple) -> None:
     """Set a shell's plain attributes. Loading `state` has already taken the steps in it."""
-    if state[1]:
-        _fill_attributes(obj, state[1])
+    _fill_attributes(obj, state[1] or {})
 
 
 def _is_plain(value: Any) -> bool:
     """Tell whether `value` loads without running anybody's code."""
-    kind = type(value)
-    if kind in _CONTAINERS:
+    if (kind := type(value)) in _CONTAINERS:
         return _ATOMS.issuperset(
             map(type, itertools.chain(value, value.values() if kind is dict else ()))
         )
@@ -2090,8 +2085,7 @@ def _is_plain(value: Any) -> bool:
 
 def _native(kind: Any, name: str) -> Any:
     """Return the built-in method that `kind` inherits, past any override written in Python."""
-    built_in = BuiltinFunctionType, types.WrapperDescriptorType
-    while not isinstance(vars(kind).get(name), built_in):
+    while not isinstance(vars(kind).get(name), BuiltinFunctionType | WrapperDescriptorType):
         kind = kind.__base__
     return vars(kind)[name]
 
@@ -2146,10 +2140,9 @@ def _take_name(name: str, module: Any = None) -> None:
 def _own_name() -> str:
     """Return the name under which pickles find this file, even if it was loaded by path."""
     package = __name__.rpartition(".")[0]
-    if (
-        not (not package or _importable(package))
-        or getattr(_modules.get(__name__), "_BYTECODE", None) is not _BYTECODE
-    ):
+    if (package and not _importable(package)) or getattr(
+        _modules.get(__name__), "_BYTECODE", None
+    ) is not _BYTECODE:
         name = __name__.replace(".", "_")
         while name in _modules:
             name += "_"
@@ -2159,15 +2152,14 @@ def _own_name() -> str:
 
 def _importable(name: str) -> bool:
     """Tell whether a fresh interpreter on our path would import this module as we have it."""
-    module = _modules.get(name)
-    if not module or name == "__main__":
+    if not (module := _modules.get(name)) or name == "__main__":
         return False
     attrs = getattr(module, "__dict__", {})
     if name.partition(".")[0] in stdlib_module_names or attrs.get("_BYTECODE") is _BYTECODE:
         return True
-    if _STAND_IN in attrs:
-        return False
-    return _finders_have(name, attrs.get("__file__"), _working_folder(), *sys.path)
+    return _STAND_IN not in attrs and _finders_have(
+        name, attrs.get("__file__"), _working_folder(), *sys.path
+    )
 
 
 def _search_path() -> _Texts:
@@ -2176,8 +2168,7 @@ def _search_path() -> _Texts:
 
 def _absolute_path() -> _Texts:
     """Return the search path as a process that starts now would understand it."""
-    folder = _working_folder()
-    return [os.path.normpath(os.path.join(folder, entry)) for entry in _search_path()]
+    return [os.path.normpath(os.path.join(_working_folder(), entry)) for entry in _search_path()]
 
 
 def _start_up_finders() -> _List:
@@ -2189,23 +2180,17 @@ def _start_up_finders() -> _List:
     return [finder for finder in sys.meta_path if getattr(finder, "__module__", None) in early]
 
 
-def _is_library(variables: _Names) -> bool:
+def _is_library(variables: _Names) -> Any:
     """Tell whether these are the globals of an installed module, as against the user's own."""
     folders = str(variables.get("__file__")).split(os.sep)
     is_standard = str(variables.get("__name__")).partition(".")[0] in stdlib_module_names
-    return (
-        is_standard
-        or variables is globals()
-        or "site-packages" in folders
-        or "dist-packages" in folders
-    )
+    return is_standard or variables is globals() or {"site-packages", "dist-packages"} & {*folders}
 
 
 @lru_cache(maxsize=1024)
 def _finders_have(name: str, file: Name, *_search_path: str) -> bool:
     """Tell whether the import finders lead from `name` to this file. The path keys the cache."""
-    package = name.rpartition(".")[0]
-    if package and not _importable(package):
+    if (package := name.rpartition(".")[0]) and not _importable(package):
         return False
     if package and not file:
         return True  # Extensions make submodules that no finder knows.
@@ -2411,10 +2396,8 @@ def _global_steps(pickler: Pickler, variables: Any, names: _Items, owner: str) -
             plain[name] = value
             continue
         step = pickler._step(f"the global {name!r} of {owner}", fill, shell, {name: value})
-        if _is_definition(variables[name]):
-            early.append(step)
-        else:  # Loading an instance may run code that needs the others.
-            late.append(step)
+        # Loading an instance may run code that needs the others.
+        (early if _is_definition(variables[name]) else late).append(step)
     return [_Step(fill, shell, plain), *early, *late] if plain else early + late
 
 
@@ -2648,6 +2631,20 @@ class _Scan:
 _scan = lru_cache(maxsize=16384)(partial(_Scan, aliases={}))
 
 
+def _locals_of(func: Any) -> _Dict:
+    """Return what a function starts with: its defaults and its closure's values, by name."""
+    code = func.__code__
+    found = dict(
+        zip(
+            reversed(code.co_varnames[: code.co_argcount]),
+            reversed(func.__defaults__ or ()),
+        )
+    )
+    for name, cell in zip(code.co_freevars, func.__closure__ or ()):
+        found[name] = get_referents(cell, [None])[0]
+    return found | (func.__kwdefaults__ or {})
+
+
 def _reduce_code(pickler: Pickler, code: CodeType) -> Any:
     """Reduce a code object to `marshal`'s bytes, which only the same Python version can load."""
     # A notebook's cells are in no file; their lines exist only in this cache.
@@ -2732,8 +2729,7 @@ def _reduce_function(pickler: Pickler, func: FunctionType) -> Any:
     if annotations := lazy or func.__annotations__:
         attrs["__annotate__" if lazy else "__annotations__"] = annotations
     steps = _function_global_steps(pickler, func, annotations)
-    if func.__closure__:
-        steps += _closure_steps(pickler, func, owner)
+    steps += _closure_steps(pickler, func, owner)
     for name in "__defaults__", "__kwdefaults__", "__dict__", "__type_params__":
         if (value := getattr(func, name, None)) and _is_plain(value):
             attrs[name] = value
@@ -2748,25 +2744,17 @@ def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> 
     """Return the steps that bring the globals and the submodules that a function uses."""
     variables = func.__globals__
     scan = _scan(func.__code__)
-    used = tuple(scan.globals)
-    steps = []
-    if annotations:
-        used += tuple(_annotation_names(annotations, variables))
+    used = [*scan.globals, *_annotation_names(annotations, variables)]
     if pickler._for_child:
         used += _own_global(func, variables)
-    if used:
-        steps += _global_steps(pickler, variables, used, f"{func.__qualname__}()")
-    reachable = [*map(variables.get, used), *(func.__defaults__ or ())]
-    reachable += get_referents(*func.__closure__ or ())
-    for module in _submodules(reachable, scan.words):
-        steps.append(pickler._imported("", module))
-    return steps
+    steps = _global_steps(pickler, variables, used, f"{func.__qualname__}()") if used else []
+    reachable = [*map(variables.get, used), *_locals_of(func).values()]
+    return steps + [pickler._imported("", each) for each in _submodules(reachable, scan.words)]
 
 
-def _own_global(obj: Any, variables: _Names) -> _Tuple:
+def _own_global(obj: Any, variables: _Names) -> _Texts:
     """Return `obj`'s name if it is a global: under it, plain pickle finds `obj` in a child."""
-    name = obj.__name__
-    return (name,) if variables.get(name) is obj else ()
+    return [obj.__name__] * (variables.get(obj.__name__) is obj)
 
 
 def _closure_steps(pickler: Pickler, func: FunctionType, owner: str) -> _Steps:
@@ -2867,8 +2855,7 @@ class _Identity:
 
 def _rebuild_once(token: str, make: _Func, *args: Any) -> Any:
     """Return the class or type variable that has this token. Only the first time is it made."""
-    obj = _Identity.by_token.get(token)
-    if obj is None:
+    if (obj := _Identity.by_token.get(token)) is None:
         made = make(*args)
         obj = _Identity.by_token.setdefault(token, made)  # Another thread may have been quicker.
         _Identity.by_id.setdefault(id(obj), _Identity(obj, token, foreign=True))
@@ -2911,8 +2898,10 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
     blank = dict.fromkeys(body) | {"__qualname__": cls.__qualname__, "__module__": cls.__module__}
     if "__slots__" in body:
         blank["__slots__"] = body["__slots__"]
-    token = _Identity.token_of(cls)
-    shell = _rebuild_once, (token, _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank)
+    shell = (
+        _rebuild_once,
+        (_Identity.token_of(cls), _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank),
+    )
     steps = _class_steps(pickler, cls, body)
     if pickler._for_child and (variables := _variables_of(cls)):
         used = [
@@ -2946,8 +2935,7 @@ def _subclass_hook_steps(pickler: Pickler, cls: type) -> _Steps:
         hook = getattr(vars(base).get("__init_subclass__"), "__func__", None)
         if type(hook) is FunctionType and _findable(base):
             hooks[base] = hook
-    entries = [entry for base, hook in hooks.items() for entry in _entries_of(cls, base, hook)]
-    if entries:
+    if entries := [entry for base, hook in hooks.items() for entry in _entries_of(cls, base, hook)]:
         return [_Step(_fill_registries, cls, entries)]
     for base, hook in hooks.items():
         takes_keywords = hook.__code__.co_argcount + hook.__code__.co_kwonlyargcount > 1
@@ -2963,10 +2951,7 @@ def _entries_of(cls: type, base: type, hook: FunctionType) -> _Items:
     ):
         container = getattr(owner, "__dict__", {}).get(name)
         if isinstance(container, dict | WeakValueDictionary):
-            yield from (
-                (owner, name, key)
-                for key in [key for key, value in list(container.items()) if value is cls]
-            )
+            yield from [(owner, name, key) for key, each in list(container.items()) if each is cls]
         elif isinstance(container, list | set) and any(item is cls for item in container):
             yield owner, name, None
 
@@ -2998,17 +2983,18 @@ def _fill_by_hook(cls: type, base: type) -> None:
 
 def _registrations(cls: type) -> _List:
     """Return the (ABC, subclass) pairs of `register` calls on `cls`, or for it on standard ABCs."""
-    subclasses = [ref() for ref in _abc._get_dump(cls)[0]] if "_abc_impl" in vars(cls) else []
-    pairs = [(cls, subclass) for subclass in subclasses if subclass is not None]
+    refs = _abc._get_dump(cls)[0] if isinstance(cls, ABCMeta) else ()
+    pairs = [(cls, subclass) for ref in refs if (subclass := ref()) is not None]
     if type(cls).__hash__ is type.__hash__:  # Otherwise ABCs cannot even look it up.
         for name in "Sequence", "Mapping", "Set", "Number":
             module = _modules.get("numbers" if name == "Number" else "_collections_abc")
             base = getattr(module, name, None)
             if base and issubclass(cls, base) and base not in cls.__mro__:
-                abcs = [
-                    kind for kind in vars(module).values() if base in getattr(kind, "__mro__", ())
+                pairs += [
+                    (kind, cls)
+                    for kind in vars(module).values()
+                    if base in getattr(kind, "__mro__", ()) and issubclass(cls, kind)
                 ]
-                pairs += [(kind, cls) for kind in abcs if issubclass(cls, kind)]
     return pairs
 
 
@@ -3023,25 +3009,27 @@ def _class_body(cls: type) -> _Names:
         if name.endswith("_namespace__") and type(value) is dict:
             annotations = repr(_lazy(cls, "__annotations__", None))
             body[name] = {key: value[key] for key in value if key in _words(annotations)}
-    slot = MemberDescriptorType
-    return {k: v for k, v in body.items() if type(v) is not slot or v.__objclass__ is not cls}
+    return {
+        k: v
+        for k, v in body.items()
+        if type(v) is not MemberDescriptorType or v.__objclass__ is not cls
+    }
 
 
 def _class_steps(pickler: Pickler, cls: type, body: _Names) -> _Steps:
     """Return the steps that fill a class, in the order that lets its instances load soonest."""
     plain, shells, special, hooks, methods = {}, {}, {}, {}, {}
-    descriptors = list[_Step]()
-    data = list[_Step]()
+    descriptors: _Steps = []
+    data: _Steps = []
     for name, value in body.items():
         func = value.__func__ if type(value) is staticmethod else value
         if type(func) is FunctionType and not _findable(func):
             # A method's globals may hold an instance, whose loading calls other methods.
             shell = pickler._shell(func, _function_shell)
             shells[name] = shell if func is value else _Step(staticmethod, shell)
-            if name in ("__new__", "__setstate__", "__hash__", "__eq__"):
-                hooks[name] = value
-            else:
-                methods[name] = value
+            (hooks if name in ("__new__", "__setstate__", "__hash__", "__eq__") else methods)[
+                name
+            ] = value
         elif name == "__parameters__" or _is_plain(value):  # `cls[T]` needs the former.
             plain[name] = value
         elif name.startswith("__"):
@@ -3092,7 +3080,7 @@ def _rebuild_class(meta: type, name: str, bases: _Tuple, blank: _Names) -> Any:
     for extra in {"<catcher>", "__hash__"} & vars(cls).keys() - blank.keys():
         _native(meta, "__delattr__")(cls, extra)
     _native(meta, "__init__")(cls, name, bases, blank)
-    if issubclass(meta, _modules["abc"].ABCMeta):
+    if issubclass(meta, ABCMeta):
         _abc._abc_init(cls)
     return cls
 
@@ -3109,10 +3097,11 @@ def _fill_class_early(cls: type, plain: _Names, shells: _Names) -> None:
 def _fill_class(cls: type, attrs: _Names) -> None:
     """Set attributes of a class past its metaclass, unless the class is our own."""
     if _Identity.accepts_changes(cls):
-        meta = type(cls)
         assign = _native(type(cls), "__setattr__")
         for name, value in attrs.items():
-            hook = next((vars(base)[name] for base in meta.__mro__ if name in vars(base)), None)
+            hook = next(
+                (vars(base)[name] for base in type(cls).__mro__ if name in vars(base)), None
+            )
             if hasattr(type(hook), "__set__") and name != "__abstractmethods__":
                 # Assigning would call the metaclass's descriptor. The second line clears caches.
                 _class_dict(cls)[name] = value
@@ -3177,8 +3166,11 @@ def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
         return NotImplemented
     args = (obj.__supertype__,) if hasattr(obj, "__supertype__") else ()
     args += _lazy(obj, "__constraints__", ())
-    flags = "bound", "covariant", "contravariant", "infer_variance"
-    options = {flag: value for flag in flags if (value := _lazy(obj, f"__{flag}__", None))}
+    options = {
+        flag: value
+        for flag in ("bound", "covariant", "contravariant", "infer_variance")
+        if (value := _lazy(obj, f"__{flag}__", None))
+    }
     if options.get("bound") is type(None):  # How a ParamSpec says that it has none.
         del options["bound"]
     if hasattr(obj, "has_default") and obj.has_default():
@@ -3221,7 +3213,7 @@ def _rebuild_alias(module: str, name: str, params: _Texts, box: _List) -> Any:
 
 def _reduce_forward_ref(pickler: Pickler, ref: Any) -> Any:
     return partial(
-        ref.__class__, **{"module": ref.__forward_module__, "is_class": ref.__forward_is_class__}
+        ref.__class__, module=ref.__forward_module__, is_class=ref.__forward_is_class__
     ), (ref.__forward_arg__,)
 
 
@@ -3342,8 +3334,8 @@ def _reduce_property_like(pickler: Pickler, obj: Any) -> Any:
         base = cached_property
         args = (obj.func,)
         state = {name: value for name, value in state.items() if name != "lock"}
-    elif isinstance(obj, functools.partialmethod):
-        base = functools.partialmethod
+    elif isinstance(obj, partialmethod):
+        base = partialmethod
         args = (obj.func,)
     else:
         base = _native_base(type(obj))
@@ -3393,7 +3385,7 @@ def _rebuild_memoryview(data: Any, code: Any, shape: Any) -> Any:
 def _streams() -> _Dict:
     return {
         name: getattr(sys, name, None)
-        for name in ("stdin", "stdout", "stderr", "__stdin__", "__stdout__", "__stderr__")
+        for name in "stdin stdout stderr __stdin__ __stdout__ __stderr__".split()
     }
 
 
@@ -3429,15 +3421,13 @@ class _Markers:
         only_ours = holders({"": object()}, "")
         for token in list(cls.by_token):
             if holders(cls.by_token, token) <= only_ours:
-                cls.tokens.pop(id(cls.by_token.get(token)), None)
-                cls.by_token.pop(token, None)
+                cls.tokens.pop(id(cls.by_token.pop(token, None)), None)
         cls._limit = 256 + len(cls.by_token) * 5 // 4
 
 
 def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
     """Reduce a bare object to a token, or to its name in the library that has it."""
-    named = type(marker) is not object
-    if named and _findable(marker):
+    if (named := type(marker) is not object) and _findable(marker):
         return NotImplemented
     token = _Markers.tokens.setdefault(id(marker), urandom(16).hex())
     _Markers.add(token, marker)
@@ -3599,7 +3589,7 @@ def _aligned(size: int, unit: int = _ALIGNMENT) -> int:
 
 def _inode(file: _File) -> _Tuple:
     """Return a file's identity, which is the same for all its descriptors, and its size."""
-    status = os.fstat(file.fileno())
+    status = fstat(file.fileno())
     return (status.st_dev, status.st_ino), status.st_size
 
 
@@ -3607,8 +3597,7 @@ def _inode(file: _File) -> _Tuple:
 class _Attachable:
     """An object that travels only in a message between processes, not through plain `dumps`."""
 
-    def _reduce_in_message(self, pickler: _Packer) -> Any:
-        raise NotImplementedError
+    _reduce_in_message: _Func  # Is its reducer, and takes the `_Packer`.
 
     def __reduce__(self) -> Any:
         raise PicklingError(f"{self!r} can be sent to a process, but not stored or copied")
@@ -3635,19 +3624,17 @@ class _Segment(_Attachable):
     @classmethod
     def create(cls, size: int, label: str = "taskproc") -> _Segment:
         _require_posix("shared memory")
-        if size > _physical_memory():  # The kernel would agree, and kill us when we touch it.
-            raise MemoryError(f"cannot share {size:,} bytes, which is more than this machine has")
+        _check_fits_memory(size)
         try:
             return cls(_anonymous_file(max(size, 1), label))
         except OSError as error:
-            raise _out_of_descriptors() if error.errno == errno.EMFILE else error from None
+            raise _out_of_descriptors() if error.errno == EMFILE else error from None
 
     @classmethod
     def adopt(cls, file: _File) -> _Segment:
         """Return this process's one segment for `file`, and take the descriptor over."""
         with _forks.lock:
-            segment = cls._known.get(_inode(file)[0])
-            if not segment:
+            if not (segment := cls._known.get(_inode(file)[0])):
                 return cls(file)
             segment.locks.discard(file)
             return segment
@@ -3657,7 +3644,6 @@ class _Segment(_Attachable):
         for ref in cls._known.valuerefs():  # A list, which other threads do not change.
             if (segment := ref()) and 0 <= address - segment.mapping.address < segment.size:
                 return segment
-        return None
 
     def view(self, shape: Any, dtype: Any, offset: int = 0, **layout: Any) -> _Array:
         import numpy
@@ -3686,7 +3672,7 @@ def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writabl
 def _out_of_descriptors() -> OSError:
 
     return OSError(
-        errno.EMFILE,
+        EMFILE,
         "this process is at its limit of file descriptors: each shared array and connection "
         "holds one; drop some, or raise `ulimit -n`",
     )
@@ -3719,8 +3705,7 @@ def shared_zeros(
     """
     import numpy
 
-    dtype = numpy.dtype(dtype)
-    if dtype.hasobject or not dtype.itemsize:
+    if (dtype := numpy.dtype(dtype)).hasobject or not dtype.itemsize:
         raise TypeError(f"dtype {dtype} cannot be shared: its items are not of one fixed width")
     # Checks the shape, and allocates nothing.
     return _Segment.create(numpy.broadcast_to(False, shape).size * dtype.itemsize).view(
@@ -3738,8 +3723,7 @@ def _unmasked(value: Any, label: str) -> _Array:
     """Return `value` as a plain array, or raise if that would turn masked items into data."""
     import numpy
 
-    masks = _modules.get("numpy.ma")
-    if masks and _has_masked_items(value, masks):
+    if (masks := _modules.get("numpy.ma")) and _has_masked_items(value, masks):
         raise ValueError(
             f"{label} has masked items, and shared memory has no mask; use its "
             "`.filled(value)`, or share its `.data` and `.mask` apart"
@@ -3765,11 +3749,9 @@ def as_shared(array: ArrayLike) -> NDArray[Any]:
 def is_shared(array: object) -> bool:
     """Tell whether `array` is from `shared_zeros` or `as_shared`, or is a view of such an array."""
     array = array.obj if isinstance(array, memoryview) else array
-    if not hasattr(array, "__array_interface__"):
-        return False
-    import numpy
-
-    return _segment_of(numpy.asarray(array)) is not None
+    return hasattr(array, "__array_interface__") and bool(
+        _segment_of(_rebuild_import("numpy").asarray(array))
+    )
 
 
 # ---- Large ordinary arrays
@@ -3798,14 +3780,13 @@ class _SendBuffer(_Flagged):
     """The sender's side of a buffer."""
 
     _pid = 0
+    _mapping: Any = None
+    _fresh = True
 
     def __init__(self, file: _File, capacity: int):
         self.file = file
         self.capacity = capacity
-        self._mapping: Any = None
-        self._page = _Mapping(file, _DATA_START)
-        self.flags = self._page.head()
-        self._fresh = True
+        self.flags = _Mapping(file, _DATA_START).head()
         self._pid = getpid()
 
     def fill(self, arrays: _List) -> None:
@@ -3813,14 +3794,17 @@ class _SendBuffer(_Flagged):
         import numpy
 
         for offset, array in arrays:
-            order = _layout(array)[2]
             if self._fresh and array.flags.forc:  # This spares a fault and zeroing for each page.
                 _write_at(self.file, _raw_bytes(array), offset)
                 continue
-            if not self._mapping:
-                self._mapping = _Mapping(self.file, self.capacity, "warm")
-            memory = numpy.asarray(self._mapping)
-            numpy.ndarray(array.shape, array.dtype, memory, offset, order=order)[...] = array
+            self._mapping = self._mapping or _Mapping(self.file, self.capacity, "warm")
+            numpy.ndarray(
+                array.shape,
+                array.dtype,
+                numpy.asarray(self._mapping),
+                offset,
+                order=_layout(array)[2],
+            )[...] = array
         self._fresh = False
 
     def drop(self, _getpid: Any = getpid, _truncate: Any = os.ftruncate) -> None:
@@ -4045,7 +4029,6 @@ class _Snapshot(_File):
                 snapshot._mapping = _Mapping(snapshot, data.size)
                 cls._latest[id(array)] = snapshot
                 return snapshot
-        return None
 
 
 def _rebuild_snapshot(index: int, *layout: Any) -> _Array:
@@ -4306,7 +4289,7 @@ def _reduce_shared_storage(pickler: _Packer, storage: Any, sharing: str) -> Any:
         return _rebuild_file_storage, (kind, os.path.abspath(storage.filename), storage.nbytes())
     if sharing == "descriptor":
         key = torch_mp.fd_id(fd := storage._get_shared_fd())
-        file = _storage_files.get(key) or _storage_files.setdefault(key, _File(os.dup, fd))
+        file = _storage_files.get(key) or _storage_files.setdefault(key, _File(dup, fd))
         reduction = _rebuild_shared_storage, (kind, pickler.attach(file), storage.nbytes())
     else:
         _, key, _ = address = storage._share_filename_cpu_()
@@ -4321,7 +4304,7 @@ def _reduce_shared_storage(pickler: _Packer, storage: Any, sharing: str) -> Any:
 
 def _rebuild_shared_storage(kind: Any, index: int, size: int) -> Any:
     """Make a storage of PyTorch's "file_descriptor" strategy."""
-    file = _File(os.dup, _loading.message.attachments.file(index).fileno())
+    file = _File(dup, _loading.message.attachments.file(index).fileno())
     return _rebuild_import("torch.multiprocessing.reductions").rebuild_storage_fd(kind, file, size)
 
 
@@ -4452,7 +4435,7 @@ class _Attachments:
     def take(self, index: int) -> _File:
         """Return a descriptor that is the caller's."""
         file = self.file(index)
-        return _File(os.dup, file.fileno()) if self.is_reusable else _File(file.fds.pop)
+        return _File(dup, file.fileno()) if self.is_reusable else _File(file.fds.pop)
 
     def buffer(self, index: int) -> Any:
         if (place := self.places[index]) not in self._opened:
@@ -4526,16 +4509,18 @@ class _Packer(Pickler):
 
     _for_child = True
     flags = buffered_bytes = 0  # What loading it needs, and how much of it is in buffers.
-    for_many = False  # Many tasks may load this, so large arrays go in snapshots and not buffers.
+    # for_many: Many tasks may load this, so large arrays go in snapshots and not buffers.
+    # imports_all: All that the script has imported by name is the child's own.
+    # is_first: It builds each child's object, so its globals stay there.
+    # has_dice: It brings random generators or their seeds.
+    for_many = imports_all = is_first = has_dice = False
     head_shells: Any = ()  # Those of a map's function, which its items use too.
     # These are explained in "Settings":
-    follower: Any = None  # Only a request has one.
-    settings: Any = None  # Those that its code reads, once the pickle is done.
+    # follower: Only a request has one.
+    # settings: Those that its code reads, once the pickle is done.
+    follower = settings = _NOT_YET
     known_settings: _Dict = {}  # Those that a map has taken already, by what they start from.
     words: Any = ()  # The names in the method that it calls by name.
-    imports_all = False  # All that the script has imported by name is the child's own.
-    is_first = False  # It builds each child's object, so its globals stay there.
-    has_dice = False  # It brings random generators or their seeds.
     # The reducers that the parent has registered with `copyreg`, pickled, by their class's name.
     lent_reducers: _Dict = {}
 
@@ -4702,7 +4687,7 @@ class _Message:
         self.size = end if end > smallest else smallest
         self.files, self.flags, self.number = files, flags, number
         if end > 1 << 16:
-            self._ends = list(itertools.accumulate(map(len, self.parts)))
+            self._ends = list(accumulate(map(len, self.parts)))
 
     def write(self, sock: _Socket, sent: _Ints) -> bool:
         """Send what the socket takes, going on from `sent[-1]`. Return whether all is out."""
@@ -4771,8 +4756,8 @@ class _Frame(_Load):
     """A frame as far as it has arrived. Its header is readable without unpickling."""
 
     kind = flags = file_count = end = 0  # From the header, once that is in.
-    attachments: Any = None
-    _whole: Any = None  # For a frame that is longer than the smallest.
+    # _whole: For a frame that is longer than the smallest.
+    attachments = _whole = _NOT_YET
 
     def __init__(self, start: Any):
         """`start` is a buffer of the smallest frame's size, or else holds a whole frame."""
@@ -4880,7 +4865,7 @@ class _Wire(_Attachable):
         self._send_lock = _Lock()
         if "socket lock" in _linux and not self.closed:  # Elsewhere, a socket's inode may be 0.
             self._send_lock = self._send_locks.setdefault(
-                (getpid(), os.fstat(self.sock.fileno()).st_ino), self._send_lock
+                (getpid(), fstat(self.sock.fileno()).st_ino), self._send_lock
             )
         self.waiting: _Set = set()  # The threads that are blocked on the socket.
         self._mapped.clear()
@@ -4895,8 +4880,7 @@ class _Wire(_Attachable):
 
     def read(self) -> Any:
         """Read what has come of one frame. Once it is whole, return it; it stays until `take`."""
-        frame = self.incoming
-        if not frame.fill(self.sock):
+        if not (frame := self.incoming).fill(self.sock):
             return None
         if not frame.file_count:
             return frame
@@ -4904,7 +4888,6 @@ class _Wire(_Attachable):
         with _Ignoring(BlockingIOError):
             frame.attachments.receive(self.sock, frame.file_count)
             return frame
-        return None
 
     def take(self) -> _Frame:
         frame = self.incoming
@@ -4988,7 +4971,7 @@ class _Wire(_Attachable):
             self._wait(_NEVER, write=True)
 
     def _wait(self, deadline: float, *, write: bool = False) -> bool:
-        me = threading.get_ident()
+        me = get_ident()
         try:
             self.waiting.add(me)
             self.check_open()  # `close` may just have found nobody to wake.
@@ -4998,14 +4981,14 @@ class _Wire(_Attachable):
 
     def check_open(self) -> None:
         if self.closed:
-            raise OSError(errno.EBADF, "this connection is closed") from None
+            raise OSError(EBADF, "this connection is closed") from None
 
     def _explain(self, error: BaseException) -> None:
         """Raise a clearer error if one end or the other is closed."""
         if isinstance(error, OSError | ValueError) and not _is_interrupt(error):
             self.check_open()
             # The latter is what macOS says to `setsockopt`.
-            if isinstance(error, ConnectionError) or error.args[:1] == (errno.EINVAL,):
+            if isinstance(error, ConnectionError) or error.args[:1] == (EINVAL,):
                 cause = self.find_cause() if self.find_cause else None
                 raise ProcConnectionDied("the other end of the connection is gone") from cause
 
@@ -5077,8 +5060,7 @@ class Connection(_Attachable):
 
         If they do not fit, raise `multiprocessing.BufferTooShort`, with the bytes as its argument.
         """
-        room = _bytes_from(buffer, offset)
-        if room.readonly:
+        if (room := _bytes_from(buffer, offset)).readonly:
             raise TypeError("the buffer is read-only")
         data = self._next_payload(None)
         if len(data) > len(room):
@@ -5327,8 +5309,7 @@ class _SharedSide(_Side):
 
     @property
     def _line(self) -> Any:  # type: ignore[override]
-        lines = self._lines.get(self._segment.locks)
-        if not lines:
+        if not (lines := self._lines.get(self._segment.locks)):
             lines = self._lines.setdefault(
                 self._segment.locks, _forks.call(_SharedLines(), "_after_fork")
             )
@@ -5465,8 +5446,7 @@ class _Slot:
         """Return `value` as an array, or raise if it has the wrong shape or kind."""
         import numpy
 
-        array = _unmasked(value, repr(self.name))
-        if array.shape != self.stored.shape:
+        if (array := _unmasked(value, repr(self.name))).shape != self.stored.shape:
             raise ValueError(f"{self.name!r} has shape {self.stored.shape}, not {array.shape}")
         are_integers = array.dtype.kind in "iu" and self.dtype.kind in "iu"
         if not (are_integers or numpy.can_cast(array.dtype, self.dtype, "same_kind")):
@@ -5514,8 +5494,7 @@ class _Slot:
         """Return a new array with the sums."""
         import numpy
 
-        old = self.load(copy=False)
-        if old.dtype.kind not in "iu":
+        if (old := self.load(copy=False)).dtype.kind not in "iu":
             try:
                 with numpy.errstate(over="raise"):
                     return numpy.asarray(old + delta)
@@ -5625,7 +5604,7 @@ class SharedArrays:
             pid, fd, token = str(key).split("-")
             file = _reopen_anonymous_file(int(pid), int(fd), f"taskproc-{token}")
         except (ValueError, OSError) as error:
-            if getattr(error, "errno", None) == errno.EMFILE:
+            if getattr(error, "errno", None) == EMFILE:
                 raise _out_of_descriptors() from None
             raise LookupError(f"no store has the key {key!r}; is its creator alive?") from None
         store = cls.__new__(cls)
@@ -5798,13 +5777,12 @@ def _read_environment(_os: object) -> Any:
 
 
 def _write_environment(_os: object, key: Any, _old: object, value: Any) -> None:
-    name = os.fsdecode(key)
-    if name in _followed.pinned:
+    if (name := fsdecode(key)) in _followed.pinned:
         return
     if value is None:
         os.environ.pop(name, None)
     else:
-        os.environ[name] = os.fsdecode(value)
+        os.environ[name] = fsdecode(value)
 
 
 def _read_process(_os: object) -> Any:
@@ -5982,8 +5960,7 @@ def _change_surroundings(old: _List, new: _List) -> None:
 
 def _follow_surroundings(new: _List) -> Any:
     """Apply what the parent has changed, and return its earlier surroundings."""
-    old = _followed.surroundings
-    if not old:
+    if not (old := _followed.surroundings):
         old = _as_dicts(_read_surroundings())
         _followed.first_folder = _working_folder()
         # Our locale and our filters stay as they are if `env_update` has set them.
@@ -6055,7 +6032,6 @@ def _generator_kind(kind: type) -> Any:
     for name in map(_short_name, kind.__mro__[:-1]):
         if name in _GENERATOR_KINDS:
             return _GENERATOR_KINDS[name]
-    return None
 
 
 def _global_generators() -> _Dict:
@@ -6164,7 +6140,7 @@ class _Dice:
                     _followed.ask_parent(_claim, *ticket, first)
                 self.copies.pop(key, None)  # From here on, its numbers are ours alone.
 
-    @contextlib.contextmanager
+    @contextmanager
     def noting_seeds(self) -> Iterator[None]:
         """Around an initializer or a factory: note the global generators that a library seeds."""
         before = {key: _state_of(each) for key, (each, _) in _global_generators().items()}
@@ -6207,7 +6183,7 @@ _CODE_TYPES = (
     classmethod,
     staticmethod,
     partial,
-    functools.partialmethod,
+    partialmethod,
     cached_property,
 )
 _CONSTRUCTORS = {"__new__", "__init__", "__post_init__"}
@@ -6390,24 +6366,26 @@ class _Node:
     """Describes one object. A "leaf" has no parts, and is compared by its digest."""
 
     value: Any = _MISSING  # The object. The parent drops it.
-    serial: Any = None  # Its id in the parent.
-    parts: Any = None  # The descriptions of what it holds, by key, attribute or index.
-    is_whole = False  # It is to be a leaf, once its parts have gone into its digest.
+    # serial: Its id in the parent.
+    # parts: The descriptions of what it holds, by key, attribute or index.
+    # cls: The description of its class, unless only a pickle can make another.
+    # home: A module and a name in it that lead to it.
+    # facts: For a library's object: what went into its digest. It is not sent.
+    # ticket: For a random generator that is an exact copy.
+    serial = parts = cls = home = facts = ticket = _NOT_YET
+    # is_whole: It is to be a leaf, once its parts have gone into its digest.
+    # is_frozen: It is never written into.
+    # is_new: The parent has put it there since its first look.
+    # is_foreign: It is a library's object.
+    # is_deep: Its class defines `__setattr__`, so all that it holds counts.
+    # is_connection: It is a library's, and can be closed.
+    # is_reference: It is a shared array or the like.
+    is_whole = is_frozen = is_new = is_foreign = is_deep = is_connection = is_reference = False
     base: Any = object  # How it holds them: as a dict, in attributes, or else in a row.
     private: Any = ()  # The keys that only go along with a change of the others.
     digest = b""  # Is the same for equal values in all processes.
-    cls: Any = None  # The description of its class, unless only a pickle can make another.
-    home: Any = None  # A module and a name in it that lead to it.
     owners: Any = ()  # The names of its classes.
     arrays: Any = frozenset()  # The ids of the arrays in a leaf.
-    facts: Any = None  # For a library's object: what went into its digest. It is not sent.
-    ticket: Any = None  # For a random generator that is an exact copy.
-    is_frozen = False  # It is never written into.
-    is_new = False  # The parent has put it there since its first look.
-    is_foreign = False  # It is a library's object.
-    is_deep = False  # Its class defines `__setattr__`, so all that it holds counts.
-    is_connection = False  # It is a library's, and can be closed.
-    is_reference = False  # It is a shared array or the like.
     text = ""  # What a leaf begins with.
     written: Any = ()  # For a twin: the keys that we have written.
     skipped: Any = {}  # And those that we have left as ours, with what the parent had there.
@@ -6528,8 +6506,7 @@ class _Look:
         vars(node).update(traits.flags)
         size = self._size
         sample = self._sample_of(node, value, traits)
-        earlier = self.earlier.get(id(value))
-        if earlier and earlier[0] == sample:
+        if (earlier := self.earlier.get(id(value))) and earlier[0] == sample:
             node.digest = earlier[1].digest
         elif traits.is_measured:
             self.glance.measures.append((_measure, value, measure := _measure(value)))
@@ -6696,7 +6673,6 @@ class _OwnModules:
         for variables, key in places:
             if key in variables and variables.get(key) is value and key not in _MACHINERY:
                 return variables["__name__"], key
-        return None
 
 
 _cached_own_modules = lru_cache(maxsize=4)(_OwnModules)
@@ -6728,7 +6704,6 @@ def _holder_in(value: Any, name: object) -> Any:
         return object.__getattribute__(value, "__dict__")  # A lazy module stays so.
     if _is_a(value, type):
         return next((base for base in value.__mro__ if name in vars(base)), value)
-    return None
 
 
 def _entries_in(holder: Any) -> Any:
@@ -6752,20 +6727,6 @@ def _resolve(func: Any, chain: Any) -> _Tuple:
         places.append((holder, steps[0]))
         value = _entries_in(holder).get(steps.pop(0), _MISSING)
     return places, value, steps
-
-
-def _locals_of(func: Any) -> _Dict:
-    """Return what a function starts with: its defaults and its closure's values, by name."""
-    code = func.__code__
-    found = dict(
-        zip(
-            reversed(code.co_varnames[: code.co_argcount]),
-            reversed(func.__defaults__ or ()),
-        )
-    )
-    for name, cell in zip(code.co_freevars, func.__closure__ or ()):
-        found[name] = get_referents(cell, _GAP)[0]
-    return found | (func.__kwdefaults__ or {})
 
 
 def _dice_for_fork(*call: Any) -> Any:
@@ -6915,8 +6876,7 @@ class _Reach:
 
     def _add(self, obj: Any) -> None:
         """Add a word, a module's name and a global's, a function, a class, a module or a generator."""
-        kind = type(obj)
-        if kind is str:
+        if (kind := type(obj)) is str:
             self.words.add(obj)
             self._live.add(obj)
             self._todo += self._dormant.pop(obj, ())
@@ -7139,8 +7099,7 @@ class _Settings(_Notice):
     @classmethod
     def fetch(cls, key: int, digests: _Dict) -> Any:
         """Return a parcel with the objects that a child wants. `digests` is by their serials."""
-        self = cls._sent[key]
-        if self._captured[0] >= digests.items():
+        if (self := cls._sent[key])._captured[0] >= digests.items():
             return self._captured[1]
         parcel = self._pack(digests)
         for variable in (
@@ -7345,8 +7304,7 @@ class _Follower:
     def _look(self, objects: _Dict, thorough: bool, holder: Any, name: str) -> Any:
         """Return the variable for a place as it is now. A heavy one's objects go into `objects`."""
         known = self.variables.setdefault(id(holder), {})
-        old = known.get(name)
-        if old and old.glance and old.glance.is_same():
+        if (old := known.get(name)) and old.glance and old.glance.is_same():
             return old
         look = _Look(self.own_modules())
         look.earlier = old.large if old and not thorough else {}
@@ -7753,7 +7711,6 @@ class _Update:
                 is_taken = id(node.value) in self._taken or id(node.value) in _followed.paired
                 if new.is_frozen or not (is_taken or new.is_new):
                     return node
-        return None
 
     def _compare_parts(
         self, model: _Node, new: _Node, paths: Any, is_filled: bool, is_copy: bool
@@ -7813,7 +7770,7 @@ class _Update:
         if not self._is_dry:
             if new.ticket and (twin is new or not twin.ticket):
                 _followed.dice.add_copy(twin.value, new.ticket)
-                weakref.finalize(twin, _followed.dice.copies.pop, id(twin.value), None)
+                finalize(twin, _followed.dice.copies.pop, id(twin.value), None)
             twin.serial, twin.digest, twin.ticket = new.serial, new.digest, new.ticket
             _followed.twins[new.serial] = _followed.paired[id(twin.value)] = twin
         return twin
@@ -7873,8 +7830,7 @@ def _refill(container: Any, items: Any) -> None:
 
 def _overwrite(target: Any, source: Any) -> bool:
     """Give `target` the contents of `source`, so that all who hold it see them; or return False."""
-    kind = type(target)
-    if kind in (list, set, dict, bytearray):
+    if (kind := type(target)) in (list, set, dict, bytearray):
         _refill(target, source)
         return True
     is_alike = _full_name(kind) == "numpy.ndarray" and _layout(target) == _layout(source)
@@ -8047,12 +8003,12 @@ _ALLOWANCE = 30.0  # The least that a timeout leaves for loading a task, and for
 class _EventLoop:
     """Runs coroutines to their end, all on one loop that is made for the first."""
 
-    _runner: Any = None
-    context: Any = None  # Their context variables, once there has been one.
+    # context: Their context variables, once there has been one.
+    _runner = context = _NOT_YET
 
     def finish(self, result: Any) -> Any:
         """Return `result`, or if it is a coroutine, what that returns."""
-        if type(result) is not types.CoroutineType:
+        if type(result) is not CoroutineType:
             return result
         if not self._runner:
             import asyncio
@@ -8115,7 +8071,6 @@ class _Producers:
             return _awaited(source.aclose())
         if type(source) is GeneratorType:
             source.close()
-        return None
 
     def close_all(self) -> None:
         """Close the streams, and then the object if it has a `close`."""
@@ -8130,13 +8085,16 @@ class _Producers:
 class _Here:
     """This process's place in the family, and what it keeps as a child."""
 
-    depth = 0  # How many processes are above it.
+    # depth: How many processes are above it.
+    # number: How many children its group had started before it.
+    depth = number = 0
     top = _PROCESS_TOKEN  # The top process's token.
     hash_seed = str(int(_PROCESS_TOKEN[:7], 16) + 1)  # All children of one top agree on `hash()`.
     title = ""  # Its name in logs.
-    number = 0  # How many children its group had started before it.
     forked = False  # It was started with `fork=True`.
-    parent: Any = None  # The wire on which its requests come.
+    # parent: The wire on which its requests come.
+    # spare_memory: Untouched. We give it up to report a MemoryError.
+    parent = spare_memory = _NOT_YET
     scratch: mmap.mmap  # Its progress and its journal.
     ties: _Tuple = ()  # What must stay open until we exit.
     kept: _List = []  # The object of a _KEEP request, or the call that a fork inherited.
@@ -8145,7 +8103,6 @@ class _Here:
     loop = _EventLoop()
     producers = _Producers(kept, loop)
     first_classes: _Classes = {}  # Those that came with the first request, by id.
-    spare_memory: Any = None  # Untouched. We give it up to report a MemoryError.
 
 
 def _name_of(func: object) -> str:
@@ -8255,10 +8212,10 @@ def _unpack_error(frame: _Frame, summary: str, text: str, pickles: _List) -> Bas
     with _Ignoring(Exception):
         for data in pickles:
             rebuilt.append(frame.load(data))
-    error, *causes = list(
-        itertools.takewhile(lambda link: isinstance(link, BaseException), rebuilt)
-    ) or [RemoteError(summary)]
-    for effect, cause in itertools.pairwise([error, _RemoteTraceback(text), *causes]):
+    error, *causes = list(takewhile(lambda link: isinstance(link, BaseException), rebuilt)) or [
+        RemoteError(summary)
+    ]
+    for effect, cause in pairwise([error, _RemoteTraceback(text), *causes]):
         BaseException.__setattr__(effect, "__cause__", cause)
     return error  # type: ignore[no-any-return]
 
@@ -8403,7 +8360,7 @@ class _TrackerHook:
 
     @staticmethod
     def _lend() -> _Later:
-        file = _File(os.dup, _rebuild_import(_TrackerHook._MODULE).getfd())
+        file = _File(dup, _rebuild_import(_TrackerHook._MODULE).getfd())
         return _Later(lambda pickler: _Step(_attached, pickler.attach(file)))
 
 
@@ -8616,7 +8573,7 @@ def _unpack_logged_error(packed: Any, done: _Dict, error: Any = None) -> Any:
     done[id(packed)] = error
     for file, name, line in reversed(places):  # A generator has a frame that need never run.
         code = (lambda: (yield)).__code__.replace(co_filename=file, co_name=name, co_qualname=name)
-        entry = types.TracebackType(entry, FunctionType(code, {})().gi_frame, -1, line)
+        entry = TracebackType(entry, FunctionType(code, {})().gi_frame, -1, line)
     for packed_member, member in zip(members, getattr(error, "exceptions", ())):
         _unpack_logged_error(packed_member, done, member)
     BaseException.__setattr__(error, link, _unpack_logged_error(earlier, done))
@@ -8703,8 +8660,7 @@ class _Context(_Notice):
     @classmethod
     def now(cls) -> _Context:
         """Return the latest, or a new one if anything has changed."""
-        latest = cls._latest
-        if not latest or cls._read() != latest._readings:
+        if not (latest := cls._latest) or cls._read() != latest._readings:
             latest = cls._latest = cls()
         return latest
 
@@ -8814,7 +8770,7 @@ class _Head(_Notice):
         )
         self.func, self.packer, self.sent = func, packer, packer._sent
         self.conditions = _Context.now(), len(_StandIn.ever_sent)
-        weakref.finalize(self, _forget_head, maker.children, number)
+        finalize(self, _forget_head, maker.children, number)
         if self.message.size < 1 << 18 and not packer.files:
             places = [
                 (variables, name)
@@ -8849,8 +8805,7 @@ class _RequestMaker(_Follower):
         method = args[1] if kind == _STREAM else func
         words = {word: word for word in method.split(".")} if type(method) is str else {}
         if type(func) is str:
-            settings = self.settings_for(words)
-            if not settings.reach.generators and (
+            if not (settings := self.settings_for(words)).reach.generators and (
                 request := self.plain_request(kind, call, (context, settings), flags)
             ):
                 return request
@@ -8904,8 +8859,7 @@ class _RequestMaker(_Follower):
         ):
             misses = self._misses[func] = self._misses.get(func, 0) + 1
             if misses in (2, 4, 16) or not misses % 64:
-                head = _Head(self, func, self.packer(None), False)
-                if head.look:
+                if (head := _Head(self, func, self.packer(None), False)).look:
                     self.cache.keep(id(func), head)
         return request
 
@@ -8937,11 +8891,10 @@ class _RequestMaker(_Follower):
 class _ReceivedHead:
     """In a child: a function that many tasks share. It is loaded by the first that needs it."""
 
-    func: Any = None
+    # _unpickler: The one that loaded the function, once that has worked.
+    func = _unpickler = _glance = _NOT_YET
     next_position = -1  # In a map: the item after the last one that it served.
     _data = b""
-    _unpickler: Any = None  # The one that loaded the function, once that has worked.
-    _glance: Any = None
     _futile_glances = 0  # How many in a row have seen a change at once.
 
     def __init__(self, frame: _Frame):
@@ -9003,8 +8956,7 @@ class _ReceivedHead:
 
 def _size_if_immutable(value: Any) -> Count:
     """Return about how large a scalar, a string or a tuple of those is. Else return None."""
-    kind = type(value)
-    if kind is str or kind is bytes:
+    if (kind := type(value)) is str or kind is bytes:
         return len(value)
     if kind is tuple and _ATOMS.issuperset(map(type, value)):
         return sum(map(sys.getsizeof, value))
@@ -9089,8 +9041,7 @@ class _BatchRun:
     def _copy(self, result: Any) -> Any:
         """Return a result as it travels, so that the next item cannot change it."""
         result = _Here.loop.finish(result)
-        size = _size_if_immutable(result)
-        if size is not None and size < _JOURNAL_BYTES:
+        if (size := _size_if_immutable(result)) is not None and size < _JOURNAL_BYTES:
             return result
         if self._is_timed:
             _note_progress(self._frame.number, _REPLYING)
@@ -9207,8 +9158,7 @@ def _load_and_call(frame: _Frame) -> Any:
 def _serve_frame(wire: _Wire) -> object:
     """Serve the next frame, and tell whether it pays to poll for the one after it."""
     wire.await_frame()
-    frame = wire.take()
-    if frame.kind == _NOTICE:
+    if (frame := wire.take()).kind == _NOTICE:
         _followed.pending.append(frame)
     elif frame.kind == _HEAD:
         _Here.heads[frame.number] = _ReceivedHead(frame)
@@ -9321,15 +9271,17 @@ class _Request:
     how it has ended, the first `setdefault` wins.
     """
 
-    runs: Any = None  # It has begun, or else it has been cancelled.
-    outcome: Any = None  # Its value and its error.
-    lender: Any = None  # The child to which its caller has sent it, until it is collected.
-    upcalls: Any = None  # While its caller waits: the wires on which the child's calls come.
-    keeps: object = None  # The classes that its reply may name by their tokens alone.
-    is_raw = False  # Its value is the reply's frame, which its owner loads.
-    is_vital = False  # Its failure ends the group.
+    # runs: It has begun, or else it has been cancelled.
+    # outcome: Its value and its error.
+    # lender: The child to which its caller has sent it, until it is collected.
+    # upcalls: While its caller waits: the wires on which the child's calls come.
+    # keeps: The classes that its reply may name by their tokens alone.
+    runs = outcome = lender = upcalls = keeps = _NOT_YET
+    # is_raw: Its value is the reply's frame, which its owner loads.
+    # is_vital: Its failure ends the group.
+    # is_aborted: The child that runs it is to be killed.
+    is_raw = is_vital = is_aborted = False
     is_awaited = True  # Somebody will be shown its error.
-    is_aborted = False  # The child that runs it is to be killed.
     retries = 0  # How many children have died before they began it.
 
     def __init__(
@@ -9406,22 +9358,21 @@ class _Request:
 class _Child:
     """One process and its thread. Other threads set a flag and `ring`, or use its `loan`."""
 
-    process: Any = None  # These three come with `open`.
-    wire: Any = None
-    _bell: Any = None
-    request: Any = None  # What it is doing. It is deleted when it is done, for `borrow` to set.
-    reason = 0  # Why it is stopping. Once it has one, it gets no more requests.
+    # process: These three come with `open`.
+    # request: What it is doing. It is deleted when it is done, for `borrow` to set.
+    # _declared: The status with which it said that it would exit.
+    process = wire = _bell = request = _reply = _declared = _NOT_YET
+    # reason: Why it is stopping. Once it has one, it gets no more requests.
+    # served: How many replies the thread has read.
+    # _last_borrowed: The number of the last request that a caller has sent.
+    reason = served = _last_borrowed = 0
     kill_time = _NEVER
-    served = 0  # How many replies the thread has read.
-    is_wanted_dead = False  # The user has asked for its end, so that is no failure.
-    is_dead = False  # It has been reaped, and all that it had sent has been read.
-    is_lent = False  # Its thread leaves the socket to callers.
-    _reply: Any = None
-    _declared: Count = None  # The status with which it said that it would exit.
+    # is_wanted_dead: The user has asked for its end, so that is no failure.
+    # is_dead: It has been reaped, and all that it had sent has been read.
+    # is_lent: Its thread leaves the socket to callers.
+    is_wanted_dead = is_dead = is_lent = _is_at_eof = False
     _stack = ""  # Where it was at its timeout.
     _last_transfer = 0.0  # When data last moved on the wire.
-    _last_borrowed = 0  # The number of the last request that a caller has sent.
-    _is_at_eof = False
 
     def __init__(self, group: _Group, place: object):
         self.group: Any = group
@@ -9712,8 +9663,7 @@ class _Child:
             self._is_at_eof = True
             self.stop(_LOST, _GRACE)
             return False
-        frame = self.wire.take()
-        if frame.kind == _AGAIN:
+        if (frame := self.wire.take()).kind == _AGAIN:
             self.briefing.start_over()
         elif frame.kind == _UPCALL:
             with _Ignoring(
@@ -9754,7 +9704,7 @@ class _Child:
         while seen != (seen := self._last_borrowed) and not self._poll(_deadline(_TICK), 0):
             pass
         while _attempt(self._loan.popitem)[1]:
-            time.sleep(0)  # A borrower is in the middle of its step.
+            sleep(0)  # A borrower is in the middle of its step.
         self.is_lent = False
 
     def borrow(self, request: _Request) -> bool:
@@ -9835,8 +9785,9 @@ class _Service:
 
     name: str
     accepting = True  # It takes new work. Any thread may clear this.
-    is_over = False  # Its children are gone.
-    is_foreign = False  # This process is a forked copy of the owner.
+    # is_over: Its children are gone.
+    # is_foreign: This process is a forked copy of the owner.
+    is_over = is_foreign = False
     failure: Any = None  # Why it takes no more work, if an error is the reason.
     finish: _Func  # Closes it, or with `cancel=True` cancels it, and waits for its end.
 
@@ -9875,13 +9826,15 @@ class _Group(_Service):
     on_death: _Func  # Deals with the request of a child that has ended without a reply.
     lends = True  # Idle children lend their sockets.
     retries = False  # A request may go to a second child, so it keeps its message.
-    tasks_each = _NEVER  # How many requests a child gets after its first.
+    # tasks_each: How many requests a child gets after its first.
+    # kill_time: Once it is cancelled: when its children are killed.
+    # ends_by: When a dismissed child is killed if it has not ended.
+    # patience: When it is cancelled if that has not begun.
+    tasks_each = kill_time = ends_by = patience = _NEVER
     load_allowance = _ALLOWANCE  # The least time that a timeout leaves for loading a request.
-    kill_time = _NEVER  # Once it is cancelled: when its children are killed.
-    ends_by = _NEVER  # When a dismissed child is killed if it has not ended.
-    last: Any = None  # Follows the queue at an orderly end.
-    patience = _NEVER  # When it is cancelled if that has not begun.
-    pause: Seconds = None  # How long a child is idle before it calls `on_pause`.
+    # last: Follows the queue at an orderly end.
+    # pause: How long a child is idle before it calls `on_pause`.
+    last = pause = _NOT_YET
     on_pause: _Func
 
     def __init__(self, name: str, timeout: Seconds = None, buffers: int = 4):
@@ -10196,12 +10149,7 @@ class _Exit:
     @classmethod
     def takes_on_work(cls) -> object:
         """A daemon thread could go on for ever, so its work counts only if it runs a callback."""
-        return (
-            not cls.has_begun
-            or _serving.own
-            or _serving.blocked
-            or not threading.current_thread().daemon
-        )
+        return not cls.has_begun or _serving.own or _serving.blocked or not current_thread().daemon
 
     @classmethod
     def finish_work(cls) -> None:
@@ -10511,7 +10459,7 @@ class AsyncTask(ExecingProcess["T"]):
         super().__init__(func, [None], name=name, env_update=env_update, fork=fork)
         ours, theirs = (_Wire(sock, _SMALLEST_DATA) for sock in _private_pair())
         self.conn = Connection(_private(ours))
-        with closing(theirs), contextlib.ExitStack() as undo:
+        with closing(theirs), ExitStack() as undo:
             undo.enter_context(self.conn)
             self._call = _run_task, (func, self.name, theirs), {}
             self._start(_task_group(self.name, ours))
@@ -10594,7 +10542,7 @@ def runs_in_main_proc(func: Callable[P, T]) -> Callable[P, T]:
     """
     target: Any = _MainFunction(func)
 
-    @functools.wraps(func)
+    @wraps(func)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not is_main_proc():
             return exec_in_main_proc(wrapper, *args, **kwargs)
@@ -10613,7 +10561,7 @@ def must_not_be_in_fork(func: Callable[P, T]) -> Callable[P, T | None]:
     """Make `func` do nothing under `fork=True`: there it warns once, and returns None."""
     warned = False
 
-    @functools.wraps(func)
+    @wraps(func)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T | None:
         nonlocal warned
         if not is_fork():
@@ -10651,10 +10599,10 @@ class _Observer:
     def acquire(self) -> None:
         self._future._request.collect(0, spin=True)  # That is quicker than waking its thread.
         self.release()
-        self._future._seen[_thread.get_ident()] = self._future._state
+        self._future._seen[get_ident()] = self._future._state
 
     def release(self, *_: object) -> None:
-        self._future._seen.pop(_thread.get_ident(), None)
+        self._future._seen.pop(get_ident(), None)
 
     __enter__ = acquire
     __exit__ = release
@@ -10786,7 +10734,7 @@ class _FutureMethods:
                 self._request.runs
             ]
         )
-        return self._seen.get(_thread.get_ident(), state)
+        return self._seen.get(get_ident(), state)
 
 
 @cache
@@ -11109,8 +11057,7 @@ class _Stream(_Results["T"]):
     def _next_items(self) -> Any:
         """Wait for the first pending request, and return its item in a list. At the end, none."""
         self._ask_ahead(1)
-        request = next(iter(self._pending.copy()), None)
-        if request:
+        if request := next(iter(self._pending.copy()), None):
             self._group.wait_for(request)
         if not self._is_open:  # Another thread has closed it.
             return []
@@ -11382,12 +11329,14 @@ class _PoolGroup(_Group):
     """A group that starts children as work comes, and replaces those that it loses."""
 
     retries = True
-    greeting: Any = None  # The model of each child's first request, which runs the initializer.
-    drops_items = False  # The items of maps that have not begun are cancelled.
-    _launch: Any = None  # The same for all children.
-    _is_proven = False  # Some child has come through the greeting.
+    # greeting: The model of each child's first request, which runs the initializer.
+    # _launch: The same for all children.
+    greeting = _launch = _NOT_YET
+    # drops_items: The items of maps that have not begun are cancelled.
+    # _is_proven: Some child has come through the greeting.
+    # _was_warmed: `wait_ready` has been called.
+    drops_items = _is_proven = _was_warmed = False
     _lost_in_a_row = 0  # How many children have died in it since one came through.
-    _was_warmed = False  # `wait_ready` has been called.
 
     def __init__(self, size: int, timeout: Seconds, env_for: Any, tasks_each: float):
         super().__init__("Pool", timeout, buffers=2 * size + 2)
@@ -11499,7 +11448,7 @@ class _PoolGroup(_Group):
                 child.close()
                 has_others = not all(each.reason for each in self.each_child())
                 self._refuse(error.with_traceback(None), not has_others)
-                time.sleep(0.1 * has_others)  # We try again after that.
+                sleep(0.1 * has_others)  # We try again after that.
                 return False
         if error is not None:
             self.fail(error)
@@ -11583,18 +11532,21 @@ class _Map:
 
     heads: Any = ()  # The function's, then those of the items' classes.
     notices: Any = ()  # All that a child needs for the items so far.
-    is_afresh = False  # Each chunk needs its own copy of the heads.
-    has_sizes = False  # Some item is more than a scalar.
+    # is_afresh: Each chunk needs its own copy of the heads.
+    # has_sizes: Some item is more than a scalar.
+    # is_closed: The reader wants no more.
+    is_afresh = has_sizes = is_closed = False
     length = 1  # Of the next batch.
-    wanted = 0  # The position that the reader needs next.
-    # Each total has one writer at a time, so their differences need no lock.
-    bytes_drawn = bytes_cut = bytes_finished = bytes_read = 0
-    queued: Any = None  # The `_Batch` in the pool's queue, which is yet to get its items.
-    is_closed = False  # The reader wants no more.
+    # wanted: The position that the reader needs next.
+    # bytes_drawn, bytes_cut, bytes_finished, bytes_read: Each total has one writer at a time, so
+    #     their differences need no lock.
+    # _next_position: That of `drawn[0]`.
+    wanted = bytes_drawn = bytes_cut = bytes_finished = bytes_read = _next_position = 0
+    # queued: The `_Batch` in the pool's queue, which is yet to get its items.
+    # failure: Why the remaining items will never run.
+    # unread: The first item's error, until one is raised.
+    queued = failure = unread = _NOT_YET
     is_owed: object = True  # Our exit waits for the items that have been drawn.
-    failure: _Error = None  # Why the remaining items will never run.
-    unread: Any = None  # The first item's error, until one is raised.
-    _next_position = 0  # That of `drawn[0]`.
 
     def __init__(self, group: _PoolGroup, name: str, is_spread: bool, chunksize: Count):
         """Without a `chunksize` it is an `imap`: lazy, and with one copy of the globals."""
@@ -12011,8 +11963,7 @@ class _MapResults(_Results["T"]):
         )
 
     def _is_at_end(self) -> Any:
-        map_ = self._map
-        if map_.is_closed or (not map_.source and self._taken >= map_.count):
+        if (map_ := self._map).is_closed or (not map_.source and self._taken >= map_.count):
             return True
         # In this order, because a batch hands on its results before it stops running.
         return map_.failure and not (map_.running or self._next_starts())
@@ -12229,14 +12180,13 @@ else:  # The class is made on first use, since its base is too costly for every 
 # ---- PropagatingThread
 
 
-class PropagatingThread(threading.Thread):
+class PropagatingThread(Thread):
     """A thread whose `join` returns the target's result or raises its exception.
 
     It takes the arguments of `threading.Thread`. An exception that nobody asks for is printed.
     """
 
-    _result: Any = None
-    _failure: Any = None
+    _result = _failure = _NOT_YET
 
     def start(self) -> None:
         """Start the thread."""
