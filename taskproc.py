@@ -3394,43 +3394,43 @@ def _reduce_stream(pickler: Pickler, stream: object) -> Any:
     return (_rebuild_constant, ("sys", names[0])) if names else NotImplemented
 
 
-class _Markers:
-    """The tokens of bare objects, which are there to be compared by identity.
+# The tokens of bare objects, which are there to be compared by identity.
+#
+# They take no weak reference, so now and then we drop those that nobody else holds.
 
-    They take no weak reference, so now and then we drop those that nobody else holds.
-    """
+_markers: _Dict = {}
+_marker_tokens: _Dict = {}  # By id.
+_marker_limit = 256
 
-    by_token: _Dict = {}
-    tokens: _Dict = {}  # By id.
-    _limit = 256
 
-    @classmethod
-    def add(cls, token: str, marker: object) -> object:
-        """Return the marker that has this token, which is `marker` unless there is one."""
-        marker = cls.by_token.setdefault(token, marker)
-        cls.tokens[id(marker)] = token
-        if len(cls.by_token) > cls._limit:
-            cls._drop_unused()
-        return marker
+def _add_marker(token: str, marker: object) -> object:
+    """Return the marker that has this token, which is `marker` unless there is one."""
+    marker = _markers.setdefault(token, marker)
+    _marker_tokens[id(marker)] = token
+    if len(_markers) > _marker_limit:
+        _drop_unused_markers()
+    return marker
 
-    @classmethod
-    def _drop_unused(cls) -> None:
-        def holders(markers: _Dict, token: str) -> int:
-            return sys.getrefcount(markers.get(token))
 
-        only_ours = holders({"": object()}, "")
-        for token in list(cls.by_token):
-            if holders(cls.by_token, token) <= only_ours:
-                cls.tokens.pop(id(cls.by_token.pop(token, None)), None)
-        cls._limit = 256 + len(cls.by_token) * 5 // 4
+def _drop_unused_markers() -> None:
+    global _marker_limit
+
+    def holders(markers: _Dict, token: str) -> int:
+        return sys.getrefcount(markers.get(token))
+
+    only_ours = holders({"": object()}, "")
+    for token in list(_markers):
+        if holders(_markers, token) <= only_ours:
+            _marker_tokens.pop(id(_markers.pop(token, None)), None)
+    _marker_limit = 256 + len(_markers) * 5 // 4
 
 
 def _reduce_marker(pickler: Pickler, marker: Any) -> Any:
     """Reduce a bare object to a token, or to its name in the library that has it."""
     if (named := type(marker) is not object) and _findable(marker):
         return NotImplemented
-    token = _Markers.tokens.setdefault(id(marker), urandom(16).hex())
-    _Markers.add(token, marker)
+    token = _marker_tokens.setdefault(id(marker), urandom(16).hex())
+    _add_marker(token, marker)
     for module, names in _marker_homes(len(_modules)).get(marker, {}).items():
         if _importable(module):
             return _rebuild_marker, (token, _rebuild_library_marker, (object, module, names))
@@ -3475,7 +3475,7 @@ def _rebuild_library_marker(kind: type, module: str, names: _Texts) -> object:
 
 def _rebuild_marker(token: str, kind: Any, args: _Tuple) -> object:
     """Return the one object that stands here for the marker with this token."""
-    return _Markers.add(token, kind(*args))
+    return _add_marker(token, kind(*args))
 
 
 def _rebuild_constant(module: str, name: str) -> Any:
@@ -8370,115 +8370,116 @@ class _TrackerHook:
 # levels and filters. The top process makes it anew with its own record factory, and handles it.
 
 
-class _Logs:
-    """In a child: sends records to the top process, and follows the levels there."""
+# In a child: sends records to the top process, and follows the levels there.
 
-    forwarded = False  # In any process: the children that start from now on do so.
-    levels: _Dict = {}  # The top's, for the root and the loggers that have one.
-    _makers: Any = WeakKeyDictionary()  # Handlers' modules.
-    _placeholder: Any = None
+_logs_are_forwarded = False  # In any process: the children that start from now on do so.
+_log_levels: _Dict = {}  # The top's, for the root and the loggers that have one.
+_handler_makers: Any = WeakKeyDictionary()  # Handlers' modules.
+_log_placeholder: Any = None
 
-    @staticmethod
-    def version() -> object:
-        """Return an object that differs after any change of a level, or of having handlers."""
-        root = _modules["logging"].root
-        # `logging` has no hook for the first, but it empties this cache.
-        return root._cache.setdefault("version", object()), not root.handlers
 
-    @staticmethod
-    def loggers() -> _List:
-        logging = _modules["logging"]
-        return [
-            logging.root,
-            *(
-                logger
-                for logger in list(logging.root.manager.loggerDict.values())
-                if isinstance(logger, logging.Logger)
-            ),
-        ]
+def _log_version() -> object:
+    """Return an object that differs after any change of a level, or of having handlers."""
+    root = _modules["logging"].root
+    # `logging` has no hook for the first, but it empties this cache.
+    return root._cache.setdefault("version", object()), not root.handlers
 
-    @classmethod
-    def tops_levels(cls) -> _Dict:
-        if _Here.parent and cls.levels:
-            return cls.levels
-        return {each.name: each.level for each in cls.loggers() if each.level or not each.parent}
 
-    @classmethod
-    def begin(cls) -> None:
-        """Start forwarding, by replacing three methods of `logging.Logger` in this process."""
-        logging = _rebuild_import("logging")
-        cls.forwarded = True
-        _Context._latest = None
-        for logger in cls.loggers() if _Here.forked else ():
-            logger.handlers = []  # They are copies of the parent's.
-        if not cls._placeholder:
-            cls._placeholder = logging.NullHandler()
-            # These have no hooks, and a handler would miss all that is not propagated to it.
-            logger_class = logging.Logger
-            add_handler = logging.Logger.addHandler
-            logger_class.callHandlers = lambda self, record: cls._handle(self, record)
-            logger_class.getEffectiveLevel = lambda self: min(cls._thresholds(self))
-            logger_class.addHandler = lambda self, hdlr: add_handler(self, cls._note_maker(hdlr))
+def _all_loggers() -> _List:
+    logging = _modules["logging"]
+    return [
+        logging.root,
+        *(
+            logger
+            for logger in list(logging.root.manager.loggerDict.values())
+            if isinstance(logger, logging.Logger)
+        ),
+    ]
 
-    @classmethod
-    def follow(cls, levels: _Dict, has_handlers: bool) -> None:
-        """Take the top's levels. If its root has handlers, ours seems to, for `basicConfig`."""
-        root = _modules["logging"].root
-        root.addHandler(cls._placeholder) if has_handlers else root.removeHandler(cls._placeholder)
-        earlier = cls.levels
-        cls.levels = levels
-        for name in levels.keys() | earlier.keys():
-            if levels.get(name) != earlier.get(name):
-                _modules["logging"].getLogger(name).setLevel(levels.get(name, 0))
 
-    @classmethod
-    def _note_maker(cls, handler: T) -> T:
-        frame: Any = sys._getframe()
-        while frame and frame.f_code.co_name != "<module>":
-            frame = frame.f_back
-        if frame and getattr(frame.f_globals.get("__spec__"), "_initializing", False):
-            cls._makers[handler] = frame.f_globals.get("__name__")
-        return handler
+def _tops_levels() -> _Dict:
+    if _Here.parent and _log_levels:
+        return _log_levels
+    return {each.name: each.level for each in _all_loggers() if each.level or not each.parent}
 
-    @classmethod
-    def _thresholds(cls, logger: Any) -> _Tuple:
-        """Return the lowest level that our own handlers get, and that the top's do."""
-        line = _lineage(logger)
-        return next(filter(None, (each.level for each in line)), 0), _tops_threshold(
-            [(each.name, each.level) for each in line], cls.levels
+
+def _begin_forwarding() -> None:
+    """Start forwarding, by replacing three methods of `logging.Logger` in this process."""
+    global _log_placeholder, _logs_are_forwarded
+    logging = _rebuild_import("logging")
+    _logs_are_forwarded = True
+    _Context._latest = None
+    for logger in _all_loggers() if _Here.forked else ():
+        logger.handlers = []  # They are copies of the parent's.
+    if not _log_placeholder:
+        _log_placeholder = logging.NullHandler()
+        # These have no hooks, and a handler would miss all that is not propagated to it.
+        logger_class = logging.Logger
+        add_handler = logging.Logger.addHandler
+        logger_class.callHandlers = lambda self, record: _forward_record(self, record)
+        logger_class.getEffectiveLevel = lambda self: min(_thresholds(self))
+        logger_class.addHandler = lambda self, hdlr: add_handler(self, _note_maker(hdlr))
+
+
+def _follow_levels(levels: _Dict, has_handlers: bool) -> None:
+    """Take the top's levels. If its root has handlers, ours seems to, for `basicConfig`."""
+    global _log_levels
+    root = _modules["logging"].root
+    root.addHandler(_log_placeholder) if has_handlers else root.removeHandler(_log_placeholder)
+    earlier = _log_levels
+    _log_levels = levels
+    for name in levels.keys() | earlier.keys():
+        if levels.get(name) != earlier.get(name):
+            _modules["logging"].getLogger(name).setLevel(levels.get(name, 0))
+
+
+def _note_maker(handler: T) -> T:
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    if frame and getattr(frame.f_globals.get("__spec__"), "_initializing", False):
+        _handler_makers[handler] = frame.f_globals.get("__name__")
+    return handler
+
+
+def _thresholds(logger: Any) -> _Tuple:
+    """Return the lowest level that our own handlers get, and that the top's do."""
+    line = _lineage(logger)
+    return next(filter(None, (each.level for each in line)), 0), _tops_threshold(
+        [(each.name, each.level) for each in line], _log_levels
+    )
+
+
+def _forward_record(logger: Any, record: Any) -> None:
+    """Give a record to the top's handlers, and then to those that only we have."""
+    line, handlers, origins = _lineage(logger), [], []
+    for each in line:
+        own = [handler for handler in each.handlers if handler is not _log_placeholder]
+        origins += [(_handler_makers.get(handler), _destination(each, handler)) for handler in own]
+        handlers += own
+        if not each.propagate:
+            break
+    doubles = set[int]()
+    own_threshold = _thresholds(logger)[0]
+    try:
+        filters = list(map(_name_of, logger.filters))
+        args = (
+            _pack_record(record),
+            [(each.name, each.level, each.propagate) for each in line],
+            filters,
+            origins,
         )
-
-    @classmethod
-    def _handle(cls, logger: Any, record: Any) -> None:
-        """Give a record to the top's handlers, and then to those that only we have."""
-        line, handlers, origins = _lineage(logger), [], []
-        for each in line:
-            own = [handler for handler in each.handlers if handler is not cls._placeholder]
-            origins += [(cls._makers.get(handler), _destination(each, handler)) for handler in own]
-            handlers += own
-            if not each.propagate:
-                break
-        doubles = set[int]()
-        own_threshold = cls._thresholds(logger)[0]
-        try:
-            filters = list(map(_name_of, logger.filters))
-            args = (
-                _pack_record(record),
-                [(each.name, each.level, each.propagate) for each in line],
-                filters,
-                origins,
-            )
-            doubles = _call_top(_handle_record, args, {})
-        except Exception as error:
-            if _is_interrupt(error):
-                raise
-            if not isinstance(error, OSError | ProcConnectionDied):
-                cls._placeholder.handleError(record)
-            elif not handlers:  # We have no way up, and so do as with no handlers at all.
-                handlers = list(filter(None, [_modules["logging"].lastResort]))
-        for index, handler in enumerate(handlers):
-            if index not in doubles and record.levelno >= max(handler.level, own_threshold):
-                handler.handle(record)
+        doubles = _call_top(_handle_record, args, {})
+    except Exception as error:
+        if _is_interrupt(error):
+            raise
+        if not isinstance(error, OSError | ProcConnectionDied):
+            _log_placeholder.handleError(record)
+        elif not handlers:  # We have no way up, and so do as with no handlers at all.
+            handlers = list(filter(None, [_modules["logging"].lastResort]))
+    for index, handler in enumerate(handlers):
+        if index not in doubles and record.levelno >= max(handler.level, own_threshold):
+            handler.handle(record)
 
 
 def _lineage(logger: Any) -> _List:
@@ -8625,7 +8626,7 @@ def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) ->
     """
     logging = _rebuild_import("logging")
     record = _unpack_record(*packed)
-    known = {each.name: each for each in _Logs.loggers()}
+    known = {each.name: each for each in _all_loggers()}
     line = _nearest_loggers(known, settings)
     levels = {each.name: each.level for each in line if each.level or not each.parent}
     names = sorted({*levels, *(each[0] for each in settings)} - {"root"}, reverse=True)
@@ -8670,7 +8671,7 @@ class _Context(_Notice):
         versions = [
             (len(_modules), len(copyreg.dispatch_table)),
             _Origin.deaths[0],
-            _Logs.forwarded and _Logs.version(),
+            _logs_are_forwarded and _log_version(),
         ]
         return [versions, sys.path, *_read_surroundings()]
 
@@ -8687,9 +8688,9 @@ class _Context(_Notice):
                 next(_numbers),
                 {each.serial for each in _Origin.by_id.copy().values()},
             ),
-            _Logs.forwarded
+            _logs_are_forwarded
             and (
-                _Logs.tops_levels(),
+                _tops_levels(),
                 bool(_modules["logging"].root.handlers),
             ),
             _as_dicts(self._readings[2:]),
@@ -8725,8 +8726,8 @@ def _adopt_context(path: _Texts, reducers: Any, lives: Any, levels: Any, surroun
             del sys.path_importer_cache[entry]
     _Packer.lent_reducers.update(reducers)
     _StandIn.forget(*lives)
-    if levels and _Logs.forwarded:
-        _Logs.follow(*levels)
+    if levels and _logs_are_forwarded:
+        _follow_levels(*levels)
 
 
 # ---- Making requests
@@ -9198,7 +9199,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     _renew_room()
     _TrackerHook.install()
     if role["logs"]:
-        _Logs.begin()
+        _begin_forwarding()
     status = 0
     me = getpid()
     try:
@@ -9228,12 +9229,13 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
 
 def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
     """Be the child of `fork=True`, which first drops its copy of the parent's state."""
+    global _is_exiting
     _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
     _Here.heads, _Here.first_classes, _Here.loop, _serving.own = {}, {}, _EventLoop(), None
     vars(_followed).clear()
     _followed.__init__()  # type: ignore[misc]
     _Here.producers = _Producers(_Here.kept, _Here.loop)
-    _Exit.has_begun = False
+    _is_exiting = False
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
         threading._shutdown()  # type: ignore[attr-defined]
@@ -9425,7 +9427,7 @@ class _Child:
         title = (
             str(group.title)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
         )
-        return dict(title=title, timed=group.timeout is not None, logs=_Logs.forwarded) | {
+        return dict(title=title, timed=group.timeout is not None, logs=_logs_are_forwarded) | {
             "number": next(group.child_numbers)
         }
 
@@ -9870,7 +9872,7 @@ class _Group(_Service):
         """Send a request if a socket is on offer, or else queue it. Never waits."""
         self.check_open()
         try:
-            if _Exit.takes_on_work():
+            if _exit_takes_on_work():
                 _owed.add(request)
             if not (self.queue or request.message.files or request.message.size > _SENT_WHOLE):
                 for child in self.each_child():
@@ -10141,30 +10143,30 @@ def _was_interrupted() -> bool:
     return isinstance(last, KeyboardInterrupt) and not hasattr(sys, "ps1")
 
 
-class _Exit:
-    """Waits for the work that has been accepted, and for what its callbacks add to it."""
+# Waits for the work that has been accepted, and for what its callbacks add to it.
 
-    has_begun = False
+_is_exiting = False
 
-    @classmethod
-    def takes_on_work(cls) -> object:
-        """A daemon thread could go on for ever, so its work counts only if it runs a callback."""
-        return not cls.has_begun or _serving.own or _serving.blocked or not current_thread().daemon
 
-    @classmethod
-    def finish_work(cls) -> None:
-        cls.has_begun = True
-        while _owed and not _was_interrupted():
-            for group in _groups.copy():
-                group.dispatch()  # An interrupt may have come just before that.
-            for request in _owed.copy():
-                request.waiters.wait(lambda: request not in _owed, _deadline(0.1))  # noqa: B023
+def _exit_takes_on_work() -> object:
+    """A daemon thread could go on for ever, so its work counts only if it runs a callback."""
+    return not _is_exiting or _serving.own or _serving.blocked or not current_thread().daemon
+
+
+def _finish_work() -> None:
+    global _is_exiting
+    _is_exiting = True
+    while _owed and not _was_interrupted():
+        for group in _groups.copy():
+            group.dispatch()  # An interrupt may have come just before that.
+        for request in _owed.copy():
+            request.waiters.wait(lambda: request not in _owed, _deadline(0.1))  # noqa: B023
 
 
 def _before_joining_threads() -> None:
     """The first step of our exit, before Python waits for threads and runs `atexit` handlers."""
     try:
-        _Exit.finish_work()
+        _finish_work()
     except KeyboardInterrupt:
         _end_children(interrupted=True)
         raise
@@ -10178,7 +10180,7 @@ def _end_children(interrupted: bool = False) -> None:
     """Wait for the work that is owed, unless we were interrupted; then end every child."""
     try:
         if not interrupted:
-            _Exit.finish_work()
+            _finish_work()
     finally:
         _owed.clear()
         groups = _groups.copy()
@@ -10505,13 +10507,14 @@ def forward_logs() -> None:
     travel becomes its repr. A handler that only a child has goes on working there. Calling this
     again changes nothing.
     """
+    global _logs_are_forwarded
     import logging  # noqa: F401
 
     if is_main_proc():
-        _Logs.forwarded = True
+        _logs_are_forwarded = True
         _Context._latest = None
-    elif not _Logs.forwarded:
-        _Logs.begin()
+    elif not _logs_are_forwarded:
+        _begin_forwarding()
 
 
 class _MainFunction(_Attachable):
@@ -11804,7 +11807,7 @@ class _MapInput(_Map):
         try:
             if self.source and count:
                 self.group.check_open()
-                self.is_owed = _Exit.takes_on_work()
+                self.is_owed = _exit_takes_on_work()
                 if type(self.source) is _RANGE_ITERATOR:  # These need no copy and no clock.
                     numbers = list(islice(self.source, count))
                     self.drawn += numbers
