@@ -1,7 +1,7 @@
 """taskproc beside its peers and the machine's floor: `python bench_taskproc.py [ROW ...]`.
 
-A name selects the rows that begin with it. With TASKPROC_BESIDE set to the path of another version's
-taskproc.py, that takes its turns as one more peer. The method:
+A name selects the rows that begin with it. With TASKPROC_BESIDE set to the path of another
+version's taskproc.py, that takes its turns as one more peer. The method:
 
 - The work is this script's own functions and classes, so taskproc sends them by value.
 - Peers run at their defaults or better. Every result is checked, off the clock.
@@ -900,7 +900,7 @@ HEADER = """\
 
 
 def other_version(stack, path, row_name):
-    """Return the name and the sampler of another taskproc.py, which runs in a process of its own."""
+    """Return the name and the sampler of another taskproc.py, which runs in its own process."""
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     shutil.copy(path, Path(folder, "taskproc.py"))
     command = [sys.executable, shutil.copy(__file__, folder), "--serve", row_name]

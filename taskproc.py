@@ -60,18 +60,43 @@ What a task changes in its copies never comes back.
 #                               reading here: it opens with a walk through one call
 #     Calls, Workers            the public classes; "Pool.map and Pool.imap" walks through a crash
 #     Child entry
+#
+# Private names of Python, numpy and torch are used only where there is no public way. These are
+# all, and the tests under "Private names" fail if one changes its meaning:
+#
+#   _pickle, _socket, _signal, _struct, _queue, _bisect, _locale, _warnings, _collections_abc
+#                               the halves of public modules that cost a child no start-up time
+#   _thread.RLock, `_is_owned`, `_recursion_count`      a C lock, and whether we hold it
+#   threading._register_atexit, _shutdown   finish work before threads are joined; join a fork's
+#   Thread._target, _args, _kwargs          `Thread.run` drops the target's result
+#   Future._state, _condition, _waiters, _result, _exception    `wait` and `repr` read them
+#   Executor._max_workers       Dask reads it
+#   sys._getframe               the caller's package, this file's bytecode, a handler's maker
+#   sys._xoptions, _base_executable, subprocess._args_from_interpreter_flags
+#                               to start the same interpreter in the same way
+#   Popen._handle, socket._accept, _winapi      Windows's handles
+#   os.environ._data            decoding the environment would double a small call's cost
+#   warnings._get_filters       since 3.14 they may be in a context variable
+#   __spec__._initializing      whether a module's import is under way
+#   Logger._cache               `logging` tells nobody of a new level, but it empties this
+#   _abc._get_dump, _abc_init, _abc_register, `_abc_impl`       an ABC's registry, past its hooks
+#   Enum._member_map_, _name_, _value_      members of an enum that is not complete yet
+#   functools._lru_cache_wrapper            the name of a cached function's type
+#   resource_tracker._resource_tracker, `_fd`       all children use the top process's tracker
+#   BaseProxy._authkey, SharedMemory._track         their own pickling leaves these out
+#   numpy.memmap._mmap          a received one has it too, for programs that close it
+#   torch's storages: _get_shared_fd, _share_filename_cpu_, _shared_incref, _untyped_storage,
+#       `_internal`; and _rebuild_tensor_v2, _rebuild_tensor_v3, _rebuild_from_type_v2
+#                               a shared tensor stays shared, and a view leaves the rest behind
 
 from __future__ import annotations
 
 import _abc  # type: ignore[import-not-found]
-import _locale
 import _thread
 import atexit
-import copyreg
 import errno
 import faulthandler
 import gc
-import io
 import itertools
 import marshal
 import mmap
@@ -83,18 +108,73 @@ import threading
 import time
 import types
 import weakref
+from _bisect import bisect_left, bisect_right
+from _locale import LC_ALL, setlocale
+from _pickle import PickleBuffer, PicklingError, Unpickler, UnpicklingError
+from _pickle import loads as unpickle
+from _queue import Empty, SimpleQueue
+from _signal import SIG_DFL, SIGINT, SIGTERM, default_int_handler, raise_signal, signal  # type: ignore[import-not-found]
+from _socket import IPPROTO_TCP, MSG_PEEK, SHUT_RDWR, SHUT_WR, SO_KEEPALIVE, SOL_SOCKET, TCP_NODELAY
+from _struct import Struct
 from _thread import get_ident
 from abc import ABCMeta
 from collections import ChainMap, Counter, deque
 from contextlib import ExitStack, closing, contextmanager
+from copyreg import dispatch_table
 from errno import EACCES, EAGAIN, EBADF, EDEADLK, EINVAL, EMFILE, EMSGSIZE, ENOENT, ENOSYS, EPERM
 from functools import cache, cached_property, lru_cache, partial, partialmethod, wraps
 from gc import get_referents
-from io import BytesIO
-from itertools import accumulate, compress, islice, pairwise, repeat, starmap, takewhile, tee
-from operator import attrgetter
-from os import O_RDONLY, O_RDWR, SEEK_END, SEEK_SET, dup, fsdecode, fstat, getpid, lseek, urandom
-from sys import is_finalizing, stdlib_module_names
+from io import BytesIO, IOBase, TextIOWrapper
+from itertools import (
+    accumulate,
+    compress,
+    filterfalse,
+    islice,
+    pairwise,
+    product,
+    repeat,
+    starmap,
+    takewhile,
+    tee,
+)
+from itertools import count as counter
+from operator import attrgetter, is_
+from os import (
+    O_RDONLY,
+    O_RDWR,
+    SEEK_END,
+    SEEK_SET,
+    chdir,
+    closerange,
+    cpu_count,
+    devnull,
+    dup,
+    dup2,
+    fsdecode,
+    fstat,
+    ftruncate,
+    getcwd,
+    getpid,
+    getppid,
+    listdir,
+    lseek,
+    readlink,
+    set_inheritable,
+    strerror,
+    umask,
+    urandom,
+    waitstatus_to_exitcode,
+)
+from os.path import abspath, commonprefix, getsize, isdir, normpath, realpath, samestat
+from sys import (
+    getfilesystemencoding,
+    getrefcount,
+    getsizeof,
+    hexversion,
+    is_finalizing,
+    maxsize,
+    stdlib_module_names,
+)
 from sys import modules as _modules
 from threading import Thread, current_thread
 from time import sleep
@@ -116,16 +196,14 @@ from types import (
     WrapperDescriptorType,
 )
 from weakref import WeakKeyDictionary, WeakValueDictionary, finalize
+from weakref import ref as weak_ref
 
 # Every import is start-up time for each child, and `pickle`, `socket`, `signal` and `typing`
 # together cost as much as the interpreter. So their C halves stand in for them, and whatever
 # only some callers need is imported where it is used.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    import bisect
     import pickle
-    import queue
-    import signal
     import socket
     import struct
     from collections.abc import (
@@ -159,13 +237,12 @@ if TYPE_CHECKING:
     T = TypeVar("T")
     R = TypeVar("R")
     Ts = TypeVarTuple("Ts")
-    GroupT = TypeVar("GroupT", bound="_Group")
     P = ParamSpec("P")
     Env = Mapping[str, str | None] | None
     Seconds = float | None
     Count = int | None
     Name = str | None
-    Returned = T | Coroutine[Any, Any, T]
+    Returned: TypeAlias = Coroutine[Any, Any, T] | T
     Method = Callable[Concatenate[T, P], Returned[R]]
     Arrays = Mapping[str, ArrayLike]
     NewArrays = dict[str, NDArray[Any]]
@@ -173,8 +250,6 @@ if TYPE_CHECKING:
     MapResults: TypeAlias = "_MapResults[T]"
     Wire: TypeAlias = "_Wire"
     _Array = NDArray[Any]
-    _Reducer = Callable[[Any, Any], Any]
-    _Mode = Literal["plain", "task", "home"]
     _Dict = dict[Any, Any]
     _List = list[Any]
     _Set = set[Any]
@@ -185,18 +260,13 @@ if TYPE_CHECKING:
     _Queue = deque[Any]
     _Ints = list[int]
     _Texts = list[str]
-    _Steps = list["_Step"]
-    _Classes = dict[int, type]
     _Error = BaseException | None
 
     class Future(futures.Future[T]):
         def __await__(self) -> Generator[Any, None, T]: ...
 
 else:
-    import _bisect as bisect
     import _pickle as pickle
-    import _queue as queue
-    import _signal as signal
     import _socket as socket
     import _struct as struct
 
@@ -205,12 +275,56 @@ else:
 
 
 if sys.platform != "win32":
-    import fcntl
+    from _signal import (
+        SIG_BLOCK,
+        SIG_SETMASK,
+        SIGCHLD,
+        SIGCONT,
+        SIGKILL,
+        SIGURG,
+        SIGWINCH,
+        pthread_sigmask,
+        set_wakeup_fd,
+    )
+    from fcntl import (
+        F_DUPFD_CLOEXEC,
+        F_GETOWN,
+        F_RDLCK,
+        F_SETFL,
+        F_SETOWN,
+        F_UNLCK,
+        F_WRLCK,
+        LOCK_EX,
+        LOCK_NB,
+        LOCK_SH,
+        LOCK_UN,
+        fcntl,
+        lockf,
+    )
+    from os import (
+        O_ASYNC,
+        O_NONBLOCK,
+        PRIO_PROCESS,
+        WCONTINUED,
+        WIFCONTINUED,
+        WIFSTOPPED,
+        WNOHANG,
+        WUNTRACED,
+        getpgid,
+        getpriority,
+        killpg,
+        register_at_fork,
+        setpriority,
+        setsid,
+        sysconf,
+        waitpid,
+    )
 
-PicklingError = pickle.PicklingError
+
+_loaded: _Func = _modules.get  # Returns a module if it has been imported, and else None.
 _NOT_YET: Any = None  # The first value of fields that get their objects later.
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "AsyncTask",
     "BackgroundTask",
@@ -253,17 +367,14 @@ _BYTECODE = sys._getframe().f_code
 # an "interrupt": Ctrl-C, or whatever else a signal handler raises in the middle of our code.
 
 
-def _shown_as(name: str) -> Callable[[type[T]], type[T]]:
+def _shown_plainly(cls: T) -> T:
     """Give a class that users meet, but do not make, a plain name in errors and in `help()`."""
-
-    def rename(cls: type[T]) -> type[T]:
-        cls.__name__ = cls.__qualname__ = name
-        for member in vars(cls).values():
-            if type(member) is FunctionType:
-                member.__qualname__ = f"{name}.{member.__name__}"
-        return cls
-
-    return rename
+    kind: Any = cls
+    name = kind.__name__ = kind.__qualname__ = kind.__name__[1:].removesuffix("Methods")
+    for member in vars(cls).values():
+        if type(member) is FunctionType:
+            member.__qualname__ = f"{name}.{member.__name__}"
+    return cls
 
 
 class ProcConnectionDied(EOFError):
@@ -292,7 +403,7 @@ class ProcTimeout(TimeoutError):
     stacks on SIGURG and SIGWINCH, so a Go extension, which takes SIGURG, leaves `stack` empty.
     """
 
-    def __init__(self, message: str, pid: Count = None, stack: str = "") -> None:
+    def __init__(self, message: str, pid: Count = None, stack: str = ""):
         super().__init__(message)
         self.pid = pid
         self.stack = stack
@@ -322,6 +433,7 @@ def _is_interrupt(error: BaseException) -> bool:
 
 
 def _argument_types(frame: FrameType) -> _Set:
+    """Return the types of the positional arguments with which a frame was called."""
     code = frame.f_code
     values = list(map(frame.f_locals.get, code.co_varnames[: code.co_argcount]))
     if code.co_flags & 4:  # It has `*args`.
@@ -333,7 +445,7 @@ def _argument_types(frame: FrameType) -> _Set:
 class _Ignoring:
     """Like `contextlib.suppress`, but it lets interrupts through."""
 
-    def __init__(self, *kinds: type[BaseException]) -> None:
+    def __init__(self, *kinds: type[BaseException]):
         self._kinds = kinds
 
     def __enter__(self) -> None:
@@ -341,6 +453,10 @@ class _Ignoring:
 
     def __exit__(self, kind: object, error: _Error, traceback: object) -> bool:
         return isinstance(error, self._kinds) and not _is_interrupt(error)
+
+
+_ignoring_errors = _Ignoring(Exception)
+_ignoring_os_errors = _Ignoring(OSError)
 
 
 def _attempt(func: _Func, *args: Any) -> Any:
@@ -381,6 +497,7 @@ class _Failure:
         return BaseException.with_traceback(self.error, self._traceback)
 
     def report(self, _exiting: _Func = is_finalizing) -> None:
+        """Print the error, unless it has been seen, or we are a forked copy of its process."""
         if not (self.seen or _exiting()) and self._pid == getpid() and sys.stderr:
             print(f"{self.name!r} failed, and nobody asked for the error:", file=sys.stderr)
             sys.__excepthook__(type(self.error), self.take(), self.error.__traceback__)
@@ -394,9 +511,11 @@ def _check_callable(role: str, func: object) -> None:
 
 
 def _check_count(role: str, count: Count) -> None:
-    if count is not None and not hasattr(count, "__index__"):
+    if count is None:
+        return
+    if not hasattr(count, "__index__"):
         raise TypeError(f"{role} must be an integer, not {type(count).__name__}")
-    if count is not None and count < 1:
+    if count < 1:
         raise ValueError(f"{role} must be at least 1, not {count}")
 
 
@@ -437,11 +556,10 @@ def _check_env(update: Env) -> _Dict:
 # in Python 3.13 an interrupt at the end of a round can skip the clean-up. It gets its own function.
 
 _WINDOWS = sys.platform == "win32"
+_MIB = 1 << 20
 _NEVER = float("inf")
 _now = partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
-_SPIN = 0.0001  # About what it costs to sleep and be woken, on both sides together.
-_PASSES_FILES = not _WINDOWS
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
 _LARGEST_TRANSFER = 1 << 30  # macOS refuses a single call of 2 GiB.
 _SENT_WHOLE = 32 << 10 if sys.platform == "linux" else 4096  # An empty socket takes this at once.
@@ -486,13 +604,14 @@ def _closer(fds: _Ints) -> _Func:
     """Return a C function that does `if fds: os.close(fds.pop())`, once, and never raises."""
     popped = map(list.pop, filter(None, [fds]))
     first, last = tee(popped)
-    return partial(any, map(os.closerange, first, map((1).__add__, last)))
+    return partial(any, map(closerange, first, map((1).__add__, last)))
 
 
 # ---- Threads and waiting
 
 
 def _deadline(timeout: Seconds) -> float:
+    """Turn a timeout into a time of `_now`. None is never, and NaN raises ValueError."""
     if timeout is None:
         return _NEVER
     if not timeout <= _NEVER:
@@ -525,8 +644,14 @@ def _start_thread_if(claim: _Func, target: _Func, name: str) -> None:
     """Do `if claim(): _start_thread(target)`. Never blocks, and may raise RuntimeError."""
     # `Thread.start` is Python code that an interrupt can break. So a bare thread, which gets no
     # interrupts, calls it for us. Claiming and starting that are one C call.
-    launch = [(lambda: _start_thread(target, name=name) or target(), ())]
-    any(starmap(_thread.start_new_thread, compress(launch, iter(claim, None))))
+    any(
+        starmap(
+            _thread.start_new_thread,
+            compress(
+                [(lambda: _start_thread(target, name=name) or target(), ())], iter(claim, None)
+            ),
+        )
+    )
 
 
 def _popping(items: deque[T]) -> Iterator[T]:
@@ -539,7 +664,8 @@ def _popping(items: deque[T]) -> Iterator[T]:
 
 
 def _refuse_gevent() -> None:
-    if (monkey := _modules.get("gevent.monkey")) and monkey.is_module_patched("threading"):
+    """Its threads are greenlets, so one that blocks in `poll` would stop all the others."""
+    if (monkey := _loaded("gevent.monkey")) and monkey.is_module_patched("threading"):
         raise RuntimeError("children need real threads here, and gevent has patched `threading`")
 
 
@@ -565,7 +691,7 @@ class _Waiters(set["Callable[[], None]"]):
 
     def wait(self, ready: _Func, deadline: float = _NEVER) -> bool:
         """Sleep until `ready()` is true after a `ring`, or return False at the deadline."""
-        bell: Any = queue.SimpleQueue()
+        bell: Any = SimpleQueue()
         ring = partial(bell.put, None)
         try:
             self.add(ring)  # Before the first look, or a change in between would be missed.
@@ -575,61 +701,64 @@ class _Waiters(set["Callable[[], None]"]):
 
     @staticmethod
     def _sleep(bell: Any, ready: _Func, deadline: float) -> bool:
+        """The loop of `wait`. It stands apart so that no interrupt can skip the clean-up there."""
         while not ready():
             if not (seconds := _left(deadline)):
                 return False
-            with _Ignoring(queue.Empty):
+            with _Ignoring(Empty):
                 bell.get(timeout=seconds)
         return True
 
     def ring(self) -> None:
+        """Have all who wait look again.
+
+        Never blocks, so finalizers and signal handlers may call it.
+        """
         for ring in self.copy():  # Without the GIL, `list` is one step only for an exact set.
             ring()
 
 
-class _ForkHook:
-    """Around every `os.fork`, tells the objects that follow it and closes the private ones."""
+# Held from a private object's creation to its registration. Otherwise A opens a lifeline, B forks,
+# A registers it, and B's copy keeps the child alive.
+_fork_lock = _Lock()
+_fork_followers: Any = WeakValueDictionary()  # By the method to call, and their id.
 
-    def __init__(self) -> None:
-        # Held from an object's creation to its registration. Otherwise A opens a lifeline,
-        # B forks, A registers it, and B's copy keeps the child alive.
-        self.lock = _Lock()
-        self._told: Any = WeakValueDictionary()  # By the method to call, and their id.
 
-    def call(self, obj: T, method: str) -> T:
-        """While `obj` lives, call `_before_fork` in the parent, or any other method in the copy."""
-        _hook_forks()
-        self._told[method, id(obj)] = obj
-        return obj
+def _on_fork(obj: T, method: str = "_after_fork") -> T:
+    """While `obj` lives, call `_before_fork` in the parent, or any other method in the copy."""
+    _hook_forks()
+    _fork_followers[method, id(obj)] = obj
+    return obj
 
-    def _tell(self, method: str) -> None:
-        for ref in self._told.valuerefs():
-            if ref.key[0] == method and (obj := ref()) is not None:
-                getattr(obj, method)()
 
-    def prepare(self) -> None:
-        self.lock.acquire()
-        self._tell("_before_fork")
+def _tell_of_fork(*methods: str) -> None:
+    """Call the objects that have asked for each of these methods, one method after the other."""
+    for method, ref in product(methods, _fork_followers.valuerefs()):
+        if ref.key[0] == method and (obj := ref()) is not None:
+            getattr(obj, method)()
 
-    def resume(self) -> None:
-        with _Ignoring(RuntimeError):  # Not held if the hook came in during this fork.
-            self.lock.release()
 
-    def renew(self) -> None:
-        self.resume()
-        self._tell("_after_fork")
-        self._tell("close")
+def _begin_fork() -> None:
+    _fork_lock.acquire()
+    _tell_of_fork("_before_fork")
+
+
+def _end_fork(*methods: str) -> None:
+    """Run in both processes after a fork."""
+    with _Ignoring(RuntimeError):  # Not held if the hook came in during this fork.
+        _fork_lock.release()
+    _tell_of_fork(*methods)
 
 
 @cache
 def _hook_forks() -> None:
+    """Register on first use, since importing this file is to change nothing."""
     if sys.platform != "win32":
-        os.register_at_fork(
-            before=_forks.prepare, after_in_parent=_forks.resume, after_in_child=_forks.renew
+        register_at_fork(
+            before=_begin_fork,
+            after_in_parent=_end_fork,
+            after_in_child=partial(_end_fork, "_after_fork", "close"),
         )
-
-
-_forks = _ForkHook()
 
 
 # ---- Descriptors
@@ -637,12 +766,12 @@ _forks = _ForkHook()
 
 def _private(file: T) -> T:
     """Have forked copies of this process close `file`."""
-    return _forks.call(file, "close")
+    return _on_fork(file, "close")
 
 
 def _private_pair() -> _Tuple:
     """Return our end of a new socket pair, which forked copies close, and a child's end."""
-    with _forks.lock:
+    with _fork_lock:
         ours, theirs = _socket_pair()
         return _private(ours), theirs
 
@@ -651,13 +780,13 @@ def _above_streams(fd: int) -> int:
     """Move `fd` off 0, 1 and 2, which are free in a daemon; prints would land in it there."""
     if sys.platform != "win32" and fd <= 2:
         try:
-            return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, 3)
+            return fcntl(fd, F_DUPFD_CLOEXEC, 3)
         finally:
             os.close(fd)
     return fd
 
 
-class _File(io.IOBase):
+class _File(IOBase):
     """Owns the descriptor that `opener(*args)` returns, until `close()` or until it is dropped.
 
     The base class's finalizer calls `close`. Both are C code, so no interrupt can cause a leak.
@@ -690,23 +819,17 @@ class _Socket(socket.socket):
         except OSError:
             pass
 
-    def hang_up(self, how: int = socket.SHUT_RDWR) -> None:
+    def hang_up(self, how: int = SHUT_RDWR) -> None:
         """End the stream for every holder of either end, and wake whoever waits on it."""
-        with _Ignoring(OSError):
+        with _ignoring_os_errors:
             self.shutdown(how)
 
-    def wait(self, deadline: float, *, write: bool = False, spin: bool = False) -> bool:
-        """Wait until a read or write would not block. With `spin`, poll briefly before sleeping."""
+    def wait(self, deadline: float, *, write: bool = False) -> bool:
+        """Wait until a read or write would not block, or return False at the deadline."""
         if (fd := self.fileno()) < 0:
             return True
         poller = _new_poller()
         poller.register(fd, _WRITABLE if write else _READABLE)
-        if sys.platform != "win32" and spin:
-            until = _now() + _SPIN
-            while _now() < until:
-                if poller.poll(0):
-                    return True
-                os.sched_yield()
         while not poller.poll(_left(deadline) * 1000):
             if _now() >= deadline:
                 return False
@@ -716,8 +839,9 @@ class _Socket(socket.socket):
 class _Bell:
     """Ends one thread's poll. Dropping it closes it, so nobody rings a descriptor that is gone."""
 
+    near: Any  # The end that is polled.
+
     def __init__(self) -> None:
-        self.near: Any
         if sys.platform == "linux" and "eventfd" in _linux and hasattr(os, "eventfd"):
             self.near = _private(_File(os.eventfd, 0))
             self._ring: _Func = partial(os.eventfd_write, self.near, 1)
@@ -728,6 +852,7 @@ class _Bell:
             self.hear = partial(self.near.recv, 4096)
 
     def ring(self) -> None:
+        """Make `near` readable until `hear()`. Any thread may call this, and it never blocks."""
         with _Ignoring(OSError, ValueError):  # It is full of rings, or we are a forked copy.
             self._ring()
 
@@ -735,7 +860,7 @@ class _Bell:
 # Many processes may send on one socket. Two settings that have no effect on it are seen by them
 # all: its owner is the process whose turn it is, and this option is on while a message is half
 # sent. So the others wait while the owner lives, and know what it has left if it does not.
-_HALF_SENT = socket.SOL_SOCKET, socket.SO_KEEPALIVE
+_HALF_SENT = SOL_SOCKET, SO_KEEPALIVE
 
 
 def _await_turn(sock: _Socket, undo: _List) -> None:
@@ -745,27 +870,29 @@ def _await_turn(sock: _Socket, undo: _List) -> None:
     by itself: a process loses it when any of its threads closes a copy of the socket. Windows has
     neither the lock nor the owner.
     """
-    while sys.platform != "win32":
-        if "socket lock" in _linux:
-            undo[:] = [partial(fcntl.lockf, sock, fcntl.LOCK_UN)]
-            _keep_trying(partial(fcntl.lockf, sock, fcntl.LOCK_EX), _NEVER)
-        owner = fcntl.fcntl(sock, fcntl.F_GETOWN)
-        me = getpid()
-        if owner == me or not _is_alive(owner):
-            undo.insert(0, partial(fcntl.fcntl, sock, fcntl.F_SETOWN, 0))
-            fcntl.fcntl(sock, fcntl.F_SETOWN, me)
-            if fcntl.fcntl(sock, fcntl.F_GETOWN) == me:
-                return
-            del undo[0]
-        _uninterrupted([undo])()
-        sock.send(b"", _SEND_FLAGS)  # This raises if the owner has hung up and cannot give way.
-        sleep(0.001)
+    if sys.platform != "win32":
+        while True:
+            if "socket lock" in _linux:
+                undo[:] = [partial(lockf, sock, LOCK_UN)]
+                _keep_trying(partial(lockf, sock, LOCK_EX), _NEVER)
+            owner = fcntl(sock, F_GETOWN)
+            me = getpid()
+            if owner == me or not _is_alive(owner):
+                undo.insert(0, partial(fcntl, sock, F_SETOWN, 0))
+                fcntl(sock, F_SETOWN, me)
+                if fcntl(sock, F_GETOWN) == me:
+                    return
+                del undo[0]
+            _uninterrupted([undo])()
+            sock.send(b"", _SEND_FLAGS)  # This raises if the owner has hung up and cannot give way.
+            sleep(0.001)
 
 
 def _is_alive(pid: int) -> bool:
+    """Tell whether a process runs. One that is dead and not yet reaped does not."""
     if sys.platform != "win32" and pid:
         with _Ignoring(ProcessLookupError):
-            os.getpgid(pid)  # Off Linux, this fails for a zombie too.
+            getpgid(pid)  # Off Linux, this fails for a zombie too.
             return "(zombie)" not in _read_words(f"/proc/{pid}/status")
     return False
 
@@ -789,7 +916,7 @@ def _send_files(sock: _Socket, files: Any, sent: _Ints) -> None:
     if sys.platform != "win32":
         rights = [
             (
-                socket.SOL_SOCKET,
+                SOL_SOCKET,
                 socket.SCM_RIGHTS,
                 struct.pack(f"{len(files)}i", *map(_File.fileno, files)),
             )
@@ -808,7 +935,7 @@ class _ReceivedFiles:
     """Owns the descriptors that came with one message. At our limit, the kernel leaves some out."""
 
     _batches: Any = ()  # For an instance whose __init__ was interrupted.
-    _loose: Any = None  # The descriptors that have no owner yet.
+    _loose = _NOT_YET  # The descriptors that have no owner yet.
 
     def __init__(self) -> None:
         self._batches = []  # Results of `recvmsg`.
@@ -839,7 +966,7 @@ class _ReceivedFiles:
         for file in files:
             if file.fds:
                 file.fds[0] = _above_streams(file.fds[0])
-                os.set_inheritable(file.fds[0], False)
+                set_inheritable(file.fds[0], False)
         return files
 
     def __del__(self, _exiting: _Func = is_finalizing) -> None:
@@ -855,22 +982,25 @@ class _Reserve:
     """One descriptor that connections keep between them, to receive an array at the limit."""
 
     _shared: Any = WeakValueDictionary()
-    _file: Any = None
+    _file = _NOT_YET
 
     @classmethod
     def get(cls) -> _Reserve:
+        """Return the one that all wires share. It goes with the last of them."""
         reserve = cls._shared.setdefault(None, cls())
         reserve.refill()
-        return reserve
+        return reserve  # type: ignore[no-any-return]
 
     def release(self) -> None:
+        """Free the descriptor, for whatever needs one next."""
         if file := vars(self).pop("_file", None):
             file.close()  # Without the GIL, dropping it would wait for the thread that made it.
 
     def refill(self) -> None:
+        """Take a descriptor again, if one is to be had."""
         if not self._file:
-            with _Ignoring(OSError):
-                self._file = _File(os.open, os.devnull, O_RDONLY)
+            with _ignoring_os_errors:
+                self._file = _File(os.open, devnull, O_RDONLY)
 
 
 _READABLE = getattr(select, "POLLIN", 1)
@@ -883,11 +1013,16 @@ class _Selector(dict[int, int]):
     register = dict.__setitem__
 
     def poll(self, milliseconds: float) -> _List:
-        writers = [fd for fd in self if self[fd] & _WRITABLE]
-        ready = select.select(
-            [fd for fd in self if self[fd] & _READABLE], writers, [], milliseconds / 1000
-        )
-        return [(fd, 0) for fds in ready for fd in fds]
+        return [
+            (fd, 0)
+            for fds in select.select(
+                [fd for fd in self if self[fd] & _READABLE],
+                [fd for fd in self if self[fd] & _WRITABLE],
+                [],
+                milliseconds / 1000,
+            )
+            for fd in fds
+        ]
 
 
 _new_poller: _Func = getattr(select, "poll", _Selector)
@@ -912,12 +1047,13 @@ def _libc(name: str, *args: Any, results: Any = None) -> int:
     # It is -1, as a pointer or as an int.
     if sys.platform != "win32" and results[-1] in (ctypes.c_size_t(-1).value, 0xFFFFFFFF):
         results.pop()
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return results[-1]
+        raise OSError(ctypes.get_errno(), strerror(ctypes.get_errno()))
+    return results[-1]  # type: ignore[no-any-return]
 
 
 @cache
 def _libc_function(name: str) -> Any:
+    """Return a function of the C library, or raise OSError if that lacks it."""
     import ctypes
 
     if not (function := getattr(ctypes.CDLL(None, use_errno=True), name, None)):
@@ -927,6 +1063,7 @@ def _libc_function(name: str) -> Any:
 
 
 def _same_memory(first: int, second: int, size: int) -> bool:
+    """Compare the bytes at two addresses, with no copy and without the GIL."""
     import ctypes
 
     return not _libc_function("memcmp")(*map(ctypes.c_size_t, (first, second, size))) & 0xFFFFFFFF
@@ -936,7 +1073,7 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
     """Return a file of zeros that has no name, so the kernel frees it with its last user."""
     file = None
     if sys.platform == "linux" and "memfd" in _linux:
-        with _Ignoring(OSError):  # A sandbox may refuse the call.
+        with _ignoring_os_errors:  # A sandbox may refuse the call.
             file = _File(
                 getattr(os, "memfd_create", partial(_libc, "memfd_create")), label.encode(), 1
             )  # The flag closes it on exec.
@@ -947,7 +1084,7 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
             file = _File(dup, temporary.fileno())
         if sys.platform == "linux" and size:  # A full disk fails here, not later with SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
-    os.ftruncate(file.fileno(), size)
+    ftruncate(file.fileno(), size)
     return file
 
 
@@ -957,7 +1094,7 @@ def _reopen_anonymous_file(pid: int, fd: int, label: str) -> _File:
         raise NotImplementedError("attaching by key needs Linux's /proc and memfd_create")
     pinned = _File(os.open, f"/proc/{pid}/fd/{fd}", os.O_PATH)  # This alone opens nothing.
     path = f"/proc/self/fd/{pinned.fileno()}"
-    if os.readlink(path) != f"/memfd:{label} (deleted)":
+    if readlink(path) != f"/memfd:{label} (deleted)":
         raise FileNotFoundError(label)
     return _File(os.open, path, O_RDWR)
 
@@ -976,13 +1113,14 @@ def _reopen_mapped_file(path: str, mapping: mmap.mmap, start: int, write: bool) 
         shown = mapping[offset : offset + 4096]
         if not write and _pread(file.fileno(), len(shown), start + offset) != shown:
             return None  # Other processes may be changing a writable one, so that proves nothing.
-    for fd in set(map(int, os.listdir("/dev/fd"))) - {file.fileno()}:
-        with _Ignoring(OSError):
-            if os.path.samestat(fstat(fd), status) and status.st_size == mapping.size():
+    for fd in set(map(int, listdir("/dev/fd"))) - {file.fileno()}:
+        with _ignoring_os_errors:
+            if samestat(fstat(fd), status) and status.st_size == mapping.size():
                 return file
 
 
 def _write_at(file: _File, data: ReadableBuffer, offset: int) -> None:
+    """Write all of `data` at an offset, however little each system call takes."""
     view = memoryview(data)
     while view:
         count = _pwrite(file.fileno(), view[:_LARGEST_TRANSFER], offset)
@@ -996,7 +1134,7 @@ def _usable_cpus() -> int:
     if override.isdecimal() and int(override):
         return int(override)
     if sys.platform != "linux":
-        return os.cpu_count() or 1
+        return cpu_count() or 1
     count = len(os.sched_getaffinity(0))
     for folder in _cgroup_folders():
         # Version 2 has one file, and version 1 has two.
@@ -1022,7 +1160,8 @@ def _cgroup_folders() -> _Set:
 
 
 def _read_words(path: str) -> _Texts:
-    with _Ignoring(OSError), open(path, "rb") as file:
+    """Return the words in one of the system's small files, or none if it cannot be read."""
+    with _ignoring_os_errors, open(path, "rb") as file:
         return fsdecode(file.read()).split()
     return []
 
@@ -1035,8 +1174,8 @@ def _read_umask() -> int:
     if not _last_umask:
         words = [*_read_words("/proc/self/status"), "Umask:", "077"]
         _last_umask.append(int(words[words.index("Umask:") + 1], 8))
-    if (mask := os.umask(_last_umask[0])) != _last_umask[0]:
-        os.umask(mask)
+    if (mask := umask(_last_umask[0])) != _last_umask[0]:
+        umask(mask)
         _last_umask[0] = mask
     return mask
 
@@ -1059,16 +1198,22 @@ class _Mapping:
         standby   The same, but only for `replace`. It is read-only until then, because `mlockall`
                   would have a writable one copy the pages at once.
         """
-        access = 1 if mode == "standby" else 3
-        flags = 2 if mode in ("private", "standby") else 1
-        if mode == "warm" and sys.platform == "linux":
-            flags |= 0x8000  # MAP_POPULATE: one call is cheaper than a fault for each page.
+        flags = 2 if mode in ("private", "standby") else 1  # MAP_PRIVATE or MAP_SHARED.
+        if mode == "warm":  # One call is cheaper than a fault for each page.
+            flags |= getattr(mmap, "MAP_POPULATE", 0)
         self.size = size
         self._unmap = _libc_function("munmap")
         self._word = _modules["ctypes"].c_size_t  # At shutdown, __del__ can look up no names.
         self._mapped = []
         self.address = _libc(
-            "mmap", 0, size, access, flags, file.fileno(), start, results=self._mapped
+            "mmap",
+            0,
+            size,
+            1 if mode == "standby" else 3,
+            flags,
+            file.fileno(),
+            start,
+            results=self._mapped,
         )
         self.addresses.add(self.address)
         self.__array_interface__ = dict(
@@ -1105,14 +1250,13 @@ class _ByteLocks:
     """This process's locks on byte ranges of one file. The kernel frees them when it dies."""
 
     users: _Dict = {}  # The segments whose locks are in use, which must stay open.
-    # F_OFD_SETLK and F_OFD_SETLKW, whose names some builds lack.
+    # F_OFD_SETLK, whose name some builds lack. The next number is F_OFD_SETLKW, which waits.
     _SET = 37
-    _SET_AND_WAIT = 38
 
     def __init__(self, file: _File):
         self._file = file
         self._mutex = _Lock()
-        self._own: Any = None  # The file opened anew, where Linux's own locks are used.
+        self._own = _NOT_YET  # The file opened anew, where Linux's own locks are used.
         self._probed = False  # We have tried to open that.
         self._twins: _List = []  # Other descriptors of the file, which wait to be closed.
 
@@ -1129,9 +1273,9 @@ class _ByteLocks:
         if sys.platform == "linux":
             try:
                 path = f"/proc/self/fd/{self._file.fileno()}"
-                with _forks.lock:
+                with _fork_lock:
                     own = _private(_File(os.open, path, O_RDWR))
-                fcntl.fcntl(own, self._SET, struct.pack("hhqq8x", fcntl.F_UNLCK, 0, 0, 1))
+                fcntl(own, self._SET, struct.pack("hhqq8x", F_UNLCK, 0, 0, 1))
                 return own
             except OSError as error:  # There may be no /proc, or no such locks in the kernel.
                 if error.errno not in (ENOENT, EACCES, EPERM, EINVAL):
@@ -1147,18 +1291,22 @@ class _ByteLocks:
     def step(self, mode: str, start: int, length: int = 1, wait: bool = False) -> _Func:
         """Return a C function that makes bytes "shared", "exclusive" or "free"."""
         if sys.platform == "linux" and self._own:
-            kinds = {"shared": fcntl.F_RDLCK, "exclusive": fcntl.F_WRLCK, "free": fcntl.F_UNLCK}
-            command = self._SET_AND_WAIT if wait else self._SET
+            kinds = {"shared": F_RDLCK, "exclusive": F_WRLCK, "free": F_UNLCK}
             return partial(
-                fcntl.fcntl,
+                fcntl,
                 self._own.fds[0],
-                command,
+                self._SET + wait,
                 struct.pack("hhqq8x", kinds[mode], 0, start, length),
             )
         if sys.platform != "win32":
-            kinds = {"shared": fcntl.LOCK_SH, "exclusive": fcntl.LOCK_EX, "free": fcntl.LOCK_UN}
-            command = kinds[mode] if wait or mode == "free" else kinds[mode] | fcntl.LOCK_NB
-            return partial(fcntl.lockf, self._file.fds[0], command, length, start)
+            kinds = {"shared": LOCK_SH, "exclusive": LOCK_EX, "free": LOCK_UN}
+            return partial(
+                lockf,
+                self._file.fds[0],
+                kinds[mode] | (0 if wait or mode == "free" else LOCK_NB),
+                length,
+                start,
+            )
         raise NotImplementedError("Windows has no shared segments to lock")
 
     def take(self, mode: str, start: int, length: int, deadline: float, free: int = 0) -> bool:
@@ -1179,8 +1327,8 @@ class _ByteLocks:
 #   journal    the results of a batch of items so far, each in `marshal`'s format
 #   boot       this file's bytecode, the child's settings, and the size of those
 #   stacks     what `faulthandler` adds
-_PROGRESS = struct.Struct("qqd")
-_COUNT = struct.Struct("q")
+_PROGRESS = Struct("qqd")
+_COUNT = Struct("q")
 _JOURNAL_START = _PROGRESS.size + 2 * _COUNT.size
 _BOOT_START = 1 << 18
 _JOURNAL_BYTES = _BOOT_START - _JOURNAL_START
@@ -1199,19 +1347,20 @@ class _Launch:
         self.folder = _working_folder()
         if sys.platform == "linux":  # There, each thread has its own.
             self._cpus = os.sched_getaffinity(0)
-            self._nice = os.getpriority(os.PRIO_PROCESS, 0)
+            self._nice = getpriority(PRIO_PROCESS, 0)
 
     def schedule(self, pid: int) -> None:
+        """Give a child the caller's CPUs and priority, in place of those of the starting thread."""
         if sys.platform == "linux":
-            with _Ignoring(OSError):
+            with _ignoring_os_errors:
                 os.sched_setaffinity(pid, self._cpus)
-                os.setpriority(os.PRIO_PROCESS, pid, self._nice)
+                setpriority(PRIO_PROCESS, pid, self._nice)
 
 
 def _working_folder() -> str:
     """Return the working folder, or "" if it has been deleted."""
     try:
-        return os.getcwd()
+        return getcwd()
     except FileNotFoundError:
         return ""
 
@@ -1261,19 +1410,27 @@ class _BaseProcess:
             _write_at(self.scratch, part, self._stack_start)
             self._stack_start += len(part)
         entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
-        wanted = {"PYTHONHASHSEED": settings["hash seed"], **launch.environ, **env}
-        options["env"] = {key: value for key, value in wanted.items() if value is not None}
-        if launch.folder != _working_folder() and os.path.isdir(launch.folder):
+        options["env"] = {
+            key: value
+            for key, value in {
+                "PYTHONHASHSEED": settings["hash seed"],
+                **launch.environ,
+                **env,
+            }.items()
+            if value is not None
+        }
+        if launch.folder != _working_folder() and isdir(launch.folder):
             options["cwd"] = launch.folder
 
         # Popen waits for EOF on a pipe of its own, which a fork in between would keep open.
-        with _forks.lock:
-            popen = subprocess.Popen([python, *launch.flags, *entry], stdin=self.scratch, **options)
+        with _fork_lock:
+            popen = subprocess.Popen([python, *launch.flags, *entry], stdin=self.scratch, **options)  # type: ignore[call-overload]
         self._pids.append(popen.pid)
         launch.schedule(popen.pid)
         return popen
 
-    def _read_steadily(self, layout: struct.Struct, offset: int) -> _Tuple:
+    def _read_steadily(self, layout: Struct, offset: int) -> _Tuple:
+        """Read some fields of the scratch file, again and again until two reads agree."""
         read = partial(_pread, self.scratch.fileno(), layout.size, offset)
         while (data := read()) != read():  # The child may be writing just now.
             pass
@@ -1289,12 +1446,11 @@ class _BaseProcess:
             return []
         (count,) = self._read_steadily(_COUNT, _PROGRESS.size)
         # A list's header makes one list of them, and `marshal` ignores whatever follows it.
-        results: _List = marshal.loads(
+        return marshal.loads(  # type: ignore[no-any-return]
             b"["
             + count.to_bytes(4, "little")
             + _pread(self.scratch.fileno(), _JOURNAL_BYTES, _JOURNAL_START)
         )
-        return results
 
     def stop_batch(self, number: int) -> None:
         _write_at(self.scratch, _COUNT.pack(number), _JOURNAL_START - _COUNT.size)
@@ -1302,9 +1458,7 @@ class _BaseProcess:
     def new_stacks(self) -> str:
         """Return what the child wrote since the last call."""
         with self._lock:
-            data = (
-                b"" if self.is_closed else _pread(self.scratch.fileno(), 1 << 20, self._stack_start)
-            )
+            data = b"" if self.is_closed else _pread(self.scratch.fileno(), _MIB, self._stack_start)
             self._stack_start += len(data)
         return data.decode(errors="replace")
 
@@ -1323,6 +1477,7 @@ class _BaseProcess:
         return text
 
     def close(self) -> None:
+        """Close its descriptors. Closing the lifeline kills it, if it still runs."""
         with self._lock:
             self.is_closed = True
         for file in filter(None, [self._lifeline, self._far_end, self.scratch, self.exit_watch]):
@@ -1342,12 +1497,13 @@ def _boot_settings() -> _Tuple:
 def _show_title(title: str) -> None:
     """Give this process the name that `ps` and `top` show."""
     if sys.platform == "linux":
-        with _Ignoring(OSError), open("/proc/self/comm", "wb", buffering=0) as comm:
+        with _ignoring_os_errors, open("/proc/self/comm", "wb", buffering=0) as comm:
             # The kernel keeps 15 bytes. Half a letter would break those who read /proc as text.
             comm.write(title.encode()[:15].decode(errors="ignore").encode())
 
 
 def _describe_exit(code: Count) -> str:
+    """Put an exit code into words, to follow the child's name in an error."""
     from signal import Signals
 
     if code is None or code >= 0:
@@ -1362,37 +1518,38 @@ def _follow_lifeline(lifeline: _Socket, scratch: _File) -> None:
         if order == b"s":
             faulthandler.dump_traceback(scratch)
         elif order == b"i":
-            signal.raise_signal(signal.SIGINT)
+            raise_signal(SIGINT)
         else:
             if sys.platform != "win32":
-                os.killpg(0, signal.SIGKILL)
+                killpg(0, SIGKILL)
             os._exit(1)
 
 
 def _tie_to_parent(control: _Socket, lifeline: _Socket, scratch: _File, timed: bool) -> None:
     """In a new child: report stacks, die with the parent, and undo inherited signal settings."""
     lseek(scratch.fileno(), 0, SEEK_END)
-    nothing = _File(os.open, os.devnull, O_RDONLY)
-    os.dup2(nothing.fileno(), 0)
+    nothing = _File(os.open, devnull, O_RDONLY)
+    dup2(nothing.fileno(), 0)
     faulthandler.enable(scratch)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal(SIGINT, default_int_handler)
     if sys.platform != "win32":
         for sock in control, _private(lifeline):
-            os.set_inheritable(sock.fileno(), False)
-        for number in signal.SIGTERM, signal.SIGCHLD:
-            signal.signal(number, signal.SIG_DFL)
+            set_inheritable(sock.fileno(), False)
+        for number in SIGTERM, SIGCHLD:
+            signal(number, SIG_DFL)
         # Both signals are ignored until now, so they are never fatal. SIGWINCH asks for the stacks
         # under the GIL. SIGURG works without it, but walking a running thread can then crash the
         # child, so it shows other threads only where it is sent just before a timeout's kill.
-        signal.signal(signal.SIGWINCH, lambda *_: faulthandler.dump_traceback(scratch))
-        faulthandler.register(signal.SIGURG, scratch, all_threads=timed)
+        signal(SIGWINCH, lambda *_: faulthandler.dump_traceback(scratch))
+        faulthandler.register(SIGURG, scratch, all_threads=timed)
     if "setsig" not in _linux:
         _start_thread(_follow_lifeline, lifeline, scratch)
 
 
 def _let_signals_in() -> None:
+    """In a new child: unblock the signals, now that their handlers are set."""
     if sys.platform != "win32":
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+        pthread_sigmask(SIG_SETMASK, [])
 
 
 if sys.platform != "win32":
@@ -1404,8 +1561,10 @@ if sys.platform != "win32":
 
     def _socket_pair() -> _Tuple:
         with ExitStack() as undo:
-            pair = [undo.enter_context(closing(end)) for end in socket.socketpair()]
-            return _Socket(pair[0].detach()), _Socket(pair[1].detach())
+            return tuple(
+                _Socket(end.detach())
+                for end in [undo.enter_context(closing(end)) for end in socket.socketpair()]
+            )
 
     def _lend_file(fd: int, attach: _Func) -> int:
         """Attach a copy of a descriptor, which may be a socket's, and return its index."""
@@ -1416,7 +1575,7 @@ if sys.platform != "win32":
             ours, receipt = _socket_pair()
             attach(_File(receipt.detach))
             _start_thread(lambda _kept: ours.wait(_NEVER), _private(_File(dup, fd)))
-        return attach(copy)
+        return attach(copy)  # type: ignore[no-any-return]
 
     def _lend_socket(sock: _Socket, attach: _Func, keeper: object) -> Any:
         """Return a ticket with which a message's receiver gets a copy of `sock`.
@@ -1439,11 +1598,11 @@ if sys.platform != "win32":
             sock.hang_up()
 
     def _physical_memory() -> int:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return sysconf("SC_PAGE_SIZE") * sysconf("SC_PHYS_PAGES")
 
     def _can_spare(file: _File) -> bool:
         """Tell whether descriptors are plenty: the upper half of them is left to the program."""
-        return not 0 <= os.sysconf("SC_OPEN_MAX") <= 2 * file.fileno()
+        return not 0 <= sysconf("SC_OPEN_MAX") <= 2 * file.fileno()
 
     class _Process(_BaseProcess):
         """A child that leads its own session, so that one signal reaches all that it started."""
@@ -1471,98 +1630,104 @@ if sys.platform != "win32":
                         self._run_forked(main)
 
         def _run_forked(self, main: _Func) -> NoReturn:
+            """In the copy: tie it to the parent, run `main`, and never return into the caller's
+            code.
+            """
             status = 1
             try:
-                os.setsid()
+                setsid()
                 self._arm_lifeline(getpid())  # gVisor refuses a group that is yet to be made.
                 if self._far_end.wait(0):  # The parent died before that.
                     os._exit(1)
-                signal.set_wakeup_fd(-1)
+                set_wakeup_fd(-1)
                 if (status := main(self._far_end, self.scratch)) < 0:
-                    signal.signal(-status, signal.SIG_DFL)
+                    signal(-status, SIG_DFL)
                     _let_signals_in()
-                    signal.raise_signal(-status)
+                    raise_signal(-status)
             finally:
                 os._exit(status)
 
         @contextmanager
         def _holding_sigint(self) -> Iterator[None]:
             # The child inherits the mask, so an early cancel() waits until it can be handled.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [])
+            mask = pthread_sigmask(SIG_BLOCK, [])
             try:
-                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+                pthread_sigmask(SIG_BLOCK, [SIGINT])
                 yield
             finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+                pthread_sigmask(SIG_SETMASK, mask)
 
         def _arm_lifeline(self, group: int) -> None:
             """Have the kernel kill the child's group when the parent's end closes."""
             if sys.platform == "linux" and "setsig" in _linux:
                 with _Ignoring(ProcessLookupError):  # It may have died already.
-                    fcntl.fcntl(self._far_end, fcntl.F_SETOWN, -group)
-                fcntl.fcntl(self._far_end, fcntl.F_SETSIG, signal.SIGKILL)
-                fcntl.fcntl(self._far_end, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+                    fcntl(self._far_end, F_SETOWN, -group)
+                from fcntl import F_SETSIG
+
+                fcntl(self._far_end, F_SETSIG, SIGKILL)
+                fcntl(self._far_end, F_SETFL, O_ASYNC | O_NONBLOCK)
 
         def watch(self) -> None:
             """Finish the start, in the thread that will own the process."""
             self._far_end.close()
             if "pidfd" in _linux:
                 pidfd_open = getattr(os, "pidfd_open", partial(_libc, "syscall", 434))
-                with _forks.lock, _Ignoring(OSError):
+                with _fork_lock, _ignoring_os_errors:
                     self.exit_watch = _private(_File(pidfd_open, self.pid, 0))
 
         def reap(self, *, block: bool = False) -> bool:
             """Tell whether the child has ended, and bring `stopped` up to date."""
-            options = 0 if block else os.WNOHANG | os.WUNTRACED | os.WCONTINUED
+            options = 0 if block else WNOHANG | WUNTRACED | WCONTINUED
             with self._lock:
                 while self.pid and not self.ended:
                     try:
-                        pid, status = os.waitpid(self.pid, options)
+                        pid, status = waitpid(self.pid, options)
                     except ChildProcessError:  # SIGCHLD is ignored, or the program reaps for us.
                         self.ended = True
                         break
                     if not pid:
                         return False
-                    self.stopped = os.WIFSTOPPED(status)
-                    if not (self.stopped or os.WIFCONTINUED(status)):
+                    self.stopped = WIFSTOPPED(status)
+                    if not (self.stopped or WIFCONTINUED(status)):
                         self.ended = True
-                        self.exitcode = os.waitstatus_to_exitcode(status)
+                        self.exitcode = waitstatus_to_exitcode(status)
             return True
 
         def sweep(self) -> None:
             """Right after `reap`, kill what the child started; those keep its pid from reuse."""
             with _Ignoring(ProcessLookupError, PermissionError):
                 if self.pid:  # Group 0 would be our own.
-                    os.killpg(self.pid, signal.SIGKILL)
+                    killpg(self.pid, SIGKILL)
 
         def _send(self, number: int) -> None:
+            """Send a signal, unless the child has been reaped. SIGKILL goes to its whole group."""
             with self._lock, _Ignoring(ProcessLookupError, PermissionError):
                 if self.pid and not self.ended:
                     os.kill(self.pid, number)
-                    if number == signal.SIGKILL:
+                    if number == SIGKILL:
                         self.sweep()
 
         def ask_for_stack(self, is_urgent: bool) -> None:
-            self._send(signal.SIGURG if is_urgent else signal.SIGWINCH)
+            self._send(SIGURG if is_urgent else SIGWINCH)
 
         def resume(self) -> None:
-            self._send(signal.SIGCONT)
+            self._send(SIGCONT)
 
         def interrupt(self) -> None:
-            self._send(signal.SIGINT)
+            self._send(SIGINT)
 
         def terminate(self) -> None:
-            self._send(signal.SIGTERM)
+            self._send(SIGTERM)
 
         def kill(self) -> None:
             self.killed = True
-            self._send(signal.SIGKILL)
+            self._send(SIGKILL)
 
         def close(self) -> None:
             self.kill()
             self.reap(block=True)
             super().close()
-            if self.pid and _reap_orphans(self.pid, os.WNOHANG):
+            if self.pid and _reap_orphans(self.pid, WNOHANG):
                 _start_thread(_reap_orphans, self.pid, 0)
 
     def _reap_orphans(group: int, options: int) -> bool:
@@ -1571,7 +1736,7 @@ if sys.platform != "win32":
         Tell whether some of that is still running.
         """
         with _Ignoring(ChildProcessError):
-            while os.waitpid(-group, options)[0]:
+            while waitpid(-group, options)[0]:
                 pass
             return True
         return False
@@ -1598,7 +1763,7 @@ else:
         """Return a socket: new, or from a handle, or from the result of `share`."""
         sock = _Socket(source)
         sock.setblocking(not isinstance(source, bytes))  # The mode is common to all who share it.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.setsockopt(IPPROTO_TCP, TCP_NODELAY, 1)
         return sock
 
     def _listener() -> Any:
@@ -1633,7 +1798,8 @@ else:
         return ticket
 
     def _lend(listener: Any, sock: _Socket, secret: bytes, to_many: bool) -> None:
-        with closing(listener), closing(sock), _Ignoring(OSError):
+        """In a thread: hand `sock` to whoever knows the secret, once or until it is closed."""
+        with closing(listener), closing(sock), _ignoring_os_errors:
             while not _hand_over(_tcp(listener._accept()[0]), sock, secret) or to_many:
                 pass
             _lenders.pop(sock.getsockname(), None)
@@ -1641,10 +1807,10 @@ else:
     def _hand_over(caller: Any, sock: _Socket, secret: bytes) -> bool:
         """Serve a caller, and return False if it was a stranger."""
         claim = b""
-        with closing(caller), _Ignoring(OSError):
+        with closing(caller), _ignoring_os_errors:
             if (claim := caller.recv(20))[:16] == secret:
                 caller.sendall(sock.share(int.from_bytes(claim[16:])))
-                caller.shutdown(socket.SHUT_WR)
+                caller.shutdown(SHUT_WR)
                 caller.recv(1)  # Our copy must live until the receiver has its own.
         return claim[:16] == secret
 
@@ -1652,7 +1818,7 @@ else:
         with closing(_tcp()) as lender:
             lender.connect(ticket[0])
             lender.sendall(ticket[1] + getpid().to_bytes(4))
-            return _tcp(b"".join(iter(lambda: lender.recv(4096), b"")))
+            return _tcp(b"".join(iter(lambda: lender.recv(4096), b"")))  # type: ignore[no-any-return]
 
     _inherit_socket = _claim_socket
 
@@ -1661,33 +1827,35 @@ else:
 
     def _close_gently(sock: _Socket) -> None:
         """A socket that is left open at exit, or closed with unread data, resets its peer."""
-        with closing(sock), _Ignoring(OSError):
+        with closing(sock), _ignoring_os_errors:
             while sock.recv(1 << 16):
                 pass
 
     def _cut_off(sock: _Socket) -> None:
-        with _Ignoring(OSError):  # The other end may never have been claimed.
+        with _ignoring_os_errors:  # The other end may never have been claimed.
             _end_loan(sock.getpeername())
 
     def _end_loan(name: object) -> None:
+        """Close the listener for a socket that nobody has claimed, which ends its thread."""
         if listener := _lenders.pop(name, None):
             listener.close()
 
     def _physical_memory() -> int:
-        return sys.maxsize  # Windows itself refuses what it cannot back.
+        return maxsize  # Windows itself refuses what it cannot back.
 
     def _can_spare(file: _File) -> bool:
         return False
 
     def _kernel32(name: str, *args: Any) -> int:
+        """Call a function of Windows's that returns 0 on failure, and raise OSError for that."""
         import ctypes
 
         function = getattr(ctypes.WinDLL("kernel32", use_last_error=True), name)
         function.restype = ctypes.c_ssize_t
-        result: int = function(*(ctypes.c_ssize_t(a) if isinstance(a, int) else a for a in args))
+        result = function(*(ctypes.c_ssize_t(a) if isinstance(a, int) else a for a in args))
         if not result & 0xFFFFFFFF:
             raise ctypes.WinError(ctypes.get_last_error())
-        return result
+        return result  # type: ignore[no-any-return]
 
     class _Process(_BaseProcess):
         """A child in a job object, which ends with all that is in it when our handle closes."""
@@ -1702,38 +1870,42 @@ else:
             self._lent = [control.getsockname(), self._far_end.getsockname()]
             settings["sockets"] = _lend_socket(control), _lend_socket(self._far_end)
             self._job = _kernel32("CreateJobObjectW", 0, 0)
-            kill_on_close, extended_limits, size = 0x2000, 9, 144 if sys.maxsize >> 32 else 112
-            limits = struct.pack("qqI", 0, 0, kill_on_close).ljust(size, b"\0")
-            _kernel32("SetInformationJobObject", self._job, extended_limits, limits, size)
+            size = 144 if maxsize >> 32 else 112  # Of JOBOBJECT_EXTENDED_LIMIT_INFORMATION.
+            # That structure's class is 9, and its flag 0x2000 is KILL_ON_JOB_CLOSE.
+            _kernel32(
+                "SetInformationJobObject",
+                self._job,
+                9,
+                struct.pack("16xI", 0x2000).ljust(size, b"\0"),
+                size,
+            )
             # A virtual environment's python.exe is only a launcher, with a pid of its own.
             python = getattr(sys, "_base_executable", sys.executable)
             env = {name.upper(): value for name, value in env.items()}
             if python != sys.executable:
-                env = {**env, "__PYVENV_LAUNCHER__": sys.executable}
-            own_group = subprocess.CREATE_NEW_PROCESS_GROUP  # Ctrl-C is for the parent.
+                env["__PYVENV_LAUNCHER__"] = sys.executable
+            # It has a group of its own, since Ctrl-C is for the parent.
             self._popen = self._exec(
                 launch,
                 settings,
                 env,
                 control.fileno(),
-                **{"executable": python, "creationflags": own_group},
+                executable=python,
+                creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,
             )
             _kernel32("AssignProcessToJobObject", self._job, int(self._popen._handle))
 
         def watch(self) -> None:
             self._far_end.close()
 
-        def fork(self, main: _Func) -> None:
-            _require_posix("fork=True")
-
         def reap(self) -> bool:
-            code = self._popen.poll()
+            self.ended = (code := self._popen.poll()) is not None
             self.exitcode = -15 if code == self._KILLED else code
-            self.ended = code is not None
             return self.ended
 
         def _order(self, order: bytes) -> None:
-            with _Ignoring(OSError):
+            """Send one letter to the child's `_follow_lifeline`, since Windows has no signals."""
+            with _ignoring_os_errors:
                 self._lifeline.send(order)
 
         def ask_for_stack(self, is_urgent: bool) -> None:
@@ -1811,13 +1983,13 @@ class _Load:
     In `mode` "task", globals and classes carry over between loads; in "home", ours are used.
     """
 
-    mode: _Mode = "plain"
+    mode = "plain"
     number = 0  # That of its request.
     # head: The function that came ahead of it, whose objects it may refer to.
     # dice: The random generators that it has brought.
     # arrivals: The globals that it has brought, by module and name, if somebody asks for them.
     head = dice = arrivals = _NOT_YET
-    classes: _Classes = {}  # Those that the sender keeps until it has our reply, by id.
+    classes: _Dict = {}  # Those that the sender keeps until it has our reply, by id.
     unfinished: _Tuple = ()  # The classes that are being filled.
 
 
@@ -1833,17 +2005,15 @@ _loading = _Loading()
 class _Step:
     """A call that is made when the pickle loads. `trail` names the variables that led to it."""
 
-    __slots__ = ("call", "trail")
-
     def __init__(self, func: _Func, *args: Any):
         self.call = func, args
-        self.trail: Any = None
+        self.trail = _NOT_YET
 
 
 class _Output:
     """Passes writes on to a file, and remembers its error, which is no fault of the object's."""
 
-    error: Any = None
+    error = _NOT_YET
 
     def __init__(self, file: SupportsWrite[bytes]):
         if not hasattr(file, "write"):
@@ -1905,8 +2075,9 @@ class Pickler(pickle.Pickler):
                 raise
             if isinstance(error, RecursionError):
                 raise PicklingError("cannot pickle an object nested this deeply") from None
-            culprit = f"a {_full_name(type(self._last))} object"
-            path = ", reached through ".join([culprit, *self._trail[::-1]])
+            path = ", reached through ".join(
+                [f"a {_full_name(type(self._last))} object", *self._trail[::-1]]
+            )
             raise PicklingError(f"cannot pickle {path}: {error}") from error
 
     def reducer_override(self, obj: Any) -> Any:
@@ -1932,6 +2103,7 @@ class Pickler(pickle.Pickler):
         return reducer(self, obj) if reducer else NotImplemented
 
     def _prepare(self) -> None:
+        """Make the tables, when the first object comes that is not plain data."""
         self._reducers = _EXACT_REDUCERS.copy()
         self._shells = {}
         _own_name()
@@ -1942,13 +2114,16 @@ class Pickler(pickle.Pickler):
 
     def _choose(self, kind: type) -> Any:
         """Return the reducer for a type that this pickler meets for the first time."""
-        if _is_users_reducer(getattr(self, "dispatch_table", copyreg.dispatch_table).get(kind)):
+        if _is_users_reducer(getattr(self, "dispatch_table", dispatch_table).get(kind)):
             return None
         if hasattr(kind, "flush") and kind in map(type, _streams().values()):
             return _reduce_stream
         # Other classes may be short-lived, and the cache would keep them.
-        lasting = kind.__module__ in stdlib_module_names or kind.__module__ == "numpy"
-        return _reducer_for(kind) if lasting else _reducer_for.__wrapped__(kind)
+        return (
+            _reducer_for(kind)
+            if kind.__module__ in stdlib_module_names or kind.__module__ == "numpy"
+            else _reducer_for.__wrapped__(kind)
+        )
 
     def _shell(self, obj: object, make: Callable[[Any, Any], T]) -> T:
         """Return the one step that makes `obj`'s shell, however often it is asked for."""
@@ -1957,6 +2132,7 @@ class Pickler(pickle.Pickler):
         return entry[1]  # type: ignore[no-any-return]
 
     def _step(self, label: str, func: _Func, *args: Any) -> _Step:
+        """Return a step whose errors name `label`, behind the variables that led here."""
         step = _Step(func, *args)
         step.trail = (*self._trail, label)
         return step
@@ -1988,30 +2164,32 @@ class Pickler(pickle.Pickler):
         return value
 
     def _reduce_values(self, array: _Array) -> Any:
+        """Reduce a plain array with its bytes inside the pickle. A `_Packer` has other ways."""
         _check_fits_memory(array.nbytes)
         data = _raw_bytes(array)
-        buffer = pickle.PickleBuffer(data) if self._protocol >= 5 else bytes(data)
-        return _rebuild_array, (buffer, *_layout(array))
+        # Not of the view: the collector can crash on one that is exported, if both are in a cycle.
+        return _rebuild_array, (
+            PickleBuffer(data.obj) if self._protocol >= 5 else bytes(data),
+            *_layout(array),
+        )
 
     def _portable(self, value: object) -> object:
         """Return `value`, or its repr if it cannot travel."""
         if self._probing:  # It will travel one way or the other.
             return None
-        if not _is_plain(value):
-            probe = Pickler(BytesIO())
-            probe._probing = True
-            with _Ignoring(Exception):
-                probe.dump(value)
-                return value
-            return repr(value)
-        return value
+        probe = Pickler(BytesIO())
+        probe._probing = True
+        with _ignoring_errors:
+            probe.dump(value)
+            return value
+        return repr(value)
 
 
 class _Inventory:
     """The classes and globals that one pickle has sent by value."""
 
     def __init__(self) -> None:
-        self.classes: _Classes = {}  # By id.
+        self.classes: _Dict = {}  # By id.
         self.globals: _Dict = {}  # By their dict's id, and name.
         self.absent: _Dict = {}  # Names that were not defined.
         self.origins: _Dict = {}  # By their dict's id.
@@ -2024,7 +2202,18 @@ def _full_name(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
+def _top_package(name: object) -> str:
+    """Return "a" for "a.b.c". Programs put all sorts of things into `__name__` and `__module__`."""
+    return str(name).partition(".")[0]
+
+
+def _outer_name(name: str) -> str:
+    """Return "a.b" for "a.b.c", and "" for "a"."""
+    return name.rpartition(".")[0]
+
+
 def _is_users_reducer(reducer: object) -> object:
+    """Tell whether a reducer in `copyreg`'s table is to be used in place of ours."""
     # Importing Dask has tblib register itself for every exception, and it drops their fields.
     return reducer and not str(getattr(reducer, "__module__", "")).startswith("tblib")
 
@@ -2039,9 +2228,9 @@ def dumps(obj: Any, protocol: Count = None, **options: Any) -> bytes:
 def loads(data: ReadableBuffer, **options: Any) -> Any:
     """Unpickle `data`, with pickle's options. That can run any code: load only what you trust."""
     try:
-        return pickle.loads(data, **options)
+        return unpickle(data, **options)
     except EOFError as error:
-        raise pickle.UnpicklingError("the pickle data was truncated") from error
+        raise UnpicklingError("the pickle data was truncated") from error
 
 
 def _helper(name: str) -> Any:
@@ -2107,7 +2296,7 @@ def _is_a(obj: object, kinds: Any) -> bool:
 
 def _is_kind(kind: type, module: str, name: str) -> bool:
     """Tell whether `kind` derives from a library's class, without importing that."""
-    return issubclass(kind, getattr(_modules.get(module), name, ()))
+    return issubclass(kind, getattr(_loaded(module), name, ()))
 
 
 # ---- What the child can import
@@ -2139,9 +2328,9 @@ def _take_name(name: str, module: Any = None) -> None:
 @cache
 def _own_name() -> str:
     """Return the name under which pickles find this file, even if it was loaded by path."""
-    package = __name__.rpartition(".")[0]
+    package = _outer_name(__name__)
     if (package and not _importable(package)) or getattr(
-        _modules.get(__name__), "_BYTECODE", None
+        _loaded(__name__), "_BYTECODE", None
     ) is not _BYTECODE:
         name = __name__.replace(".", "_")
         while name in _modules:
@@ -2152,10 +2341,10 @@ def _own_name() -> str:
 
 def _importable(name: str) -> bool:
     """Tell whether a fresh interpreter on our path would import this module as we have it."""
-    if not (module := _modules.get(name)) or name == "__main__":
+    if not (module := _loaded(name)) or name == "__main__":
         return False
     attrs = getattr(module, "__dict__", {})
-    if name.partition(".")[0] in stdlib_module_names or attrs.get("_BYTECODE") is _BYTECODE:
+    if _top_package(name) in stdlib_module_names or attrs.get("_BYTECODE") is _BYTECODE:
         return True
     return _STAND_IN not in attrs and _finders_have(
         name, attrs.get("__file__"), _working_folder(), *sys.path
@@ -2168,7 +2357,7 @@ def _search_path() -> _Texts:
 
 def _absolute_path() -> _Texts:
     """Return the search path as a process that starts now would understand it."""
-    return [os.path.normpath(os.path.join(_working_folder(), entry)) for entry in _search_path()]
+    return [normpath(os.path.join(_working_folder(), entry)) for entry in _search_path()]
 
 
 def _start_up_finders() -> _List:
@@ -2183,14 +2372,14 @@ def _start_up_finders() -> _List:
 def _is_library(variables: _Names) -> Any:
     """Tell whether these are the globals of an installed module, as against the user's own."""
     folders = str(variables.get("__file__")).split(os.sep)
-    is_standard = str(variables.get("__name__")).partition(".")[0] in stdlib_module_names
+    is_standard = _top_package(variables.get("__name__")) in stdlib_module_names
     return is_standard or variables is globals() or {"site-packages", "dist-packages"} & {*folders}
 
 
 @lru_cache(maxsize=1024)
 def _finders_have(name: str, file: Name, *_search_path: str) -> bool:
     """Tell whether the import finders lead from `name` to this file. The path keys the cache."""
-    if (package := name.rpartition(".")[0]) and not _importable(package):
+    if (package := _outer_name(name)) and not _importable(package):
         return False
     if package and not file:
         return True  # Extensions make submodules that no finder knows.
@@ -2198,13 +2387,13 @@ def _finders_have(name: str, file: Name, *_search_path: str) -> bool:
     for finder in sys.meta_path if package else _start_up_finders():  # A package brings its own.
         # The path's own finder remembers what a relative entry meant in an earlier folder.
         is_path_finder = getattr(finder, "__name__", "") == "PathFinder"
-        with _Ignoring(Exception):
+        with _ignoring_errors:
             if spec := finder.find_spec(
                 name, _absolute_path() if is_path_finder and not package else path
             ):
                 if not (file and spec.origin and spec.has_location):
                     return True
-                return os.path.realpath(spec.origin) == os.path.realpath(file)
+                return realpath(spec.origin) == realpath(file)
     # A package may put a module of another name among its own.
     return bool(package) and _modules[name].__name__ != name
 
@@ -2214,7 +2403,7 @@ def _findable(obj: Any) -> bool:
     module = getattr(obj, "__module__", None)
     if module == "__main__" or not isinstance(module, str):
         return False
-    found: Any = _modules.get(module)
+    found: Any = _loaded(module)
     for part in (getattr(obj, "__qualname__", None) or obj.__name__).split("."):
         found = getattr(found, part, None)
     return found is obj and _importable(module)
@@ -2222,12 +2411,12 @@ def _findable(obj: Any) -> bool:
 
 def _globals_of(module: Any) -> Any:
     """Return the globals of the module with this name, or an empty dict if it is not imported."""
-    return getattr(_modules.get(module), "__dict__", {})
+    return getattr(_loaded(module), "__dict__", {})
 
 
 def _variables_of(obj: Any) -> _Names:
     """Return the globals of the module in which `obj` says it was made."""
-    return _globals_of(obj.__module__)
+    return _globals_of(obj.__module__)  # type: ignore[no-any-return]
 
 
 def _names_of(obj: object, variables: _Names) -> _Texts:
@@ -2243,7 +2432,11 @@ def _rebuild_import(name: str) -> ModuleType:
 # ---- Modules and globals
 
 
-_numbers = itertools.count(1)  # For namespaces, requests, notices and variables.
+_next_number = counter(1).__next__  # For namespaces, requests, notices and variables.
+
+
+_origins: Any = WeakValueDictionary()  # By their dict's id.
+_anchors: Any = WeakKeyDictionary()  # These keep them alive.
 
 
 class _Origin:
@@ -2253,19 +2446,21 @@ class _Origin:
     that holds the dict. Children keep their stand-in for as long.
     """
 
-    by_id: Any = WeakValueDictionary()
-    by_anchor: Any = WeakKeyDictionary()
     deaths = [0]  # How many have ended. In a list, so that a finalizer can count.
 
     def __init__(self, variables: _Dict):
-        self.serial = next(_numbers)
+        self.serial = _next_number()
         for value in list(variables.values()):
             for member in list(vars(value).values()) if _is_a(value, type) else [value]:
                 if type(member) is FunctionType and member.__globals__ is variables:
-                    self.by_anchor.setdefault(member, self)
+                    _anchors.setdefault(member, self)
 
     def __del__(self) -> None:
         self.deaths[0] += 1
+
+
+_stand_ins: _Dict = {}  # Those that tasks share, by their keys.
+_ever_sent: _Set = set()  # The names of the globals that we have ever sent.
 
 
 class _StandIn:
@@ -2275,9 +2470,6 @@ class _StandIn:
     whether `sys.modules` lists it there. One that no task brought is a snapshot, which grows stale.
     """
 
-    shared: _Dict = {}  # The stand-ins that tasks share.
-    ever_sent: _Set = set()  # The names of the globals that we have ever sent.
-
     def __init__(self, key: _Tuple):
         self.key = key
         self.is_snapshot = _loading.message.mode != "task"
@@ -2286,6 +2478,7 @@ class _StandIn:
         self.owned: _Set = set()  # The child's value of these stays.
 
     def admit(self, variables: _Names, name: str, value: Any) -> None:
+        """Set or delete a global as the sender has it, unless the child's own value stays."""
         if name in variables and variables[name] is not self.arrived.get(name, _MISSING):
             self.owned.add(name)  # It was rebound here.
         if name not in self.owned:
@@ -2293,23 +2486,14 @@ class _StandIn:
             if value is _MISSING:
                 del variables[name], self.arrived[name]
 
-    @classmethod
-    def forget(cls, process: str, newest: int, alive: _Set) -> None:
-        """Let go of the stand-ins for globals that `process` has dropped."""
-        for (owner, name, serial, _), module in cls.shared.copy().items():
-            if owner == process and serial < newest and serial not in alive:
-                del cls.shared[vars(module)[_STAND_IN].key]
-                if _modules.get(name) is module and name != "__main__":
-                    del _modules[name]
 
-
-def _keep_arrivals() -> None:
-    """Make the globals and classes that have arrived so far this process's own."""
-    for module in _StandIn.shared.values():
-        stand_in = vars(module)[_STAND_IN]
-        stand_in.owned.update(stand_in.arrived)
-    for identity in list(_Identity.by_id.values()):
-        identity.follows_sender = False
+def _forget_stand_ins(process: str, newest: int, alive: _Set) -> None:
+    """Let go of the stand-ins for globals that `process` has dropped."""
+    for key in _stand_ins.copy():
+        owner, name, serial, _ = key
+        is_gone = owner == process and serial < newest and serial not in alive
+        if is_gone and _stand_ins.pop(key) is _loaded(name) and name != "__main__":
+            del _modules[name]
 
 
 def _namespace_shell(pickler: Pickler, variables: _Names) -> _Step:
@@ -2324,19 +2508,17 @@ def _namespace_shell(pickler: Pickler, variables: _Names) -> _Step:
         key = variables[_STAND_IN].key
     else:
         listed = _globals_of(name) is variables
-        origin = _Origin.by_id.get(id(variables)) or _Origin(variables)
-        origin = pickler._sent.origins[id(variables)] = _Origin.by_id.setdefault(
-            id(variables), origin
-        )
+        origin = _origins.get(id(variables)) or _Origin(variables)
+        origin = pickler._sent.origins[id(variables)] = _origins.setdefault(id(variables), origin)
         if listed:
-            _Origin.by_anchor[_modules[name]] = origin
+            _anchors[_modules[name]] = origin
         key = _PROCESS_TOKEN, name, origin.serial, listed
     basics: _Names = {"__name__": name, "__package__": variables.get("__package__")}
     if "__file__" in variables:
         basics["__file__"] = variables["__file__"]
     if "__path__" in variables:
         basics["__path__"] = list(variables["__path__"])
-    package = _modules.get(name.rpartition(".")[0])  # Relative imports start from it.
+    package = _loaded(_outer_name(name))  # Relative imports start from it.
     return _Step(
         _rebuild_namespace,
         key,
@@ -2346,9 +2528,10 @@ def _namespace_shell(pickler: Pickler, variables: _Names) -> _Step:
 
 
 def _anchored_namespace(pickler: Pickler, variables: _Names, anchor: object) -> _Step:
+    """Return the step for these globals, and have children keep them while `anchor` lives."""
     shell = pickler._shell(variables, _namespace_shell)
     if origin := pickler._sent.origins.get(id(variables)):
-        _Origin.by_anchor[anchor] = origin
+        _anchors[anchor] = origin
     return shell
 
 
@@ -2358,13 +2541,13 @@ def _rebuild_namespace(key: Any, basics: _Names, _package: object) -> ModuleType
     mode = _loading.message.mode
     if mode == "home" and process == _PROCESS_TOKEN and listed and name in _modules:
         return _modules[name]
-    if mode == "task" and key in _StandIn.shared:
-        return _StandIn.shared[key]
+    if mode == "task" and key in _stand_ins:
+        return _stand_ins[key]  # type: ignore[no-any-return]
     module = ModuleType(name)
     vars(module).update(basics, __builtins__=_modules["builtins"], **{_STAND_IN: _StandIn(key)})
     _drop_empty_spec(vars(module))
     if mode == "task":
-        _StandIn.shared[key] = module
+        _stand_ins[key] = module
         if listed and (name == "__main__" or name not in _modules):
             _modules[name] = module  # For get_type_hints(), plain pickle and relative imports.
     return module
@@ -2375,29 +2558,36 @@ def _global_steps(pickler: Pickler, variables: Any, names: _Items, owner: str) -
     shell = pickler._shell(variables, _namespace_shell)
     func, (key, *_) = shell.call
     if func is _rebuild_import:
-        return _importable_steps(shell, variables, names)
+        # An import hook, such as pytest's, adds names that no source could. The child lacks it.
+        added = {
+            name: variables[name] for name in variables.keys() & names if not name.isidentifier()
+        }
+        return [_Step(_fill_missing_globals, shell, added)] if added else []
     process, _, _, listed = key
     if listed and process == pickler._home:
         return []
     stale = _STAND_IN in variables and variables[_STAND_IN].is_snapshot
     fill = _fill_stale_globals if stale else _fill_globals
-    plain, early, late = {}, [], []
+    plain = {}
+    early: _List = []
+    late: _List = []
     for name in names:
         if (id(variables), name) in pickler._known_globals:
             continue
         if name not in variables:
             pickler._sent.absent[id(variables), name] = variables
-            if pickler._for_child and name in _StandIn.ever_sent and not stale:
+            if pickler._for_child and name in _ever_sent and not stale:
                 plain[name] = _Step(_helper, "_MISSING")  # It may have been deleted since.
             continue
-        _StandIn.ever_sent.add(name)
+        _ever_sent.add(name)
         pickler._sent.globals[id(variables), name] = variables
         if _is_plain(value := pickler._imported(name, variables[name])):
             plain[name] = value
             continue
-        step = pickler._step(f"the global {name!r} of {owner}", fill, shell, {name: value})
         # Loading an instance may run code that needs the others.
-        (early if _is_definition(variables[name]) else late).append(step)
+        (early if _is_definition(variables[name]) else late).append(
+            pickler._step(f"the global {name!r} of {owner}", fill, shell, {name: value})
+        )
     return [_Step(fill, shell, plain), *early, *late] if plain else early + late
 
 
@@ -2423,13 +2613,6 @@ def _fill_stale_globals(module: ModuleType, values: _Names) -> None:
                 stand_in.admit(vars(module), name, value)
 
 
-def _importable_steps(shell: _Step, variables: _Names, names: _Items) -> _Steps:
-    """Return the steps for code whose globals the receiver gets by importing their module."""
-    # An import hook, such as pytest's, adds names that no source could. The child lacks the hook.
-    added = {name: variables[name] for name in variables.keys() & names if not name.isidentifier()}
-    return [_Step(_fill_missing_globals, shell, added)] if added else []
-
-
 def _fill_missing_globals(module: ModuleType, values: _Names) -> None:
     """Give an imported module the globals that only the sender's import hook has made."""
     for name, value in values.items():
@@ -2447,16 +2630,23 @@ def _reduce_module(pickler: Pickler, module: ModuleType) -> Any:
         return _rebuild_import, (module.__name__,)
     variables = vars(module)
     names = [name for name in list(variables) if name not in _MACHINERY]
-    shell = _rebuild_same, (_anchored_namespace(pickler, variables, module),)
-    return pickler._filled(shell, _global_steps(pickler, variables, names, module.__name__))
+    return pickler._filled(
+        (_rebuild_same, (_anchored_namespace(pickler, variables, module),)),
+        _global_steps(pickler, variables, names, module.__name__),
+    )
 
 
 def _submodules(values: _Items, attributes: _Set) -> _Items:
     """Yield the loaded submodules that code with these attribute names could reach."""
     for value in values:
         if _is_a(value, ModuleType) and "__path__" in vars(value):
-            names = (f"{vars(value)['__name__']}.{attribute}" for attribute in sorted(attributes))
-            found = [_modules[name] for name in names if name in _modules]
+            found = [
+                _modules[name]
+                for name in (
+                    f"{vars(value)['__name__']}.{attribute}" for attribute in sorted(attributes)
+                )
+                if name in _modules
+            ]
             # An alias of an outer package would lead round in a circle.
             found = [module for module in found if module.__name__ > vars(value)["__name__"]]
             yield from found
@@ -2552,6 +2742,7 @@ class _Scan:
         del self._aliases
 
     def _use(self, chain: _Tuple) -> _List:
+        """Count a read of a chain, and return it as a result for the stack."""
         self.reads[chain] += 1
         return [chain]
 
@@ -2584,7 +2775,7 @@ class _Scan:
             case "SWAP", _:
                 return [top, *stack[1 - name : -1], stack[-name]]
             case "IMPORT_NAME", _:  # The top is the names to import from it.
-                return [(second[1], name if top[1] else name.partition(".")[0])]
+                return [(second[1], name if top[1] else _top_package(name))]
             case "IMPORT_FROM", _:
                 return [(*top, name)]
             case "DELETE_GLOBAL", _:
@@ -2616,11 +2807,13 @@ class _Scan:
         ]
 
     def _assign(self, chain: _Tuple, value: _Tuple) -> None:
+        """Note an assignment. One to an unknown key fills a container, and sets no slot."""
         self.words.update(_SETTERS)
         if value is _SUM or chain[-1] is not None:
             self.changes[chain, _COUNTS if value is _SUM else _ASSIGNS] = None
 
     def _note_call(self, below: Any, callee: Any, first: Any, second: Any, *_: object) -> None:
+        """Note the calls that fill their first argument, and those that read any attribute."""
         name = (below if callee is _OTHER else callee)[-1]  # Their order depends on the version.
         if name in _ARRANGERS:
             self.changes[first, _FILLS] = None
@@ -2635,10 +2828,7 @@ def _locals_of(func: Any) -> _Dict:
     """Return what a function starts with: its defaults and its closure's values, by name."""
     code = func.__code__
     found = dict(
-        zip(
-            reversed(code.co_varnames[: code.co_argcount]),
-            reversed(func.__defaults__ or ()),
-        )
+        zip(reversed(code.co_varnames[: code.co_argcount]), reversed(func.__defaults__ or ()))
     )
     for name, cell in zip(code.co_freevars, func.__closure__ or ()):
         found[name] = get_referents(cell, [None])[0]
@@ -2648,9 +2838,9 @@ def _locals_of(func: Any) -> _Dict:
 def _reduce_code(pickler: Pickler, code: CodeType) -> Any:
     """Reduce a code object to `marshal`'s bytes, which only the same Python version can load."""
     # A notebook's cells are in no file; their lines exist only in this cache.
-    entry = getattr(_modules.get("linecache"), "cache", {}).get(code.co_filename, ())
+    entry = getattr(_loaded("linecache"), "cache", {}).get(code.co_filename, ())
     return _rebuild_code, (
-        sys.hexversion >> 16,
+        hexversion >> 16,
         marshal.dumps(code),
         entry if len(entry) == 4 and entry[1] is None else None,
     )
@@ -2658,39 +2848,35 @@ def _reduce_code(pickler: Pickler, code: CodeType) -> Any:
 
 def _rebuild_code(version: int, data: bytes, source: Any) -> CodeType:
     """Make a code object, and let tracebacks find its lines if they are in no file."""
-    if version != sys.hexversion >> 16:
-        raise pickle.UnpicklingError(f"this code needs Python {version >> 8}.{version & 255}")
+    if version != hexversion >> 16:
+        raise UnpicklingError(f"this code needs Python {version >> 8}.{version & 255}")
     code = _load_code(data)
     if source:
         import linecache
 
         linecache.cache.setdefault(code.co_filename, source)
-    return code
+    return code  # type: ignore[no-any-return]
 
 
-@lru_cache(maxsize=256)
-def _load_code(data: bytes) -> CodeType:
-    """Tasks with the same code share one object, which keeps what the interpreter has optimised."""
-    return marshal.loads(data)
+# Tasks with the same code share one object, which keeps what the interpreter has optimised.
+_load_code = lru_cache(maxsize=256)(marshal.loads)
 
 
 def _cell_shell(pickler: Pickler, cell: CellType) -> _Step:
     return _Step(_rebuild_cell)
 
 
-def _cell_steps(pickler: Pickler, cell: CellType, label: str, name: str = "") -> _Steps:
-    try:
-        contents = cell.cell_contents
-    except ValueError:  # It is empty.
-        return []
+def _cell_steps(pickler: Pickler, cell: CellType, label: str, name: str = "") -> _List:
+    """Return the step that fills a cell, or none if it is empty."""
+    shell = pickler._shell(cell, _cell_shell)
     return [
-        pickler._step(
-            label, _fill_cell, pickler._shell(cell, _cell_shell), pickler._imported(name, contents)
-        )
+        pickler._step(label, _fill_cell, shell, pickler._imported(name, contents))
+        for contents in get_referents(cell)
     ]
 
 
 def _reduce_cell(pickler: Pickler, cell: CellType) -> Any:
+    """Reduce a cell that is met by itself. It stays one object with that of its closures."""
     return pickler._filled(
         (_rebuild_same, (pickler._shell(cell, _cell_shell),)), _cell_steps(pickler, cell, "a cell")
     )
@@ -2707,12 +2893,19 @@ def _fill_cell(cell: CellType, contents: object) -> None:
 
 
 def _function_shell(pickler: Pickler, func: FunctionType) -> _Step:
+    """Return the step that makes a function with empty cells, so that it may refer to itself."""
     code = func.__code__
     cells = [pickler._shell(cell, _cell_shell) for cell in func.__closure__ or ()]
     if "__classdict__" in code.co_freevars:  # Lazy annotations see the class body through it.
         cells[code.co_freevars.index("__classdict__")] = _Step(_rebuild_cell, {})
-    namespace = _anchored_namespace(pickler, func.__globals__, func)
-    return _Step(_rebuild_function, code, namespace, func.__name__, func.__qualname__, tuple(cells))
+    return _Step(
+        _rebuild_function,
+        code,
+        _anchored_namespace(pickler, func.__globals__, func),
+        func.__name__,
+        func.__qualname__,
+        tuple(cells),
+    )
 
 
 def _reduce_function(pickler: Pickler, func: FunctionType) -> Any:
@@ -2748,8 +2941,10 @@ def _function_global_steps(pickler: Pickler, func: Any, annotations: object) -> 
     if pickler._for_child:
         used += _own_global(func, variables)
     steps = _global_steps(pickler, variables, used, f"{func.__qualname__}()") if used else []
-    reachable = [*map(variables.get, used), *_locals_of(func).values()]
-    return steps + [pickler._imported("", each) for each in _submodules(reachable, scan.words)]
+    return steps + [
+        pickler._imported("", each)
+        for each in _submodules([*map(variables.get, used), *_locals_of(func).values()], scan.words)
+    ]
 
 
 def _own_global(obj: Any, variables: _Names) -> _Texts:
@@ -2757,7 +2952,7 @@ def _own_global(obj: Any, variables: _Names) -> _Texts:
     return [obj.__name__] * (variables.get(obj.__name__) is obj)
 
 
-def _closure_steps(pickler: Pickler, func: FunctionType, owner: str) -> _Steps:
+def _closure_steps(pickler: Pickler, func: FunctionType, owner: str) -> _List:
     """Return the steps that fill a function's cells."""
     steps = []
     *_, cell_shells = pickler._shell(func, _function_shell).call[1]
@@ -2815,6 +3010,7 @@ def _rebuild_method(owner: type, name: str, obj: object) -> MethodType:
 
 
 def _reduce_lru_cache(pickler: Pickler, wrapper: Any) -> Any:
+    """Reduce a cached function to its name, or else to the function alone, without its cache."""
     if pickler._finds(wrapper):
         return NotImplemented
     return _rebuild_lru_cache, (wrapper.__wrapped__, wrapper.cache_parameters()), vars(wrapper)
@@ -2828,37 +3024,46 @@ def _rebuild_lru_cache(func: Any, parameters: _Names) -> Any:
 # ---- Classes
 
 
+_identities: _Dict = {}  # By their object's id, since a metaclass may redefine hashing.
+_by_token: Any = WeakValueDictionary()  # Those objects.
+
+
 class _Identity:
     """Lets a class or type variable that travels by value be the same object when it returns."""
-
-    by_id: _Dict = {}  # A metaclass may redefine hashing.
-    by_token: Any = WeakValueDictionary()
 
     def __init__(self, obj: object, token: str, *, foreign: bool):
         self.token = token  # Names it in all processes.
         self.complete = not foreign  # It has all its attributes.
         self.follows_sender = foreign  # Each task that brings it sets those again.
-        self._ref = weakref.ref(obj, partial(self.by_id.pop, id(obj)))
-        self.by_token[token] = obj
+        self._ref = weak_ref(obj, partial(_identities.pop, id(obj)))
+        _by_token[token] = obj
 
-    @classmethod
-    def token_of(cls, obj: object) -> str:
-        return cls.by_id.setdefault(
-            id(obj), cls.by_id.get(id(obj)) or cls(obj, urandom(16).hex(), foreign=False)
-        ).token
 
-    @classmethod
-    def accepts_changes(cls, obj: object) -> bool:
-        known = cls.by_id[id(obj)]
-        return not known.complete or (known.follows_sender and _loading.message.mode == "task")
+def _token_of(obj: object) -> Any:
+    """Return an object's token. Of threads that race to give it one, the first wins."""
+    return (
+        _identities.get(id(obj))
+        or _identities.setdefault(id(obj), _Identity(obj, urandom(16).hex(), foreign=False))
+    ).token
+
+
+def _is_complete(cls: type) -> Any:
+    return _identities[id(cls)].complete
+
+
+def _accepts_changes(cls: type) -> Any:
+    """Tell whether the pickle that is being loaded may set this class's attributes."""
+    return not _is_complete(cls) or (
+        _identities[id(cls)].follows_sender and _loading.message.mode == "task"
+    )
 
 
 def _rebuild_once(token: str, make: _Func, *args: Any) -> Any:
     """Return the class or type variable that has this token. Only the first time is it made."""
-    if (obj := _Identity.by_token.get(token)) is None:
+    if (obj := _by_token.get(token)) is None:
         made = make(*args)
-        obj = _Identity.by_token.setdefault(token, made)  # Another thread may have been quicker.
-        _Identity.by_id.setdefault(id(obj), _Identity(obj, token, foreign=True))
+        obj = _by_token.setdefault(token, made)  # Another thread may have been quicker.
+        _identities.setdefault(id(obj), _Identity(obj, token, foreign=True))
     return obj
 
 
@@ -2868,12 +3073,12 @@ def _identify_classes(base: Any = object) -> None:
         if cls.__base__ is base:  # So each is met once.
             _identify_classes(cls)
             if not cls.__flags__ & _IMMUTABLE_TYPE:
-                _Identity.token_of(cls)
+                _token_of(cls)
 
 
 def _rebuild_known(token: str) -> Any:
     """Return a class that the sender knows we have, by its token alone."""
-    return _Identity.by_token[token]
+    return _by_token[token]
 
 
 _type_names = {kind: name for name, kind in vars(types).items() if type(kind) is type}
@@ -2889,7 +3094,7 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
     pickler._meet(cls)
     for known in pickler._known_classes:
         if id(cls) in known:
-            return _rebuild_known, (_Identity.token_of(cls),)
+            return _rebuild_known, (_token_of(cls),)
     if _findable(cls):
         return NotImplemented
     if _importable(cls.__module__) and (names := _names_of(cls, _variables_of(cls))):
@@ -2900,17 +3105,21 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
         blank["__slots__"] = body["__slots__"]
     shell = (
         _rebuild_once,
-        (_Identity.token_of(cls), _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank),
+        (_token_of(cls), _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank),
     )
     steps = _class_steps(pickler, cls, body)
     if pickler._for_child and (variables := _variables_of(cls)):
-        used = [
-            *_annotation_names(
-                body.get("__annotations__") or body.get("__annotate_func__"), variables
-            ),
-            *_own_global(cls, variables),
-        ]
-        steps += _global_steps(pickler, variables, used, cls.__qualname__)
+        steps += _global_steps(
+            pickler,
+            variables,
+            [
+                *_annotation_names(
+                    body.get("__annotations__") or body.get("__annotate_func__"), variables
+                ),
+                *_own_global(cls, variables),
+            ],
+            cls.__qualname__,
+        )
     if pickler._for_child:
         pickler._sent.classes[id(cls)] = cls
         steps += _Step(_fill_lent_class, cls), *_subclass_hook_steps(pickler, cls)
@@ -2924,7 +3133,7 @@ def _fill_lent_class(cls: type) -> None:
         message.unfinished = tuple(other for other in message.unfinished if other is not cls)
 
 
-def _subclass_hook_steps(pickler: Pickler, cls: type) -> _Steps:
+def _subclass_hook_steps(pickler: Pickler, cls: type) -> _List:
     """Return the steps that enter a class where its importable bases' `__init_subclass__` has.
 
     The class's keywords are lost, so we look for it in the containers that those hooks name, and
@@ -2946,9 +3155,7 @@ def _subclass_hook_steps(pickler: Pickler, cls: type) -> _Steps:
 
 def _entries_of(cls: type, base: type, hook: FunctionType) -> _Items:
     """Yield (owner, container's name, key) for the places where `hook` may have put `cls`."""
-    for owner, name in itertools.product(
-        [base, _modules.get(base.__module__)], _scan(hook.__code__).words
-    ):
+    for owner, name in product([base, _loaded(base.__module__)], _scan(hook.__code__).words):
         container = getattr(owner, "__dict__", {}).get(name)
         if isinstance(container, dict | WeakValueDictionary):
             yield from [(owner, name, key) for key, each in list(container.items()) if each is cls]
@@ -2957,7 +3164,7 @@ def _entries_of(cls: type, base: type, hook: FunctionType) -> _Items:
 
 
 def _is_new_in_task(cls: type) -> bool:
-    return _loading.message.mode == "task" and not _Identity.by_id[id(cls)].complete
+    return _loading.message.mode == "task" and not _is_complete(cls)
 
 
 def _fill_registries(cls: type, entries: _List) -> None:
@@ -2983,11 +3190,14 @@ def _fill_by_hook(cls: type, base: type) -> None:
 
 def _registrations(cls: type) -> _List:
     """Return the (ABC, subclass) pairs of `register` calls on `cls`, or for it on standard ABCs."""
-    refs = _abc._get_dump(cls)[0] if isinstance(cls, ABCMeta) else ()
-    pairs = [(cls, subclass) for ref in refs if (subclass := ref()) is not None]
+    pairs = [
+        (cls, subclass)
+        for ref in (_abc._get_dump(cls)[0] if isinstance(cls, ABCMeta) else ())
+        if (subclass := ref()) is not None
+    ]
     if type(cls).__hash__ is type.__hash__:  # Otherwise ABCs cannot even look it up.
         for name in "Sequence", "Mapping", "Set", "Number":
-            module = _modules.get("numbers" if name == "Number" else "_collections_abc")
+            module = _loaded("numbers" if name == "Number" else "_collections_abc")
             base = getattr(module, name, None)
             if base and issubclass(cls, base) and base not in cls.__mro__:
                 pairs += [
@@ -3016,11 +3226,13 @@ def _class_body(cls: type) -> _Names:
     }
 
 
-def _class_steps(pickler: Pickler, cls: type, body: _Names) -> _Steps:
+def _class_steps(pickler: Pickler, cls: type, body: _Names) -> _List:
     """Return the steps that fill a class, in the order that lets its instances load soonest."""
-    plain, shells, special, hooks, methods = {}, {}, {}, {}, {}
-    descriptors: _Steps = []
-    data: _Steps = []
+    plain, shells, special = {}, {}, {}
+    hooks: _Dict = {}
+    methods: _Dict = {}
+    descriptors: _List = []
+    data: _List = []
     for name, value in body.items():
         func = value.__func__ if type(value) is staticmethod else value
         if type(func) is FunctionType and not _findable(func):
@@ -3050,14 +3262,13 @@ def _class_steps(pickler: Pickler, cls: type, body: _Names) -> _Steps:
 class _ClassCatcher:
     """Takes a class out of `type.__new__` just before `__init_subclass__` would run again."""
 
-    caught: Any = None  # The class.
-
     def __set_name__(self, owner: type, name: str) -> None:
         self.caught = owner
         raise RuntimeError
 
 
 def _cannot_rebuild(name: str, reason: object) -> Exception:
+    """Return the error for a class that C code has built, and that Python code cannot."""
 
     return PicklingError(
         f"the class {name} cannot be sent by value ({reason}); "
@@ -3068,15 +3279,12 @@ def _cannot_rebuild(name: str, reason: object) -> Exception:
 def _rebuild_class(meta: type, name: str, bases: _Tuple, blank: _Names) -> Any:
     """Make the shell of a class, with None for each attribute, and without running its hooks."""
     catcher = _ClassCatcher()
-    try:
-        _native(meta, "__new__")(meta, name, bases, {**blank, "<catcher>": catcher})
-    except Exception as error:
-        if _is_interrupt(error):
-            raise
-        if catcher.caught is None:
-            raise _cannot_rebuild(name, error) from error
-    cls = catcher.caught
-    catcher.caught = None
+    error = _attempt(_native(meta, "__new__"), meta, name, bases, {**blank, "<catcher>": catcher})[
+        1
+    ]
+    if (cls := vars(catcher).pop("caught", None)) is None:
+        raise _cannot_rebuild(name, error) from error
+    del error  # Its traceback would keep the class alive.
     for extra in {"<catcher>", "__hash__"} & vars(cls).keys() - blank.keys():
         _native(meta, "__delattr__")(cls, extra)
     _native(meta, "__init__")(cls, name, bases, blank)
@@ -3090,19 +3298,27 @@ def _fill_class_early(cls: type, plain: _Names, shells: _Names) -> None:
     _fill_class(cls, plain)
     if (message := _loading.message).mode == "task":
         message.unfinished += (cls,)
-    if not _Identity.by_id[id(cls)].complete:
+    if not _is_complete(cls):
         _fill_class(cls, {name: shell for name, shell in shells.items() if not vars(cls)[name]})
 
 
 def _fill_class(cls: type, attrs: _Names) -> None:
     """Set attributes of a class past its metaclass, unless the class is our own."""
-    if _Identity.accepts_changes(cls):
+    if _accepts_changes(cls):
         assign = _native(type(cls), "__setattr__")
         for name, value in attrs.items():
-            hook = next(
-                (vars(base)[name] for base in type(cls).__mro__ if name in vars(base)), None
-            )
-            if hasattr(type(hook), "__set__") and name != "__abstractmethods__":
+            if (
+                hasattr(
+                    type(
+                        next(
+                            (vars(base)[name] for base in type(cls).__mro__ if name in vars(base)),
+                            None,
+                        )
+                    ),
+                    "__set__",
+                )
+                and name != "__abstractmethods__"
+            ):
                 # Assigning would call the metaclass's descriptor. The second line clears caches.
                 _class_dict(cls)[name] = value
                 assign(cls, "__qualname__", cls.__qualname__)
@@ -3112,10 +3328,10 @@ def _fill_class(cls: type, attrs: _Names) -> None:
 
 def _fill_class_last(cls: type, registrations: _List) -> None:
     """Register a class with its ABCs, and mark it as complete."""
-    if _Identity.accepts_changes(cls):
+    if _accepts_changes(cls):
         for base, subclass in registrations:
             _abc._abc_register(base, subclass)
-        _Identity.by_id[id(cls)].complete = True
+        _identities[id(cls)].complete = True
 
 
 def _reduce_member(pickler: Pickler, member: Any) -> Any:
@@ -3137,7 +3353,7 @@ def _reduce_member(pickler: Pickler, member: Any) -> Any:
 
 def _rebuild_member(cls: Any, name: Name, value: Any, args: _Tuple) -> Any:
     """Make an enum's member, or find it if the enum is complete."""
-    if _Identity.by_id[id(cls)].complete:
+    if _is_complete(cls):
         return cls._member_map_[name] if name in cls._member_map_ else cls(value)
     member = _native(cls, "__new__")(cls, *args)
     vars(member).update(_name_=name, _value_=value)
@@ -3146,7 +3362,7 @@ def _rebuild_member(cls: Any, name: Name, value: Any, args: _Tuple) -> Any:
 
 def _fill_member(member: Any, attrs: _Names) -> None:
     """Give an enum's member its attributes."""
-    if _Identity.accepts_changes(type(member)):
+    if _accepts_changes(type(member)):
         vars(member).update(attrs)
 
 
@@ -3175,8 +3391,12 @@ def _reduce_typing_name(pickler: Pickler, obj: Any) -> Any:
         del options["bound"]
     if hasattr(obj, "has_default") and obj.has_default():
         options["default"] = _lazy(obj, "__default__", object)
-    make = partial(obj.__class__, obj.__name__, *args, **options)
-    return _rebuild_once, (_Identity.token_of(obj), _rebuild_typing_name, make, obj.__module__)
+    return _rebuild_once, (
+        _token_of(obj),
+        _rebuild_typing_name,
+        partial(obj.__class__, obj.__name__, *args, **options),
+        obj.__module__,
+    )
 
 
 def _rebuild_typing_name(make: _Func, module: str) -> Any:
@@ -3237,8 +3457,17 @@ def _reduce_exception(pickler: Pickler, error: Any) -> Any:
         state = error.__getstate__()
     else:
         state = {name: portable(value) for name, value in vars(error).items()}
-    args = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
-    return _rebuild_exception, (type(error), args), (fields, state), None, None, _fill_exception
+    return (
+        _rebuild_exception,
+        (
+            type(error),
+            (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else (),
+        ),
+        (fields, state),
+        None,
+        None,
+        _fill_exception,
+    )
 
 
 def _rebuild_exception(kind: type, args: _Tuple) -> Any:
@@ -3263,14 +3492,19 @@ def _reduce_array(pickler: Pickler, array: _Array) -> Any:
 
     if type(array) not in (numpy.ndarray, numpy.memmap):
         hook = type(array).__setstate__
-        masked = getattr(hook, "__qualname__", "") == "MaskedArray.__setstate__"  # It would copy.
-        if not (hook is numpy.ndarray.__setstate__ or (masked and pickler._sends_reference(array))):
+        # It would copy.
+        if not (
+            hook is numpy.ndarray.__setstate__
+            or (
+                getattr(hook, "__qualname__", "") == "MaskedArray.__setstate__"
+                and pickler._sends_reference(array)
+            )
+        ):
             return NotImplemented
-        state = object.__getstate__(array)
         return (
             numpy.ndarray.view,
             (numpy.asarray(array), type(array)),
-            state,
+            object.__getstate__(array),
             None,
             None,
             _fill_state,
@@ -3288,6 +3522,7 @@ def _check_fits_memory(size: int) -> None:
 
 
 def _layout(array: _Array) -> _Tuple:
+    """Return an array's shape, its dtype, and the order in which its bytes travel."""
     # A text is quicker to pickle. It names the width, which a C type's letter would leave open.
     return (
         array.shape,
@@ -3297,6 +3532,7 @@ def _layout(array: _Array) -> _Tuple:
 
 
 def _raw_bytes(array: _Array) -> memoryview:
+    """Return an array's bytes in the order of `_layout`. Only a strided array is copied."""
     import numpy
 
     return (
@@ -3310,7 +3546,7 @@ def _rebuild_array(data: Any, shape: Any, dtype: Any, order: Any) -> _Array:
     """Make a writable, aligned array from bytes that came inside the pickle."""
     import numpy
 
-    array: _Array = numpy.ndarray(shape, dtype, data if memoryview(data) else None, order=order)
+    array = numpy.ndarray(shape, dtype, data if memoryview(data) else None, order=order)
     return array if array.flags.behaved else array.copy(order)
 
 
@@ -3325,11 +3561,9 @@ def _fill_state(obj: object, state: Any) -> None:
 def _reduce_property_like(pickler: Pickler, obj: Any) -> Any:
     """Reduce a property, a class method or the like to the functions that it wraps."""
     state: Any = object.__getstate__(obj)
-    base: Any
-    args: _Tuple
     if isinstance(obj, property):
-        base = property
-        args = (obj.fget, obj.fset, obj.fdel, obj.__doc__)
+        base: Any = property
+        args: _Tuple = (obj.fget, obj.fset, obj.fdel, obj.__doc__)
     elif isinstance(obj, cached_property):
         base = cached_property
         args = (obj.func,)
@@ -3355,16 +3589,14 @@ def _reduce_weak_dict(pickler: Pickler, mapping: Any) -> Any:
 
 
 def _reduce_weak_ref(pickler: Pickler, ref: Any) -> Any:
+    """A dead reference arrives dead. A live one takes its target along."""
     target = ref()
-    return (weakref.ref, (set(),)) if target is None else (type(ref), (target,))
+    return (weak_ref, (set(),)) if target is None else (type(ref), (target,))
 
 
-def _reduce_weak_proxy(pickler: Pickler, proxy: Any) -> Any:
-    """Send what the proxy stands for. Nothing else may keep that alive in the receiver."""
-    return _rebuild_same, (proxy.__repr__.__self__,)
+def _refusal(reason: str) -> _Func:
+    """Return a reducer that fails with this advice."""
 
-
-def _refusal(reason: str) -> _Reducer:
     def refuse(pickler: Pickler, obj: object) -> NoReturn:
         raise TypeError(reason)
 
@@ -3372,6 +3604,7 @@ def _refusal(reason: str) -> _Reducer:
 
 
 def _reduce_memoryview(pickler: Pickler, view: memoryview) -> Any:
+    """Reduce a view to a copy of what it shows, which is writable if the view is."""
     data = view.tobytes() if view.readonly else bytearray(view)
     _rebuild_memoryview(data, view.format, view.shape)  # An exotic format fails in the sender.
     return _rebuild_memoryview, (data, view.format, view.shape)
@@ -3383,6 +3616,10 @@ def _rebuild_memoryview(data: Any, code: Any, shape: Any) -> Any:
 
 
 def _streams() -> _Dict:
+    """Return the standard streams by name.
+
+    They are looked up each time, since programs swap them.
+    """
     return {
         name: getattr(sys, name, None)
         for name in "stdin stdout stderr __stdin__ __stdout__ __stderr__".split()
@@ -3390,15 +3627,14 @@ def _streams() -> _Dict:
 
 
 def _reduce_stream(pickler: Pickler, stream: object) -> Any:
+    """A standard stream stands for the receiver's own of that name."""
     names = _names_of(stream, _streams())
     return (_rebuild_constant, ("sys", names[0])) if names else NotImplemented
 
 
-# The tokens of bare objects, which are there to be compared by identity.
-#
-# They take no weak reference, so now and then we drop those that nobody else holds.
-
-_markers: _Dict = {}
+# A "marker" is a bare object, which is there to be compared by identity. It takes no weak
+# reference, so now and then we drop those that nobody else holds.
+_markers: _Dict = {}  # By token.
 _marker_tokens: _Dict = {}  # By id.
 _marker_limit = 256
 
@@ -3413,10 +3649,11 @@ def _add_marker(token: str, marker: object) -> object:
 
 
 def _drop_unused_markers() -> None:
+    """Forget the markers that only our table holds, as their reference counts show."""
     global _marker_limit
 
     def holders(markers: _Dict, token: str) -> int:
-        return sys.getrefcount(markers.get(token))
+        return getrefcount(markers.get(token))
 
     only_ours = holders({"": object()}, "")
     for token in list(_markers):
@@ -3493,11 +3730,13 @@ _EXACT_REDUCERS: _Dict = {
     CellType: _reduce_cell,
     MappingProxyType: lambda _, proxy: (MappingProxyType, (dict(proxy),)),
     memoryview: _reduce_memoryview,
-    struct.Struct: lambda _, layout: (struct.Struct, (layout.format,)),
-    weakref.ref: _reduce_weak_ref,
+    Struct: lambda _, layout: (Struct, (layout.format,)),
+    weak_ref: _reduce_weak_ref,
     weakref.WeakMethod: _reduce_weak_ref,
-    weakref.ProxyType: _reduce_weak_proxy,
-    weakref.CallableProxyType: _reduce_weak_proxy,
+    # Send what a proxy stands for. Nothing else may keep that alive in the receiver.
+    **dict.fromkeys(
+        weakref.ProxyTypes, lambda _, proxy: (_rebuild_same, (proxy.__repr__.__self__,))
+    ),
     GeneratorType: _refusal("to get a generator's items from a child, use stream()"),
 }
 
@@ -3542,7 +3781,7 @@ _REDUCERS: _Dict = {
 
 def _short_name(kind: type) -> str:
     """Return a class's top package and its name. Libraries move their classes between modules."""
-    return f"{str(kind.__module__).partition('.')[0]}.{kind.__name__}"
+    return f"{_top_package(kind.__module__)}.{kind.__name__}"
 
 
 @lru_cache(maxsize=256)
@@ -3593,7 +3832,7 @@ def _inode(file: _File) -> _Tuple:
     return (status.st_dev, status.st_ino), status.st_size
 
 
-@_shown_as("Attachable")
+@_shown_plainly
 class _Attachable:
     """An object that travels only in a message between processes, not through plain `dumps`."""
 
@@ -3603,10 +3842,11 @@ class _Attachable:
         raise PicklingError(f"{self!r} can be sent to a process, but not stored or copied")
 
 
+_segments: Any = WeakValueDictionary()  # By their file's identity.
+
+
 class _Segment(_Attachable):
     """Memory that processes share by reference. It is its arrays' base, and goes with the last."""
-
-    _known: Any = WeakValueDictionary()
 
     def __init__(self, file: _File):
         identity, self.size = _inode(file)
@@ -3614,38 +3854,16 @@ class _Segment(_Attachable):
         self.mapping = _Mapping(file, self.size)
         self.__array_interface__ = self.mapping.__array_interface__
         self._after_fork()
-        self._known[identity] = _forks.call(self, "_after_fork")
+        _segments[identity] = _on_fork(self)
 
     def _after_fork(self) -> None:
+        """Start with no locks held, since those of the parent are not ours."""
         # The old ones stay, so that whoever follows them is told of the fork too.
         self._inherited_locks = vars(self).get("locks")
         self.locks = _ByteLocks(self.file)
 
-    @classmethod
-    def create(cls, size: int, label: str = "taskproc") -> _Segment:
-        _require_posix("shared memory")
-        _check_fits_memory(size)
-        try:
-            return cls(_anonymous_file(max(size, 1), label))
-        except OSError as error:
-            raise _out_of_descriptors() if error.errno == EMFILE else error from None
-
-    @classmethod
-    def adopt(cls, file: _File) -> _Segment:
-        """Return this process's one segment for `file`, and take the descriptor over."""
-        with _forks.lock:
-            if not (segment := cls._known.get(_inode(file)[0])):
-                return cls(file)
-            segment.locks.discard(file)
-            return segment
-
-    @classmethod
-    def at(cls, address: int) -> Any:
-        for ref in cls._known.valuerefs():  # A list, which other threads do not change.
-            if (segment := ref()) and 0 <= address - segment.mapping.address < segment.size:
-                return segment
-
     def view(self, shape: Any, dtype: Any, offset: int = 0, **layout: Any) -> _Array:
+        """Return an array over a part of the segment, which keeps all of it alive."""
         import numpy
 
         return numpy.ndarray(shape, dtype, numpy.asarray(self), offset, **layout)
@@ -3657,9 +3875,35 @@ class _Segment(_Attachable):
         return "a shared lock or store"
 
 
+def _new_segment(size: int, label: str = "taskproc") -> _Segment:
+    """Return a segment of zeros. Its label shows in /proc, where `attach` checks it."""
+    _require_posix("shared memory")
+    _check_fits_memory(size)
+    try:
+        return _Segment(_anonymous_file(max(size, 1), label))
+    except OSError as error:
+        raise _out_of_descriptors() if error.errno == EMFILE else error from None
+
+
+def _adopt_segment(file: _File) -> _Segment:
+    """Return this process's one segment for `file`, and take the descriptor over."""
+    with _fork_lock:
+        if not (segment := _segments.get(_inode(file)[0])):
+            return _Segment(file)
+        segment.locks.discard(file)
+        return segment  # type: ignore[no-any-return]
+
+
+def _segment_at(address: int) -> Any:
+    """Return the segment that is mapped at this address, or None."""
+    for ref in _segments.valuerefs():  # A list, which other threads do not change.
+        if (segment := ref()) and 0 <= address - segment.mapping.address < segment.size:
+            return segment
+
+
 def _rebuild_segment(index: int) -> _Segment:
     """Return this process's segment for one of the message's descriptors."""
-    return _loading.message.attachments.segment(index)
+    return _loading.message.attachments.segment(index)  # type: ignore[no-any-return]
 
 
 def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writable: bool) -> _Array:
@@ -3687,11 +3931,11 @@ def _segment_of(array: _Array) -> Any:
     if type(owner) in (ndarray, bytes, bytearray, _ReceivedBuffer, _Mapping):
         return None
     # A tensor, a DLPack capsule or a ctypes pointer does not say whose memory it shows.
-    return owner if type(owner) is _Segment else _Segment.at(_address(array))
+    return owner if type(owner) is _Segment else _segment_at(_address(array))
 
 
 def _address(array: _Array) -> int:
-    return array.__array_interface__["data"][0]
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]
 
 
 def shared_zeros(
@@ -3708,12 +3952,13 @@ def shared_zeros(
     if (dtype := numpy.dtype(dtype)).hasobject or not dtype.itemsize:
         raise TypeError(f"dtype {dtype} cannot be shared: its items are not of one fixed width")
     # Checks the shape, and allocates nothing.
-    return _Segment.create(numpy.broadcast_to(False, shape).size * dtype.itemsize).view(
+    return _new_segment(numpy.broadcast_to(False, shape).size * dtype.itemsize).view(
         shape, dtype, order=order
     )
 
 
 def _has_masked_items(value: Any, masks: Any) -> bool:
+    """Tell whether `value`, or an array in its nested lists, has an item that is masked."""
     if type(value) in (list, tuple):
         return any(_has_masked_items(item, masks) for item in value if type(item) not in _ATOMS)
     return isinstance(value, masks.MaskedArray) and b"\1" in value.mask.tobytes()
@@ -3723,7 +3968,7 @@ def _unmasked(value: Any, label: str) -> _Array:
     """Return `value` as a plain array, or raise if that would turn masked items into data."""
     import numpy
 
-    if (masks := _modules.get("numpy.ma")) and _has_masked_items(value, masks):
+    if (masks := _loaded("numpy.ma")) and _has_masked_items(value, masks):
         raise ValueError(
             f"{label} has masked items, and shared memory has no mask; use its "
             "`.filled(value)`, or share its `.data` and `.mask` apart"
@@ -3780,7 +4025,7 @@ class _SendBuffer(_Flagged):
     """The sender's side of a buffer."""
 
     _pid = 0
-    _mapping: Any = None
+    _mapping = _NOT_YET
     _fresh = True
 
     def __init__(self, file: _File, capacity: int):
@@ -3807,7 +4052,7 @@ class _SendBuffer(_Flagged):
             )[...] = array
         self._fresh = False
 
-    def drop(self, _getpid: Any = getpid, _truncate: Any = os.ftruncate) -> None:
+    def drop(self, _getpid: Any = getpid, _truncate: Any = ftruncate) -> None:
         """Give the memory back. Without the GIL, a finalizer waits for the thread that made us."""
         if self._pid == _getpid():
             self.flags[self.DROPPED] = True
@@ -3826,30 +4071,30 @@ class _BufferPool:
 
     def __init__(self, limit: int = 4):
         self._limit = limit  # How many it keeps.
-        self._uses = itertools.count()
-        self.kept: _Dict = {}  # Each with the number and the time of its last use.
+        self.kept: _Dict = {}  # Each with the time of its last use. The oldest is first.
 
     def keep(self, key: object, obj: object) -> None:
+        """Hold `obj` for a while from now. A buffer is its own key."""
         self.kept.pop(key, None)
-        self.kept[key] = obj, next(self._uses), _now()
+        self.kept[key] = obj, _now()
         self.trim()
         _trimmer.watch(self)
 
     def trim(self) -> None:
-        """Let go of what has not been used lately, or by the recent messages."""
-        entries = list(self.kept.copy().items())
-        for key, (obj, number, when) in entries:
-            is_old = number < entries[-1][1][1] - 2 * self._limit or when < _now() - _SPARE_SECONDS
-            if (is_old or len(self.kept) > self._limit) and self.kept.pop(key, None) and key is obj:
+        """Let go of what has not been used lately, or is beyond the limit."""
+        for key, (obj, when) in self.kept.copy().items():
+            is_spare = when < _now() - _SPARE_SECONDS or len(self.kept) > self._limit
+            if is_spare and self.kept.pop(key, None) and key is obj:
                 obj.drop()
 
     def close(self) -> None:
+        """Let go of everything, and have the trimmer's thread see whether it can end."""
         self.kept.clear()
         _trimmer.waiters.ring()
 
     def load(self, arrays: _List, size: int) -> Any:
         """Copy the arrays into a buffer, or return None if descriptors or mappings run low."""
-        with _Ignoring(OSError):
+        with _ignoring_os_errors:
             if buffer := self._reuse(size) or self._create(size):
                 buffer.flags[buffer.IN_USE] = True
                 buffer.fill(arrays)
@@ -3857,11 +4102,11 @@ class _BufferPool:
                 return buffer.file
 
     def _reuse(self, size: int) -> Any:
+        """Take a buffer that its receiver has let go of, and that wastes at most half its size."""
         for buffer in reversed(self.kept.copy()):
-            fits = type(buffer) is _SendBuffer and size <= buffer.capacity <= 2 * size
             # The second look is for a thread that has used it in between.
             if (
-                fits
+                (type(buffer) is _SendBuffer and size <= buffer.capacity <= 2 * size)
                 and not buffer.flags[buffer.IN_USE]
                 and self.kept.pop(buffer, None)
                 and not buffer.flags[buffer.IN_USE]
@@ -3869,18 +4114,20 @@ class _BufferPool:
                 return buffer
 
     def _create(self, size: int) -> Any:
+        """Return a new buffer, or False if descriptors or mappings run low."""
         _private(self)
         capacity = _aligned(size, 1 << (size.bit_length() - 4))  # Suits similar sizes too.
         file = _anonymous_file(capacity)
-        return _is_plentiful(file) and _SendBuffer(file, capacity)
+        return _can_spare(file) and _may_map() and _SendBuffer(file, capacity)
 
 
-def _is_plentiful(file: _File) -> bool:
-    return _can_spare(file) and len(_Mapping.addresses) <= _MOST_MAPPINGS
+def _may_map() -> bool:
+    """Tell whether mappings are plenty. If not, arrays are copied into ordinary memory."""
+    return len(_Mapping.addresses) < _MOST_MAPPINGS
 
 
 class _Trimmer:
-    """Lets go of buffers that have not been used for a while. Its thread runs while there are any."""
+    """Lets go of buffers that have been unused for a while. Its thread runs while there are any."""
 
     def __init__(self) -> None:
         self._pools: _Set = set()  # Weak references.
@@ -3890,17 +4137,17 @@ class _Trimmer:
     _after_fork = __init__
 
     def watch(self, pool: _BufferPool) -> None:
-        self._pools.add(weakref.ref(pool))
+        """Trim this pool now and then, until it is empty or gone."""
+        self._pools.add(weak_ref(pool))
         self._start()
 
     def _start(self) -> None:
+        """Start the thread, unless it runs or has nothing to do."""
         if self._pools and not self._running.locked():
-            _forks.call(self, "_after_fork")
+            _on_fork(self)
             with _Ignoring(RuntimeError):  # With no thread to be had, buffers stay until `close`.
                 _start_thread_if(
-                    partial(self._running.acquire, False),
-                    self._run,
-                    "trimmer for taskproc",
+                    partial(self._running.acquire, False), self._run, "trimmer for taskproc"
                 )
 
     def _trim(self) -> bool:
@@ -3946,10 +4193,10 @@ class _MappedBuffers(dict[object, _MappedBuffer]):
         for rank, (key, idle) in enumerate(reversed(self.copy().items())):
             if idle.flags[idle.DROPPED] or rank >= 8:
                 self.pop(key, None)
-        with _Ignoring(OSError):
+        with _ignoring_os_errors:
             if mapped and mapped.standby:
                 return numpy.asarray(_ReceivedBuffer(mapped, self, identity))
-            if "mremap" in _linux and len(_Mapping.addresses) < _MOST_MAPPINGS:
+            if "mremap" in _linux and _may_map():
                 return numpy.asarray(_ReceivedBuffer(_MappedBuffer(file, size), self, identity))
         try:
             return _read_whole(file, size)
@@ -3958,25 +4205,26 @@ class _MappedBuffers(dict[object, _MappedBuffer]):
 
 
 def _read_whole(file: _File, size: int) -> _Array:
+    """Copy a file into an array of bytes, where we cannot afford to map it."""
     import numpy
 
     copy = numpy.empty(size, "u1")
-    for start in range(0, size, 1 << 20):
-        copy.data[start : start + (1 << 20)] = _pread(file.fileno(), 1 << 20, start)
+    for start in range(0, size, _MIB):
+        copy.data[start : start + _MIB] = _pread(file.fileno(), _MIB, start)
     return copy
 
 
 class _ReceivedBuffer:
     """The base of the arrays that arrived in one buffer."""
 
-    _home: Any = None  # For an instance whose __init__ was interrupted.
+    _home = _NOT_YET  # For an instance whose __init__ was interrupted.
 
     def __init__(self, mapped: _MappedBuffer, home: _MappedBuffers, identity: object):
         self._mapped = mapped
         self._identity = identity
-        self._home = weakref.ref(home)
+        self._home = weak_ref(home)
         self.__array_interface__ = mapped.mapping.__array_interface__
-        _forks.call(self, "_before_fork")
+        _on_fork(self, "_before_fork")
 
     def _before_fork(self) -> None:
         # After a fork, both processes would write to the same pages, so switch to a copy-on-write
@@ -4000,9 +4248,9 @@ def _rebuild_buffered(index: int, offset: int, shape: Any, dtype: Any, order: An
     import numpy
 
     memory = _loading.message.attachments.buffer(index)
-    array: _Array = numpy.ndarray(shape, dtype, memory, offset, order=order)
+    array = numpy.ndarray(shape, dtype, memory, offset, order=order)
     # Whoever keeps a small array is not to keep a large buffer with it.
-    return array.copy(order) if array.nbytes < min(memory.nbytes // 8, 1 << 20) else array
+    return array.copy(order) if array.nbytes < min(memory.nbytes // 8, _MIB) else array
 
 
 class _Snapshot(_File):
@@ -4018,13 +4266,16 @@ class _Snapshot(_File):
 
         data = numpy.asarray(_raw_bytes(array))
         last = cls._latest.get(id(array))
-        is_as_large = last and last._mapping.size == data.size
-        if last and is_as_large and _same_memory(last._mapping.address, _address(data), data.size):
+        if (
+            last
+            and last._mapping.size == data.size
+            and _same_memory(last._mapping.address, _address(data), data.size)
+        ):
             return last
-        with _Ignoring(OSError):
+        with _ignoring_os_errors:
             file = _anonymous_file(data.size)
             snapshot = cls(file.fds.pop)
-            if _is_plentiful(snapshot):
+            if _can_spare(snapshot) and _may_map():
                 _write_at(snapshot, data.data, 0)
                 snapshot._mapping = _Mapping(snapshot, data.size)
                 cls._latest[id(array)] = snapshot
@@ -4037,9 +4288,10 @@ def _rebuild_snapshot(index: int, *layout: Any) -> _Array:
 
     file = _loading.message.attachments.file(index)
     size = _inode(file)[1]
-    if len(_Mapping.addresses) < _MOST_MAPPINGS:
-        return _rebuild_array(numpy.asarray(_Mapping(file, size, "private")), *layout)
-    return _rebuild_array(_read_whole(file, size), *layout)
+    return _rebuild_array(
+        numpy.asarray(_Mapping(file, size, "private")) if _may_map() else _read_whole(file, size),
+        *layout,
+    )
 
 
 # ---- Memory-mapped files, tensors, and the standard library's shared things
@@ -4063,15 +4315,20 @@ def _reduce_file_view(pickler: _Packer, array: _Array) -> Any:
     start = root.offset - root.offset % mmap.ALLOCATIONGRANULARITY
     writable = root.mode != "r"
     index = None  # On Windows the name is enough, since a mapped file cannot be replaced.
-    if _PASSES_FILES:
+    if not _WINDOWS:
         file = _mapped_files[mapping]() if mapping in _mapped_files else None
         if not (file := file or _reopen_mapped_file(root.filename, mapping, start, writable)):
             return None
-        _mapped_files[mapping] = weakref.ref(file)
+        _mapped_files[mapping] = weak_ref(file)
         index = pickler.attach(file)
     span = root.filename, start, len(mapping), writable
-    offset = _address(array) - _address(root) + root.offset - start
-    view = type(array), *_layout(array)[:2], offset, array.strides, getattr(array, "offset", 0)
+    view = (
+        type(array),
+        *_layout(array)[:2],
+        _address(array) - _address(root) + root.offset - start,
+        array.strides,
+        getattr(array, "offset", 0),
+    )
     return _rebuild_file_view, (index, span, view, array.flags.writeable or not writable)
 
 
@@ -4089,22 +4346,22 @@ def _rebuild_file_view(index: Count, span: Any, view: Any, writable: bool) -> _A
         skipped = offset + low - (offset + low) % mmap.ALLOCATIONGRANULARITY
         # Each view has a mapping of its own, which holds no descriptor. The kernel refuses one
         # that is larger than the machine's memory, and then a read-only one has to do.
-        if len(_Mapping.addresses) < _MOST_MAPPINGS:
-            with _Ignoring(OSError):
+        if _may_map():
+            with _ignoring_os_errors:
                 memory = numpy.asarray(
                     _Mapping(file, offset + high - skipped, "private", start + skipped)
                 )
-                offset = offset - skipped
-        mode, writable = ("r", False) if memory is None else (mode, writable)
+                offset -= skipped
+        if memory is None:
+            mode = "r"
+            writable = False
     if memory is None:
         memory = _map_file(file, name, mode, start, size)
-    array: _Array = numpy.ndarray.__new__(kind, shape, dtype, memory, offset, strides)
+    array = numpy.ndarray.__new__(kind, shape, dtype, memory, offset, strides)
     if kind is numpy.memmap:
-        vars(array).update(
-            {"filename": name, "offset": own_offset, "mode": mode}, _mmap=memory.base
-        )
+        vars(array).update(filename=name, offset=own_offset, mode=mode, _mmap=memory.base)
     array.flags.writeable = writable
-    return array
+    return array  # type: ignore[no-any-return]
 
 
 def _byte_range(shape: Any, strides: Any, itemsize: int) -> _Tuple:
@@ -4138,7 +4395,7 @@ class _Span:
 
     def __init__(self, start: int, end: int, tensors: _List):
         self.start, self.end, self.tensors = start, end, tensors
-        self.storage: Any = None  # The part itself, once it has been cut out.
+        self.storage = _NOT_YET  # The part itself, once it has been cut out.
 
 
 class _TensorSpans:
@@ -4155,7 +4412,11 @@ class _TensorSpans:
         width = tensor.element_size()
         offset = tensor.storage_offset()
         strides = tensor.stride()
-        if storage.nbytes() < _SOCKET_BYTES or not _is_private(storage):
+        if (
+            storage.nbytes() < _SOCKET_BYTES
+            or _sharing_of(storage)
+            or _segment_at(storage.data_ptr())
+        ):
             return storage, offset, strides
         if not tensor.numel():
             return type(storage)(), 0, strides
@@ -4176,24 +4437,20 @@ class _TensorSpans:
     def _span_of(self, tensor: Any, start: int, end: int) -> _Span:
         """Return the span that holds these bytes, after merging all that they touch."""
         spans = self._spans.setdefault(tensor.untyped_storage().data_ptr(), [])
-        first = bisect.bisect_right(spans, start, key=attrgetter("end"))
-        last = bisect.bisect_left(spans, end, key=attrgetter("start"))
+        first = bisect_right(spans, start, key=attrgetter("end"))
+        last = bisect_left(spans, end, key=attrgetter("start"))
         touched = spans[first:last]
         is_inside = len(touched) == 1 and touched[0].start <= start and end <= touched[0].end
         if is_inside and (self.are_final or touched[0].storage is not None):
-            return touched[0]
-        self.have_grown |= bool(touched)
+            return touched[0]  # type: ignore[no-any-return]
         if touched:
+            self.have_grown = True
             start = min(start, touched[0].start)
             end = max(end, touched[-1].end)
         spans[first:last] = [
             _Span(start, end, [tensor, *[each for span in touched for each in span.tensors[:1]]])
         ]
-        return spans[first]
-
-
-def _is_private(storage: Any) -> bool:
-    return not _sharing_of(storage) and not _Segment.at(storage.data_ptr())
+        return spans[first]  # type: ignore[no-any-return]
 
 
 def _sharing_of(storage: Any) -> Any:
@@ -4239,10 +4496,6 @@ def _with_our_storage(pickler: _Packer, tensor: Any, func: Any, args: Any) -> An
     )
 
 
-def _reduce_typed_storage(pickler: _Packer, storage: Any) -> Any:
-    return _rebuild_typed_storage, (storage._untyped_storage, storage.dtype)
-
-
 def _rebuild_typed_storage(untyped: Any, dtype: Any) -> Any:
     """Make the kind of storage that PyTorch's own rebuild functions expect."""
     # Without `_internal`, PyTorch warns that the class is deprecated, though its pickles need it.
@@ -4257,9 +4510,15 @@ def _reduce_storage(pickler: _Packer, storage: Any) -> Any:
         return _rebuild_device_storage, (storage.cpu(), storage.device)
     if sharing := _sharing_of(storage):
         return _reduce_shared_storage(pickler, storage, sharing)
-    interface = dict(typestr="|u1", shape=(storage.nbytes(),), data=(storage.data_ptr(), False))
     memory = (
-        numpy.asarray(SimpleNamespace(__array_interface__=interface, storage=storage))
+        numpy.asarray(
+            SimpleNamespace(
+                __array_interface__=dict(
+                    typestr="|u1", shape=(storage.nbytes(),), data=(storage.data_ptr(), False)
+                ),
+                storage=storage,
+            )
+        )
         if storage.nbytes()
         else numpy.empty(0, "u1")
     )
@@ -4286,16 +4545,24 @@ def _reduce_shared_storage(pickler: _Packer, storage: Any, sharing: str) -> Any:
     torch_mp = _rebuild_import("torch.multiprocessing.reductions")
     kind = type(storage)
     if sharing == "file":
-        return _rebuild_file_storage, (kind, os.path.abspath(storage.filename), storage.nbytes())
+        return _rebuild_file_storage, (kind, abspath(storage.filename), storage.nbytes())
     if sharing == "descriptor":
         key = torch_mp.fd_id(fd := storage._get_shared_fd())
-        file = _storage_files.get(key) or _storage_files.setdefault(key, _File(dup, fd))
-        reduction = _rebuild_shared_storage, (kind, pickler.attach(file), storage.nbytes())
+        reduction = (
+            _rebuild_shared_storage,
+            (
+                kind,
+                pickler.attach(
+                    _storage_files.get(key) or _storage_files.setdefault(key, _File(dup, fd))
+                ),
+                storage.nbytes(),
+            ),
+        )
     else:
         _, key, _ = address = storage._share_filename_cpu_()
         # The name goes with its last user, so a message counts as one. But a request may be loaded
         # any number of times, so there the sender holds the storage in its place.
-        is_held = pickler.follower or pickler.for_many
+        is_held = bool(pickler.follower or pickler.for_many)
         pickler._sent.others.append(storage) if is_held else storage._shared_incref()
         reduction = _rebuild_named_storage, (kind, address, is_held)  # type: ignore[assignment]
     torch_mp.shared_cache[key] = torch_mp.StorageWeakRef(storage)
@@ -4304,8 +4571,9 @@ def _reduce_shared_storage(pickler: _Packer, storage: Any, sharing: str) -> Any:
 
 def _rebuild_shared_storage(kind: Any, index: int, size: int) -> Any:
     """Make a storage of PyTorch's "file_descriptor" strategy."""
-    file = _File(dup, _loading.message.attachments.file(index).fileno())
-    return _rebuild_import("torch.multiprocessing.reductions").rebuild_storage_fd(kind, file, size)
+    return _rebuild_import("torch.multiprocessing.reductions").rebuild_storage_fd(
+        kind, _File(dup, _loading.message.attachments.file(index).fileno()), size
+    )
 
 
 def _rebuild_named_storage(kind: Any, address: Any, is_held: bool) -> Any:
@@ -4320,7 +4588,7 @@ def _rebuild_named_storage(kind: Any, address: Any, is_held: bool) -> Any:
 
 def _rebuild_file_storage(kind: Any, path: str, size: int) -> Any:
     """Make a storage of `torch.from_file(shared=True)`, which would create a file that is gone."""
-    if os.path.getsize(path) < size:
+    if getsize(path) < size:
         raise OSError(f"the file {path!r} of a shared tensor has been replaced")
     return kind.from_file(path, True, size)
 
@@ -4396,7 +4664,10 @@ _MESSAGE_REDUCERS: _Dict = {
     "multiprocessing.Connection": _reduce_pipe_end,
     "multiprocessing.SharedMemory": _reduce_shared_memory,
     "socket.socket": _reduce_socket,
-    "torch.TypedStorage": _reduce_typed_storage,
+    "torch.TypedStorage": lambda _, storage: (
+        _rebuild_typed_storage,
+        (storage._untyped_storage, storage.dtype),
+    ),
     "torch.UntypedStorage": _reduce_storage,
 }
 
@@ -4412,7 +4683,7 @@ class _Attachments:
     """The descriptors that come with one message. A pickle names them by their index."""
 
     is_reusable = False  # The message may be loaded again, so it keeps its descriptors.
-    places: Any = range(sys.maxsize)  # Where in `files` each index of this pickle is.
+    places: Any = range(maxsize)  # Where in `files` each index of this pickle is.
 
     def __init__(self, mapped: _MappedBuffers, reserve: _Reserve):
         self._mapped, self._reserve, self._received = mapped, reserve, _ReceivedFiles()
@@ -4420,17 +4691,19 @@ class _Attachments:
         self._opened: _Dict = {}  # The buffers and segments so far, by their place.
 
     def receive(self, sock: _Socket, count: int) -> None:
+        """Go on receiving the descriptors, with the spare one freed to make room for them."""
         self._reserve.release()
         self._received.receive(sock, count)
 
     def open(self, count: int) -> None:
+        """Take the descriptors over, or raise OSError if some were left out at our limit."""
         self.files = self.files or self._received.take()
         if len(self.files) < count:
             raise _out_of_descriptors()
 
     def file(self, index: int) -> _File:
         """Return a descriptor that stays the message's."""
-        return self.files[self.places[index]]
+        return self.files[self.places[index]]  # type: ignore[no-any-return]
 
     def take(self, index: int) -> _File:
         """Return a descriptor that is the caller's."""
@@ -4438,13 +4711,15 @@ class _Attachments:
         return _File(dup, file.fileno()) if self.is_reusable else _File(file.fds.pop)
 
     def buffer(self, index: int) -> Any:
+        """Return the bytes in a buffer. It is mapped once, however many arrays lie in it."""
         if (place := self.places[index]) not in self._opened:
             self._opened[place] = self._mapped.receive(self.files[place])
         return self._opened[place]
 
     def segment(self, index: int) -> Any:
+        """Return the segment for a descriptor, which then belongs to that."""
         if (place := self.places[index]) not in self._opened:
-            self._opened[place] = _Segment.adopt(_File(self.files[place].fds.pop))
+            self._opened[place] = _adopt_segment(_File(self.files[place].fds.pop))
         return self._opened[place]
 
     def close(self) -> None:
@@ -4455,7 +4730,7 @@ class _Attachments:
 
 def _attached(index: int) -> _File:
     """Take a descriptor out of the message that is being loaded."""
-    return _loading.message.attachments.take(index)
+    return _loading.message.attachments.take(index)  # type: ignore[no-any-return]
 
 
 class _Parts(list["Any"]):
@@ -4468,25 +4743,26 @@ class _NotPlain(Exception):
     """The object needs a `_Packer`."""
 
 
-class _PlainPickler(pickle.Pickler):
-    """The short cut for the commonest messages: a little plain data, small arrays and numbers.
-
-    Such a message loads without running anybody's code. An instance is used again and again.
-    """
-
-    spare: _List = []
-    numbers = {"bool_", "bool", "float32", "float64", "int32", "int64"}  # Those of numpy.
-
-    def __init__(self) -> None:
-        super().__init__(self, 5)
+class _ShortFile:
+    """Takes a pickle that comes in one short piece. Giving up at once bounds what is done twice."""
 
     def write(self, data: bytes) -> None:
-        # Giving up at the first long piece bounds what is pickled twice.
         if type(data) is not bytes or len(data) > 1 << 15:
             raise _NotPlain
         self.data = data
 
+
+class _PlainPickler(pickle.Pickler):
+    """The short cut for the commonest messages: a little plain data, small arrays and numbers.
+
+    Such a message loads without running anybody's code.
+    """
+
+    flags = 0
+    numbers = {"bool_", "bool", "float32", "float64", "int32", "int64"}  # Those of numpy.
+
     def reducer_override(self, obj: Any) -> Any:
+        """Reduce numpy's numbers and small arrays to calls of their types. Give up on all else."""
         kind = type(obj)
         self.flags = _NEEDS_NUMPY
         if kind is type and obj.__module__ == "numpy":
@@ -4497,10 +4773,11 @@ class _PlainPickler(pickle.Pickler):
             _full_name(kind) == "numpy.ndarray"
             and obj.base is None
             and 0 < obj.nbytes < _TINY_ARRAY
+            and obj.dtype.isbuiltin == 1
+            and obj.dtype.kind in "biufc"
+            and obj.flags.c_contiguous
         ):
-            dtype = obj.dtype
-            if dtype.isbuiltin == 1 and dtype.kind in "biufc" and obj.flags.c_contiguous:
-                return kind, (obj.shape, dtype.str, bytearray(obj.data))
+            return kind, (obj.shape, obj.dtype.str, bytearray(obj.data))
         raise _NotPlain
 
 
@@ -4525,7 +4802,7 @@ class _Packer(Pickler):
     lent_reducers: _Dict = {}
 
     def __init__(self, buffers: Any = None):
-        self.buffers = _PASSES_FILES and buffers
+        self.buffers: Any = not _WINDOWS and buffers  # Windows passes no descriptors.
         self.files: _List = []
         self._parts = _Parts()
         pickle.Pickler.__init__(self, self._parts, 5)  # Ours would double a small message's cost.
@@ -4567,20 +4844,22 @@ class _Packer(Pickler):
         self.flags |= _NEEDS_CODE
 
     def attach(self, file: _File) -> int:
+        """Have a descriptor travel with the message, and return its index there."""
         if file not in self.files:
             self.files.append(file)
         return self.files.index(file)
 
     def _choose(self, kind: type) -> Any:
+        """Put the reducers that need a live receiver ahead of those of `Pickler`."""
         if issubclass(kind, _Attachable):
             return lambda pickler, obj: obj._reduce_in_message(pickler)
 
         for data in self.lent_reducers.pop(_full_name(kind), ()):
-            with _Ignoring(Exception):
-                copyreg.dispatch_table.setdefault(*loads(data))
+            with _ignoring_errors:
+                dispatch_table.setdefault(*loads(data))
         if _is_kind(kind, "multiprocessing.managers", "BaseProxy"):
             return _reduce_manager_proxy
-        if _is_kind(kind, "torch", "Tensor") and kind not in copyreg.dispatch_table:
+        if _is_kind(kind, "torch", "Tensor") and kind not in dispatch_table:
             return _reduce_tensor
         return _MESSAGE_REDUCERS.get(_short_name(kind)) or super()._choose(kind)
 
@@ -4598,20 +4877,18 @@ class _Packer(Pickler):
             return reference
         array = numpy.asarray(array)
         if segment := _segment_of(array):
-            place = (
+            return _rebuild_view, (
+                segment,
+                *_layout(array)[:2],
                 (_address(array) - segment.mapping.address, array.strides)
                 if array.size
-                else (0, None)
+                else (0, None),
+                array.flags.writeable,
             )
-            return _rebuild_view, (segment, *_layout(array)[:2], place, array.flags.writeable)
         self._array_bytes += array.nbytes
         _check_fits_memory(self._array_bytes)
         if self.for_many:
-            if (
-                array.nbytes >= _SOCKET_BYTES
-                and _PASSES_FILES
-                and (snapshot := _Snapshot.of(array))
-            ):
+            if array.nbytes >= _SOCKET_BYTES and not _WINDOWS and (snapshot := _Snapshot.of(array)):
                 if self.buffers:
                     self.buffers.keep(id(array), snapshot)
                 return _rebuild_snapshot, (self.attach(snapshot), *_layout(array))
@@ -4620,6 +4897,7 @@ class _Packer(Pickler):
         return super()._reduce_values(array)
 
     def _reduce_buffered(self, array: _Array) -> Any:
+        """Give an array its place in the message's buffer. `_fill_buffer` copies it there later."""
         if not self._buffered:  # The buffer is chosen at the end, when its size is known.
             self._index = self.attach(_File())
             self._buffer_end = _DATA_START
@@ -4637,7 +4915,7 @@ class _ItemPickler(_Packer):
         return entry and entry[0]
 
 
-class _ItemUnpickler(pickle.Unpickler):
+class _ItemUnpickler(Unpickler):
     """Loads what an `_ItemPickler` has made."""
 
     def persistent_load(self, key: int) -> Any:
@@ -4656,7 +4934,7 @@ class _Later(_Attachable):
 
 def _frozen(part: Any) -> bytes:
     """The parts between frames may be views of the object's own memory."""
-    return part if type(part) is bytes else bytes(pickle.PickleBuffer(part).raw())
+    return part if type(part) is bytes else bytes(PickleBuffer(part).raw())
 
 
 # ==== Connection ==================================================================================
@@ -4667,7 +4945,7 @@ def _frozen(part: Any) -> bytes:
 #
 # `_transfer` appends each socket call's running total to a list, so an interrupt loses nothing.
 
-_HEADER = struct.Struct("<BBIqQ")  # Kind, flags, number of descriptors, request number, end.
+_HEADER = Struct("<BBIqQ")  # Kind, flags, number of descriptors, request number, end.
 _DATA, _NOTICE = 0, 1  # The kinds of a user's message and of a `_Notice`. Others are in "Process".
 # Shorter frames are padded, so that one read gets them with no reading ahead. Users' frames have
 # less padding than others, since they may pile up in the socket.
@@ -4678,34 +4956,32 @@ _SMALLEST_OTHER = 512
 class _Message:
     """A frame to send. It can be sent more than once."""
 
-    __slots__ = ("_ends", "files", "flags", "number", "parts", "size")
-
     def __init__(self, kind: int, number: int, parts: _List, files: Any = (), flags: int = 0):
-        end = _HEADER.size + (len(parts[0]) if len(parts) == 1 else sum(map(len, parts)))
+        end = _HEADER.size + sum(map(len, parts))
         self.parts = [_HEADER.pack(kind, flags, len(files), number, end), *parts]
-        smallest = _SMALLEST_OTHER if kind else _SMALLEST_DATA
-        self.size = end if end > smallest else smallest
+        self.size = max(end, _SMALLEST_OTHER if kind else _SMALLEST_DATA)
         self.files, self.flags, self.number = files, flags, number
         if end > 1 << 16:
             self._ends = list(accumulate(map(len, self.parts)))
 
     def write(self, sock: _Socket, sent: _Ints) -> bool:
         """Send what the socket takes, going on from `sent[-1]`. Return whether all is out."""
-        try:
+        with _Ignoring(BlockingIOError):
             while (done := sent[-1]) < self.size:
                 _transfer(sent, sock.send, self.rest(done), _SEND_FLAGS)
             while (done := (sent[-1] - self.size) * _FILES_PER_BATCH) < len(self.files):
                 _send_files(sock, self.files[done : done + _FILES_PER_BATCH], sent)
-        except BlockingIOError as error:
-            if _is_interrupt(error):
-                raise
-            return False
-        return True
+            return True
+        return False
 
     def rest(self, done: int) -> ReadableBuffer:
+        """Return the next bytes to send.
+
+        A short frame is one piece, and a long one is not joined.
+        """
         if self.size <= 1 << 16:
             return b"".join(self.parts).ljust(self.size)[done:]
-        index = bisect.bisect_right(self._ends, done)
+        index = bisect_right(self._ends, done)
         return memoryview(self.parts[index])[done - self._ends[index] :][:_LARGEST_TRANSFER]
 
     def share_with(self, other: _Message) -> None:
@@ -4714,27 +4990,14 @@ class _Message:
             if part == self.parts[index]:
                 self.parts[index] = part
 
-    def is_half_sent(self, sent: _Ints) -> bool:
-        return 0 < sent[-1] < self.size + -(-len(self.files) // _FILES_PER_BATCH)
-
 
 def _pack_plain(obj: object) -> Any:
     """Return a pickle of `obj` and its flags, or None if it is not plain."""
     if type(obj) in _SCALARS:
         return pickle.dumps(obj, 5), 0
-    try:
-        pickler = _PlainPickler.spare.pop()
-    except IndexError:
-        pickler = _PlainPickler()
-    try:
-        pickler.flags = 0
-        pickler.dump(obj)
-        return pickler.data, pickler.flags
-    except (_NotPlain, RecursionError, PicklingError):
-        return None
-    finally:
-        pickler.clear_memo()
-        _PlainPickler.spare.append(pickler)
+    with _Ignoring(_NotPlain, RecursionError, PicklingError):
+        (pickler := _PlainPickler(file := _ShortFile(), 5)).dump(obj)
+        return file.data, pickler.flags
 
 
 def _encode_plain(obj: object, kind: int = _DATA, number: int = 0, flags: int = 0) -> Any:
@@ -4756,8 +5019,8 @@ class _Frame(_Load):
     """A frame as far as it has arrived. Its header is readable without unpickling."""
 
     kind = flags = file_count = end = 0  # From the header, once that is in.
-    # _whole: For a frame that is longer than the smallest.
-    attachments = _whole = _NOT_YET
+    # whole: For a frame that is longer than the smallest.
+    attachments = whole = _NOT_YET
 
     def __init__(self, start: Any):
         """`start` is a buffer of the smallest frame's size, or else holds a whole frame."""
@@ -4772,18 +5035,16 @@ class _Frame(_Load):
 
     def fill(self, sock: _Socket) -> bool:
         """Read what has come of the header and the payload, and tell whether they are whole."""
-        try:
+        with _Ignoring(BlockingIOError):
             self._fill(sock, self._start, len(self._start))
             if self.received[-1] < self.read_header().end:
-                self._whole = self._whole or self._make_room()
-                self._fill(sock, self._whole, self.end)
-        except BlockingIOError as error:
-            if _is_interrupt(error):
-                raise
-            return False
-        return True
+                self.whole = self.whole or self._make_room()
+                self._fill(sock, self.whole, self.end)
+            return True
+        return False
 
     def _make_room(self) -> bytearray:
+        """Return the buffer for a long frame, with its start in it."""
         try:
             whole = bytearray(self.end)
         except MemoryError:  # The frame passes through a small buffer, and then fails to load.
@@ -4792,22 +5053,23 @@ class _Frame(_Load):
         return whole
 
     def _fill(self, sock: _Socket, buffer: bytearray, end: int) -> None:
+        """Read until `end` bytes are in. Raises BlockingIOError if they have not all come."""
         while (done := self.received[-1]) < end:
-            room: Any = buffer
-            if done:
-                room = memoryview(buffer)[done if len(buffer) == end else 0 :]
-                room = room[: min(end - done, _LARGEST_TRANSFER)]
-            _transfer(self.received, sock.recv_into, room)
+            room = memoryview(buffer)[done if len(buffer) == end else 0 :]
+            _transfer(
+                self.received, sock.recv_into, room, min(len(room), end - done, _LARGEST_TRANSFER)
+            )
             if self.received[-1] == done:
                 raise ConnectionResetError
 
     def payload(self) -> memoryview:
-        data = self._whole or self._start
+        """Return the bytes behind the header, or raise MemoryError if they had to be dropped."""
+        data = self.whole or self._start
         if len(data) < self.end:
             raise MemoryError(f"a message of {self.end:,} bytes does not fit in memory")
         return memoryview(data)[_HEADER.size : self.end]
 
-    def load(self, data: Any, mode: _Mode = "plain", loads: Any = pickle.loads) -> Any:
+    def load(self, data: Any, mode: str = "plain", loads: Any = unpickle) -> Any:
         """Unpickle the payload, or a pickle inside it that its sender's packer has made."""
         if not self.flags & _NEEDS_CODE:
             return loads(data)
@@ -4825,24 +5087,17 @@ class _Frame(_Load):
         finally:
             _loading.message = outer
 
-    def decode(self, mode: _Mode = "plain") -> Any:
+    def decode(self, mode: str = "plain") -> Any:
         """Return the payload's object. If the frame has descriptors, this works only once."""
-        if self.end <= len(self._start) and not self.flags & _NEEDS_CODE:
-            return pickle.loads(self._start[_HEADER.size :])
         try:
             return self.load(self.payload(), mode)
         finally:
             if self.attachments:
                 self.attachments.close()
 
-    def take_payload(self) -> bytes:
-        data = bytes(self.payload())
-        self._whole = None
-        return data
-
     def close(self) -> None:
         """Let go of all but the header."""
-        self._whole = None
+        self.whole = None
         if self.attachments:
             self.attachments.close()
 
@@ -4850,7 +5105,7 @@ class _Frame(_Load):
 class _Wire(_Attachable):
     """Frames over one socket. Any thread may send, and one at a time may read."""
 
-    find_cause: Any = None  # Tells why the peer is gone.
+    find_cause: Any = types.NoneType  # Returns the error that has ended the peer, or None.
     # By the socket's inode, since its turn does not keep apart two threads with copies of it.
     _send_locks: Any = WeakValueDictionary()
 
@@ -4859,9 +5114,10 @@ class _Wire(_Attachable):
         self.incoming = _Frame(bytearray(smallest))
         self.buffers, self._mapped, self.reserve = _BufferPool(), _MappedBuffers(), _Reserve.get()
         self._after_fork()
-        _forks.call(self, "_after_fork")
+        _on_fork(self)
 
     def _after_fork(self) -> None:
+        """Make the locks anew, since the threads that held them are not in a forked copy."""
         self._send_lock = _Lock()
         if "socket lock" in _linux and not self.closed:  # Elsewhere, a socket's inode may be 0.
             self._send_lock = self._send_locks.setdefault(
@@ -4890,6 +5146,7 @@ class _Wire(_Attachable):
             return frame
 
     def take(self) -> _Frame:
+        """Hand over the frame that `read` has returned, and begin the next."""
         frame = self.incoming
         self.incoming = _Frame(bytearray(self._smallest))
         return frame
@@ -4903,7 +5160,7 @@ class _Wire(_Attachable):
         except OSError as error:
             self._explain(error)
             raise
-        return frame
+        return frame  # type: ignore[no-any-return]
 
     def poll(self, deadline: float) -> bool:
         return self.has_begun() or self._wait(deadline)
@@ -4924,13 +5181,17 @@ class _Wire(_Attachable):
                 raise
 
     def _send_in_turn(self, message: _Message, sent: _Ints) -> None:
+        """Send while we own the socket.
+
+        Raises ProcConnectionDied after another's half a message.
+        """
         self.check_open()
         undo: _List = []
         give_up_turn = _uninterrupted([undo])
         try:
             _await_turn(self.sock, undo)
             if self.sock.getsockopt(*_HALF_SENT):
-                self.sock.hang_up(socket.SHUT_WR)
+                self.sock.hang_up(SHUT_WR)
                 raise ProcConnectionDied("another process's message on this end was left half-way")
             # Linux takes a small message whole or not at all.
             is_whole = "socket lock" in _linux and message.size <= 2048 and not message.files
@@ -4948,7 +5209,10 @@ class _Wire(_Attachable):
             self._send_rest(message, sent, is_flagged)
         except BaseException as error:
             is_peer_gone = isinstance(error, ConnectionError) and not _is_interrupt(error)
-            if message.is_half_sent(sent) and not is_peer_gone:
+            if (
+                0 < sent[-1] < message.size + -(-len(message.files) // _FILES_PER_BATCH)
+                and not is_peer_gone
+            ):
                 self.sock.hang_up()  # The peer must not wait for the rest.
                 self.close()
             raise
@@ -4961,6 +5225,7 @@ class _Wire(_Attachable):
                     raise
 
     def _send_rest(self, message: _Message, sent: _Ints, is_flagged: bool) -> None:
+        """Block until all is out. With `is_flagged`, other senders can see that it is under way."""
         while True:
             if is_flagged:
                 self.sock.setsockopt(*_HALF_SENT, 1)
@@ -4971,6 +5236,7 @@ class _Wire(_Attachable):
             self._wait(_NEVER, write=True)
 
     def _wait(self, deadline: float, *, write: bool = False) -> bool:
+        """Wait for the socket, in a way that `close` can end."""
         me = get_ident()
         try:
             self.waiting.add(me)
@@ -4989,10 +5255,12 @@ class _Wire(_Attachable):
             self.check_open()
             # The latter is what macOS says to `setsockopt`.
             if isinstance(error, ConnectionError) or error.args[:1] == (EINVAL,):
-                cause = self.find_cause() if self.find_cause else None
-                raise ProcConnectionDied("the other end of the connection is gone") from cause
+                raise ProcConnectionDied(
+                    "the other end of the connection is gone"
+                ) from self.find_cause()
 
     def close(self) -> None:
+        """Close our end and free its buffers. Threads that wait on it raise OSError."""
         self._is_closing = True  # First, or a thread that we wake would blame the other end.
         if self.waiting:  # Closing alone would leave those threads asleep.
             self.sock.hang_up()
@@ -5003,6 +5271,7 @@ class _Wire(_Attachable):
         self.reserve = _Reserve()
 
     def _reduce_in_message(self, pickler: _Packer) -> Any:
+        """Give the receiver a copy of the socket. Ours stays open."""
         if self.closed or self.has_begun():
             raise ValueError("this connection is closed, or half-way through a message")
         return _rebuild_wire, (
@@ -5024,14 +5293,17 @@ class Connection(_Attachable):
     ProcConnectionDied is raised. A message that fails to pickle or unpickle leaves the connection
     usable, but an interrupt while `recv` unpickles loses that message.
 
-    A sender that is killed in the middle of a message ends the connection for all. Off Linux, two processes that begin to send in the same microseconds can mix their messages. On
-    Windows, any overlap raises ProcConnectionDied. There it is a loopback socket that also carries
-    the arrays; one inside a message can be received only while its sender lives, and holds a thread
-    there until then.
+    `readable` and `writable` say what this end may do. A sender that is killed in the middle of a
+    message ends the connection for all. Off Linux, two processes that begin to send in the same
+    microseconds can mix their messages. On Windows, any overlap raises ProcConnectionDied. There it
+    is a loopback socket that also carries the arrays; one inside a message can be received only
+    while its sender lives, and holds a thread there until then.
     """
 
-    def __init__(self, wire: Wire, readable: bool = True, writable: bool = True) -> None:
-        self._wire, self._readable, self._writable = wire, readable, writable
+    def __init__(self, wire: Wire, readable: bool = True, writable: bool = True):
+        self._wire = wire
+        self.readable = readable  # Whether this end may receive.
+        self.writable = writable  # Whether this end may send.
 
     def send(self, obj: object) -> None:
         """Send a copy of `obj`. Blocks while the socket is full; an interrupted send closes it."""
@@ -5083,16 +5355,6 @@ class Connection(_Attachable):
         """Whether `close()` has been called."""
         return self._wire.closed
 
-    @property
-    def readable(self) -> bool:
-        """Whether this end may receive."""
-        return self._readable
-
-    @property
-    def writable(self) -> bool:
-        """Whether this end may send."""
-        return self._writable
-
     def close(self) -> None:
         """Close this end and release its spare memory. Arrays that it delivered stay valid."""
         self._wire.close()
@@ -5107,27 +5369,29 @@ class Connection(_Attachable):
         return f"<Connection {'closed' if self.closed else f'fd={self.fileno()}'}>"
 
     def _for_reading(self) -> _Wire:
-        if not self._readable:
+        if not self.readable:
             raise OSError("this connection is write-only")
         return self._wire
 
     def _for_writing(self) -> _Wire:
-        if not self._writable:
+        if not self.writable:
             raise OSError("this connection is read-only")
         return self._wire
 
     def _next_payload(self, timeout: Seconds) -> memoryview:
+        """Take the next message's bytes. One that has descriptors raises, and stays for `recv`."""
         if self._for_reading().await_frame(_deadline(timeout)).file_count:
             raise ValueError("the next message holds more than bytes; read it with recv()")
         return self._wire.take().payload()
 
     def _reduce_in_message(self, pickler: _Packer) -> Any:
-        return Connection, (self._wire, self._readable, self._writable)
+        return Connection, (self._wire, self.readable, self.writable)
 
 
 def _bytes_from(buffer: Any, offset: int) -> memoryview:
+    """Return the bytes of a contiguous buffer from `offset` on, with no copy."""
     is_array = hasattr(buffer, "__array_interface__") and buffer.flags.forc
-    data = _raw_bytes(buffer) if is_array else pickle.PickleBuffer(buffer).raw()
+    data = _raw_bytes(buffer) if is_array else PickleBuffer(buffer).raw()
     if not 0 <= offset <= len(data):
         raise ValueError(f"offset must be from 0 to {len(data)}, not {offset}")
     return data[offset:]
@@ -5149,7 +5413,7 @@ def Pipe(duplex: bool = True) -> tuple[Connection, Connection]:
 # together while the lock is taken, and that `__exit__` runs without entering Python.
 
 
-class _Holder(io.IOBase):
+class _Holder(IOBase):
     """One thread's hold on one side of a lock. `close()` undoes the thread's last `acquire`.
 
     The base class is there for its `__exit__`: a C function that ignores its arguments and calls
@@ -5171,6 +5435,7 @@ class _Holder(io.IOBase):
         ]
 
     def _refuse(self) -> NoReturn:
+        """Is the step for a release too many. It puts itself back for the next."""
         self.undo.append([self._refuse])
         side = "write" if self.is_writer else "read"
         raise RuntimeError(f"this thread does not hold the {side} lock")
@@ -5183,8 +5448,8 @@ class _OwnHolder(threading.local):
         pair = vars(line.pairs).setdefault(
             "holders", (_Holder(line, write=False), _Holder(line, write=True))
         )
-        self.holders: _Tuple = pair[write], pair[not write]
-        self.exit: _Func = pair[write].__exit__
+        self.holders = pair[write], pair[not write]
+        self.exit = pair[write].__exit__
 
 
 class _Line(dict[_Holder, None]):
@@ -5194,7 +5459,7 @@ class _Line(dict[_Holder, None]):
     """
 
     def __init__(self) -> None:
-        self.numbers = itertools.count(1)  # For the holders.
+        self.numbers = counter(1)  # For the holders.
         self.inner_readers: _Dict = {}  # They began inside their own write lock.
         self.pairs = threading.local()  # Each thread's two holders.
         self.sides = _OwnHolder(self, False), _OwnHolder(self, True)
@@ -5207,6 +5472,7 @@ class _Line(dict[_Holder, None]):
         return True
 
     def _nearest_rival(self, holder: _Holder) -> Any:
+        """Return the last one ahead of `holder` that cannot hold the lock with it, or None."""
         line = list(self.copy())  # Without the GIL, `list` is one step only for an exact dict.
         for other in reversed(line[: line.index(holder)]):
             if holder.is_writer or other.is_writer:
@@ -5217,18 +5483,17 @@ class _Line(dict[_Holder, None]):
 class _ExitProperty(property):
     """Gives `with` a C function. ExitStack takes `__exit__` from the class, and calls this."""
 
-    def __call__(self, side: _Side, *_: object) -> None:
+    def __call__(self, side: _LockSide, *_: object) -> None:
         side.release()
 
 
-@_shown_as("LockSide")
-class _Side:
+@_shown_plainly
+class _LockSide:
     """The read or write side of a lock. Use it in `with`, or call `acquire` and `release`."""
 
-    __slots__ = ("_line", "_own", "_write")
     _is_shared = False
 
-    def __init__(self, line: _Line, write: bool) -> None:
+    def __init__(self, line: _Line, write: bool):
         self._line, self._own, self._write = line, line.sides[write], write
 
     def acquire(self, blocking: bool = True, timeout: float = -1) -> bool:
@@ -5246,14 +5511,11 @@ class _Side:
             else:
                 holder.undo.append(holder.leave)
                 line[holder] = None
-                if len(line) > 1 or line.inner_readers or self._is_shared:
-                    if not self._await(
-                        line,
-                        holder,
-                        _deadline((_NEVER if timeout == -1 else timeout) if blocking else 0),
-                    ):
-                        holder.close()
-                        return False
+                if (len(line) > 1 or line.inner_readers or self._is_shared) and not self._await(
+                    line, holder, _deadline((None if timeout == -1 else timeout) if blocking else 0)
+                ):
+                    holder.close()
+                    return False
         except BaseException:
             if len(holder.undo) > depth:
                 holder.close()
@@ -5286,8 +5548,12 @@ class _Side:
         return f"<{'write' if self._write else 'read'} lock, threads in line: {len(self._line)}>"
 
 
-@_shown_as("SharedLockSide")
-class _SharedSide(_Side):
+_REGION = 1 << 43  # The bytes of one lock, which hold 18 years of tickets.
+_FIRST_TICKET = 1 << 32  # The readers' own bytes come before it.
+
+
+@_shown_plainly
+class _SharedLockSide(_LockSide):
     """A side of one of a segment's locks. Each of these has a region of the segment's file.
 
     To get in line, we lock the byte of a ticket that is drawn from the clock, and then wait for
@@ -5296,23 +5562,18 @@ class _SharedSide(_Side):
     threads of a process would release each other's ranges. Byte 0 is for reading inside writing.
     """
 
-    __slots__ = ("_segment", "_start")
     _is_shared = True
-    # That is 18 years of tickets.
-    _REGION = 1 << 43
-    _FIRST_TICKET = 1 << 32
     # By the segment's locks, which a fork makes anew: it starts with none held.
     _lines: Any = WeakKeyDictionary()
 
-    def __init__(self, segment: _Segment, index: int, write: bool) -> None:
-        self._segment, self._start, self._write = segment, index * self._REGION, write
+    def __init__(self, segment: _Segment, index: int, write: bool):
+        self._segment, self._start, self._write = segment, index * _REGION, write
 
     @property
     def _line(self) -> Any:  # type: ignore[override]
+        """This process's line for the lock, which all copies of this side have in common."""
         if not (lines := self._lines.get(self._segment.locks)):
-            lines = self._lines.setdefault(
-                self._segment.locks, _forks.call(_SharedLines(), "_after_fork")
-            )
+            lines = self._lines.setdefault(self._segment.locks, _on_fork(_SharedLines()))
         if self._start not in lines.by_start:
             lines.by_start.setdefault(self._start, _Line())  # Another thread may have been quicker.
         return lines.by_start[self._start]
@@ -5332,6 +5593,7 @@ class _SharedSide(_Side):
         return steps
 
     def _enter_inside(self, line: _Line, holder: _Holder) -> None:
+        """Take byte 0 too, which keeps other writers out once our write lock is released."""
         super()._enter_inside(line, holder)
         locks = self._segment.locks
         self._use_file(holder).insert(0, locks.step("free", self._start))
@@ -5339,50 +5601,43 @@ class _SharedSide(_Side):
 
     def _await(self, line: _Line, holder: _Holder, deadline: float) -> bool:
         """Wait for the other threads of this process, and then for the other processes."""
-        if (len(line) > 1 or line.inner_readers) and not line.await_turn(holder, deadline):
+        if not line.await_turn(holder, deadline):
             return False
         undo = self._use_file(holder)
-        if holder.is_writer:
-            return self._await_as_writer(undo, deadline)
-        return self._await_as_reader(undo, self._start + holder.number, deadline)
-
-    def _await_as_writer(self, undo: _List, deadline: float) -> bool:
         locks = self._segment.locks
-        undo.insert(0, locks.step("free", self._start + 1, self._REGION - 1))
-        for ticket in map(self._ticket, itertools.count()):
+        if not holder.is_writer:
+            return self._await_as_reader(locks, undo, self._start + holder.number, deadline)
+        undo.insert(0, locks.step("free", self._start + 1, _REGION - 1))
+        for ticket in map(self._ticket, counter()):
             if locks.take("exclusive", self._start + ticket, 1, deadline=0):
                 break
         return locks.take("exclusive", self._start, ticket, deadline, free=1)
 
-    def _await_as_reader(self, undo: _List, own_byte: int, deadline: float) -> bool:
-        locks = self._segment.locks
-        first_ticket = self._start + self._FIRST_TICKET
-        undo.insert(0, locks.step("free", own_byte))
-        undo.insert(0, _do_nothing)
-        for ticket in map(self._ticket, itertools.count()):
-            free_ticket = undo[0] = locks.step("free", self._start + ticket)
+    def _await_as_reader(self, locks: Any, undo: _List, own_byte: int, deadline: float) -> bool:
+        """Take a ticket, wait for the writers ahead of it, and swap it for a byte of our own."""
+        undo[:0] = _do_nothing, locks.step("free", own_byte)  # The first is for the ticket.
+        for ticket in map(self._ticket, counter()):
+            undo[0] = locks.step("free", self._start + ticket)
             if locks.take("shared", self._start + ticket, 1, deadline=0):
                 break
-        ahead = ticket - self._FIRST_TICKET
-        if not locks.take("shared", first_ticket, ahead, deadline, free=ahead):
-            return False
-        if not locks.take("shared", own_byte, 1, deadline):
-            return False
-        free_ticket()
-        del undo[0]
-        return True
+        ahead = ticket - _FIRST_TICKET
+        if is_held := locks.take(
+            "shared", self._start + _FIRST_TICKET, ahead, deadline, free=ahead
+        ) and locks.take("shared", own_byte, 1, deadline):
+            undo[0]()
+            del undo[0]
+        return is_held  # type: ignore[no-any-return]
 
     def _ticket(self, attempt: int) -> int:
         """Return a ticket to try. Somebody else may have it, or a later one and all before it."""
         return (
-            self._FIRST_TICKET
+            _FIRST_TICKET
             + 1
-            + ((time.monotonic_ns() >> 16) + (1 << attempt) - 1)
-            % (self._REGION - self._FIRST_TICKET - 1)
+            + ((time.monotonic_ns() >> 16) + (1 << attempt) - 1) % (_REGION - _FIRST_TICKET - 1)
         )
 
     def __reduce__(self) -> Any:
-        return _SharedSide, (self._segment, self._start // self._REGION, self._write)
+        return _SharedLockSide, (self._segment, self._start // _REGION, self._write)
 
 
 class _SharedLines:
@@ -5408,8 +5663,8 @@ class ReadWriteLock:
 
     def __init__(self) -> None:
         line = _Line()
-        self.readlock = _Side(line, write=False)
-        self.writelock = _Side(line, write=True)
+        self.readlock = _LockSide(line, write=False)
+        self.writelock = _LockSide(line, write=True)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}, threads in line: {len(self.readlock._line)}>"
@@ -5419,9 +5674,9 @@ class SharedReadWriteLock(ReadWriteLock):
     """A ReadWriteLock across processes too. Pass it as an argument; a holder's death frees it."""
 
     def __init__(self) -> None:
-        segment = _Segment.create(1)
-        self.readlock = _SharedSide(segment, 0, write=False)
-        self.writelock = _SharedSide(segment, 0, write=True)
+        segment = _new_segment(1)
+        self.readlock = _SharedLockSide(segment, 0, write=False)
+        self.writelock = _SharedLockSide(segment, 0, write=True)
 
 
 # ==== Shared store ================================================================================
@@ -5439,8 +5694,7 @@ class _Slot:
         self.name = name
         self.stored = segment.view(shape, stored_dtype, offset + _ALIGNMENT)
         self.torn = segment.view(1, "u1", offset).data
-        self.readlock = _SharedSide(segment, index, write=False)
-        self.writelock = _SharedSide(segment, index, write=True)
+        self.sides = [_SharedLockSide(segment, index, write) for write in (False, True)]
 
     def accept(self, value: ArrayLike) -> _Array:
         """Return `value` as an array, or raise if it has the wrong shape or kind."""
@@ -5486,6 +5740,7 @@ class _Slot:
         return self.convert(array, self.stored.dtype)
 
     def load(self, copy: bool = True) -> _Array:
+        """Return the values in the type that reads have. The caller holds the lock."""
         if self.torn[0]:
             raise RuntimeError(f"a process died while storing {self.name!r}; write it again")
         return self.stored.astype(self.dtype, copy=copy)
@@ -5501,13 +5756,13 @@ class _Slot:
             except FloatingPointError:
                 raise self._out_of_range(old.dtype) from None
         # Integers wrap round in silence, but then they are far from the sum of their floats.
-        total: _Array = numpy.add(old, delta.astype(old.dtype), out=numpy.empty_like(old))
+        total = numpy.add(old, delta.astype(old.dtype), out=numpy.empty_like(old))
         if (
             numpy.abs(old.astype(float) + delta.astype(float) - total.astype(float))
             >= 2.0 ** (8 * old.itemsize - 1)
         ).any():
             raise self._out_of_range(old.dtype)
-        return total
+        return total  # type: ignore[no-any-return]
 
 
 def _store_all(values: _Dict) -> None:
@@ -5520,10 +5775,7 @@ def _store_all(values: _Dict) -> None:
 
 def _holding(slots: _Items, action: Callable[[], T], *, write: bool) -> T:
     """Return `action()` under the locks of all the slots. Their fixed order prevents deadlocks."""
-    sides = [
-        slot.writelock if write else slot.readlock
-        for slot in sorted(slots, key=attrgetter("index"))
-    ]
+    sides = [slot.sides[write] for slot in sorted(slots, key=attrgetter("index"))]
     holders = [side._own.holders[0] for side in sides]
     depths = [len(holder.undo) for holder in holders]
 
@@ -5533,7 +5785,7 @@ def _holding(slots: _Items, action: Callable[[], T], *, write: bool) -> T:
                 holder.close()
 
     try:
-        all(map(_Side.acquire, sides))
+        all(map(_LockSide.acquire, sides))
         result = action()
         release()
     except BaseException:
@@ -5569,7 +5821,7 @@ class SharedArrays:
             end += _ALIGNMENT + _aligned(value.size * stored.itemsize)
         token = urandom(8).hex()
         contents = dumps(layouts)
-        segment = _Segment.create(end + len(contents), f"taskproc-{token}")
+        segment = _new_segment(end + len(contents), f"taskproc-{token}")
         _write_at(segment.file, end.to_bytes(8), 0)
         _write_at(segment.file, contents, end)
         self.__setstate__((segment, f"{getpid()}-{segment.file.fileno()}-{token}"))
@@ -5580,22 +5832,18 @@ class SharedArrays:
         return self._segment, self._key
 
     def __setstate__(self, state: Any) -> None:
-        segment: _Segment = state[0]
-        self._segment = segment
-        self._key = str(state[1])
-        memory = segment.view(segment.size, "u1").data
+        self._segment, self._key = state
+        memory = self._segment.view(self._segment.size, "u1").data
         layouts = loads(memory[int.from_bytes(memory[:8]) :])
         self._slots = {
-            slot.name: slot
-            for slot in (
-                _Slot(segment, index, name, layouts[name]) for index, name in enumerate(layouts)
-            )
+            name: _Slot(self._segment, index, name, layouts[name])
+            for index, name in enumerate(layouts)
         }
 
     @property
     def key(self) -> str:
         """A short string with which `attach` finds this store while its creator has it."""
-        return self._key
+        return self._key  # type: ignore[no-any-return]
 
     @classmethod
     def attach(cls, key: str) -> Self:
@@ -5608,7 +5856,7 @@ class SharedArrays:
                 raise _out_of_descriptors() from None
             raise LookupError(f"no store has the key {key!r}; is its creator alive?") from None
         store = cls.__new__(cls)
-        store.__setstate__((_Segment.adopt(file), key))
+        store.__setstate__((_adopt_segment(file), key))
         return store
 
     def read(self, names: Iterable[str] | None = None) -> NewArrays:
@@ -5705,7 +5953,7 @@ class _Briefing:
         self.subjects.pop("context", None)
         self.reaches: _Set = set()  # The serials of the `_Settings` that it is in step with.
         self.versions: _Dict = {}  # Of each variable, and of each object in those.
-        self.knows = frozenset[object]()  # The serials of all notices that it needs no more.
+        self.knows: Any = frozenset()  # The serials of all notices that it needs no more.
 
     def news(self, notices: _Items) -> _List:
         """Return the messages for the notices that the child lacks, which then count as sent."""
@@ -5720,50 +5968,49 @@ class _Notice:
     def __init__(self, subject: object, message: _Message):
         self.subject = subject
         self.message = message
-        self.serial: object = next(_numbers)
+        self.serial: object = _next_number()
 
     def brief(self, briefing: _Briefing) -> _List:
+        """Return the messages that a child lacks of this, and note that it has been told."""
         if briefing.subjects.get(self.subject) == self.serial:
             return []
         briefing.subjects[self.subject] = self.serial
         return [self.message]
 
 
-class _Followed:
-    """In a child: what it keeps in order to follow its parent."""
+# In a child: what it keeps in order to follow its parent. "Process" gives it the first two.
+# _call_parent: Calls a function there.
+# _ask_again: Has the parent send all notices again with the next request.
+# _surroundings: The parent's, as last told.
+_call_parent = _ask_again = _surroundings = _NOT_YET
+_has_begun = False  # The first request has been loaded.
+_pinned: Any = ()  # The names in `env_update`.
+_first_folder = ""  # The one in which we started.
+_pending: _List = []  # The notices that wait for the next request.
+_reloads_told: _Dict = {}  # How often the parent had loaded each module.
+_followed_places: _Dict = {}  # A node for each, by its holder's id and then by its name.
+_unsound: _Set = set()  # The functions that assign more than lazy settings.
+_own_generators: _Dict = {}  # We have seeded them. By id.
+# A "twin" is a node that pairs one of our objects with one of the parent's. They are here by the
+# parent's id and by ours, for as long as a place leads to them.
+_twins: Any = WeakValueDictionary()
+_paired: Any = WeakValueDictionary()
 
-    ask_parent: _Func  # Calls a function there.
-    ask_again: _Func  # Has the parent send all notices again with the next request.
-    has_begun = False  # The first request has been loaded.
-    pinned: Any = ()  # The names in `env_update`.
-    first_folder = ""  # The one in which we started.
-    surroundings: Any = None  # The parent's, as last told.
 
-    def __init__(self) -> None:
-        self.pending: _List = []  # The notices that wait for the next request.
-        self.reloads: _Dict = {}  # The parent's last `_reload_count` of each module.
-        self.places: _Dict = {}  # A node for each, by its holder's id and then by its name.
-        self.unsound: _Set = set()  # The functions that assign more than lazy settings.
-        self.dice = _Dice()  # The copies of generators that stay here.
-        self.own_generators: _Dict = {}  # We have seeded them. By id.
-        # A "twin" is a node that pairs one of our objects with one of the parent's. They are here
-        # by the parent's id and by ours, for as long as a place leads to them.
-        self.twins: Any = WeakValueDictionary()
-        self.paired: Any = WeakValueDictionary()
-
-    def catch_up(self, *stages: int) -> None:
-        """Act on the notices of these stages. After an error, the parent must send all again."""
-        # After an error all must be gone, so the later ones are put back only at the end.
-        frames = self.pending
-        self.pending = []
-        try:
-            for frame in frames:
-                if frame.number in stages:
-                    frame.decode("task")  # That calls `_adopt_settings` or `_adopt_context`.
-        except BaseException:
-            self.ask_again()
-            raise
-        self.pending = [frame for frame in frames if frame.number not in stages]
+def _catch_up(*stages: int) -> None:
+    """Act on the notices of these stages. After an error, the parent must send all again."""
+    global _pending
+    # After an error all must be gone, so the later ones are put back only at the end.
+    frames = _pending
+    _pending = []
+    try:
+        for frame in frames:
+            if frame.number in stages:
+                frame.decode("task")  # That calls `_adopt_settings` or `_adopt_context`.
+    except BaseException:
+        _ask_again()
+        raise
+    _pending = [frame for frame in frames if frame.number not in stages]
 
 
 # ---- Surroundings
@@ -5772,12 +6019,9 @@ class _Followed:
 # of a child reads all rows, so a row may return a live dict or list, which is copied on a change.
 
 
-def _read_environment(_os: object) -> Any:
-    return getattr(os.environ, "_data", os.environ)  # Decoding it would take 40 µs.
-
-
 def _write_environment(_os: object, key: Any, _old: object, value: Any) -> None:
-    if (name := fsdecode(key)) in _followed.pinned:
+    """Set a variable, or with None remove it, unless `env_update` has named it."""
+    if (name := fsdecode(key)) in _pinned:
         return
     if value is None:
         os.environ.pop(name, None)
@@ -5785,24 +6029,16 @@ def _write_environment(_os: object, key: Any, _old: object, value: Any) -> None:
         os.environ[name] = fsdecode(value)
 
 
-def _read_process(_os: object) -> Any:
-    return {
-        "folder": _working_folder(),
-        "umask": _read_umask(),
-        "locale": _locale.setlocale(_locale.LC_ALL),
-        "zone": (time.tzname, id(time.tzname)),  # Each `tzset` makes a new tuple.
-    }
-
-
 def _write_process(_os: object, key: str, _old: object, value: Any) -> None:
+    """Set the umask, the locale, the time zone or the working folder."""
     if key == "umask":
-        os.umask(value)
+        umask(value)
     elif key == "locale":
-        _locale.setlocale(_locale.LC_ALL, value)
+        setlocale(LC_ALL, value)
     elif key == "zone":
         _reread_time_zone()
-    elif value and (_followed.has_begun or os.path.isdir(value)):
-        os.chdir(value)  # A pool's workers can still start once its first folder is gone.
+    elif value and (_has_begun or isdir(value)):
+        chdir(value)  # A pool's workers can still start once its first folder is gone.
 
 
 def _warning_filters(warnings: Any) -> Any:
@@ -5832,21 +6068,23 @@ def _write_filters(warnings: Any, _key: str, old: Any, new: Any) -> None:
     """Take the parent's filters. Our own go behind its new ones, and ahead of its older ones."""
     filters = _warning_filters(warnings)
     present = {_filter_text(*each): each for each in filters}
-    newer = len(new) - len(os.path.commonprefix([old[::-1], new[::-1]]))
+    newer = len(new) - len(commonprefix([old[::-1], new[::-1]]))  # noqa: RUF071
     warnings.resetwarnings()  # This also forgets which warnings have been shown.
     for text in *new[:newer], *[text for text in present if text not in old + new], *new[newer:]:
-        filters.append(present.get(text) or _lazy_filter(*text))
-
-
-def _lazy_filter(action: str, message: Any, names: Any, module: Any, line: int) -> Any:
-    patterns = [_LazyPattern(*text) if type(text) is tuple else text for text in (message, module)]
-    return (
-        action,
-        patterns[0],
-        _CategoryByName("Category", (Warning,), {"names": names}),
-        patterns[1],
-        line,
-    )
+        action, message, names, module, line = text
+        message, module = (
+            _LazyPattern(*each) if type(each) is tuple else each for each in (message, module)
+        )
+        filters.append(
+            present.get(text)
+            or (
+                action,
+                message,
+                _CategoryByName("Category", (Warning,), {"names": names}),
+                module,
+                line,
+            )
+        )
 
 
 class _CategoryByName(type):
@@ -5882,6 +6120,7 @@ _NUMPY_DEFAULTS = dict(divide="warn", over="warn", under="ignore", invalid="warn
 
 
 def _read_decimal(decimal: Any) -> Any:
+    """Return the thread's context as plain data, which a child can load without the module."""
     context = decimal.getcontext()
     settings = {key: getattr(context, key) for key in _DECIMAL_DEFAULTS}
     settings["traps"] = {kind.__name__ for kind, is_on in context.traps.copy().items() if is_on}
@@ -5896,42 +6135,53 @@ def _write_decimal(decimal: Any, key: str, _old: object, value: Any) -> None:
 
 
 def _read_numpy(numpy: Any) -> Any:
+    """Return the error modes, with the handler if some mode uses it."""
     modes = numpy.geterr()
     if "call" in modes.values() or "log" in modes.values():
         modes["call"] = numpy.geterrcall()
     return modes
 
 
-def _write_numpy(numpy: Any, key: str, _old: object, value: Any) -> None:
-    if key == "call":
-        numpy.seterrcall(value)
-    else:
-        numpy.seterr(**{key: value})
-
-
-def _read_torch(torch: Any) -> Any:
-    return {"dtype": str(torch.get_default_dtype()), "grad": torch.is_grad_enabled()}
-
-
-def _write_torch(torch: Any, key: str, _old: object, value: Any) -> None:
-    if key == "dtype":
-        torch.set_default_dtype(getattr(torch, value.removeprefix("torch.")))
-    else:
-        torch.set_grad_enabled(value)
-
-
 # The module, its settings while it is not imported, `read(module)`, `write(module, key, old, new)`.
 _SURROUNDINGS: _List = [
-    ("os", {}, _read_environment, _write_environment),
-    ("os", {}, _read_process, _write_process),
+    # Decoding the environment would take 40 µs, so this reads its raw bytes.
+    ("os", {}, lambda os: getattr(os.environ, "_data", os.environ), _write_environment),
+    (
+        "os",
+        {},
+        lambda _: dict(
+            folder=_working_folder(),
+            umask=_read_umask(),
+            locale=setlocale(LC_ALL),
+            zone=(time.tzname, id(time.tzname)),  # Each `tzset` makes a new tuple.
+        ),
+        _write_process,
+    ),
     ("warnings", _rebuild_import("_warnings").filters, _warning_filters, _write_filters),
     ("decimal", _DECIMAL_DEFAULTS, _read_decimal, _write_decimal),
-    ("numpy", _NUMPY_DEFAULTS, _read_numpy, _write_numpy),
-    ("torch", {"dtype": "torch.float32", "grad": True}, _read_torch, _write_torch),
+    (
+        "numpy",
+        _NUMPY_DEFAULTS,
+        _read_numpy,
+        lambda numpy, key, _, new: (
+            numpy.seterrcall(new) if key == "call" else numpy.seterr(**{key: new})
+        ),
+    ),
+    (
+        "torch",
+        dict(dtype="torch.float32", grad=True),
+        lambda torch: dict(dtype=str(torch.get_default_dtype()), grad=torch.is_grad_enabled()),
+        lambda torch, key, _, new: (
+            torch.set_grad_enabled(new)
+            if key == "grad"
+            else torch.set_default_dtype(getattr(torch, new.removeprefix("torch.")))
+        ),
+    ),
 ]
 
 
 def _read_surroundings() -> _List:
+    """Return a reading for each row of `_SURROUNDINGS`. This imports nothing."""
     readings = []
     for name, defaults, read, _ in _SURROUNDINGS:
         try:
@@ -5960,16 +6210,17 @@ def _change_surroundings(old: _List, new: _List) -> None:
 
 def _follow_surroundings(new: _List) -> Any:
     """Apply what the parent has changed, and return its earlier surroundings."""
-    if not (old := _followed.surroundings):
+    global _first_folder, _surroundings
+    if not (old := _surroundings):
         old = _as_dicts(_read_surroundings())
-        _followed.first_folder = _working_folder()
+        _first_folder = _working_folder()
         # Our locale and our filters stay as they are if `env_update` has set them.
-        if any(name.startswith(("LC_", "LANG")) for name in _followed.pinned):
+        if any(name.startswith(("LC_", "LANG")) for name in _pinned):
             old[1]["locale"] = new[1]["locale"]
-        if "PYTHONWARNINGS" in _followed.pinned:
+        if "PYTHONWARNINGS" in _pinned:
             old[2] = new[2]
     _change_surroundings(old, new)
-    _followed.surroundings = new
+    _surroundings = new
     return old
 
 
@@ -5982,6 +6233,7 @@ def _follow_surroundings(new: _List) -> Any:
 
 
 def _seed_legacy(generator: Any, key: int) -> None:
+    """Seed a `RandomState` with all the bits of a key, whatever its bit generator."""
     try:
         generator.seed(list(_integers(key.to_bytes(24), "I")))
     except TypeError:  # That works only for a Mersenne Twister.
@@ -6029,6 +6281,7 @@ _GENERATOR_KINDS: _Dict = {
 
 
 def _generator_kind(kind: type) -> Any:
+    """Return the row of `_GENERATOR_KINDS` for a class, or None if it is no generator."""
     for name in map(_short_name, kind.__mro__[:-1]):
         if name in _GENERATOR_KINDS:
             return _GENERATOR_KINDS[name]
@@ -6038,9 +6291,7 @@ def _global_generators() -> _Dict:
     """Return, by id, those that have been imported, each with the name of its module."""
     found = {}
     for name in "random", "numpy.random":
-        if method := getattr(
-            _modules.get(name), "getrandbits" if name == "random" else "rand", None
-        ):
+        if method := getattr(_loaded(name), "triangular", None):  # Nobody patches this one.
             found[id(method.__self__)] = method.__self__, name
     return found
 
@@ -6088,7 +6339,7 @@ _copied: _Dict = {}
 
 def _ticket(generator: object, label: str) -> Any:
     """Return the arguments with which a child calls `_claim`."""
-    _, serial, _ = _copied.setdefault(id(generator), (generator, next(_numbers), {}))
+    _, serial, _ = _copied.setdefault(id(generator), (generator, _next_number(), {}))
     if len(_copied) > 8192:
         for key in list(_copied)[:4096]:
             _copied.pop(key, None)
@@ -6117,6 +6368,7 @@ class _Dice:
             self.add_copy(generator, ticket)
 
     def add_copy(self, generator: object, ticket: object) -> None:
+        """Note the state in which an exact copy has come, to see later whether a task has drawn."""
         state = _state_of(generator)
         self.copies[id(generator)] = [generator, ticket, state, state]
 
@@ -6124,11 +6376,11 @@ class _Dice:
         """Before a task: give it its streams."""
         for value, seed, is_seeded in self.streams:
             generator = _generator_in(value)
-            if generator is not None and id(generator) not in _followed.own_generators:
+            if generator is not None and id(generator) not in _own_generators:
                 _generator_kind(type(generator))[1](generator, seed + position)
-                _followed.dice.copies.pop(id(generator), None)
+                _kept_dice.copies.pop(id(generator), None)
                 if is_seeded:
-                    _followed.own_generators[id(generator)] = generator
+                    _own_generators[id(generator)] = generator
 
     def check(self, may_seed: bool) -> None:
         """After a task: raise if it has drawn from a copy that another task has drawn from."""
@@ -6137,23 +6389,22 @@ class _Dice:
             entry[3] = _state_of(generator)
             if entry[3] != last:
                 if not may_seed:  # Or else the same numbers may be just what it wants.
-                    _followed.ask_parent(_claim, *ticket, first)
+                    _call_parent(_claim, *ticket, first)
                 self.copies.pop(key, None)  # From here on, its numbers are ours alone.
 
-    @contextmanager
-    def noting_seeds(self) -> Iterator[None]:
-        """Around an initializer or a factory: note the global generators that a library seeds."""
+    def call_noting_seeds(self, func: _Func) -> None:
+        """Call an initializer or a factory, and note the global generators that a library seeds."""
         before = {key: _state_of(each) for key, (each, _) in _global_generators().items()}
         modules = len(_modules)
         named = [id(stream[0]) for stream in self.streams]
-        yield
+        func()
         if self.may_seed or len(_modules) == modules:  # What an import seeds does not count.
             for key, (generator, _) in _global_generators().items():
                 if key not in named and _state_of(generator) != before.get(key):
-                    _followed.own_generators[key] = generator
+                    _own_generators[key] = generator
 
 
-_followed = _Followed()
+_kept_dice = _Dice()  # In a child: the copies of generators that stay here.
 
 
 def _fill_dice(*args: Any) -> None:
@@ -6167,13 +6418,16 @@ def _fill_dice(*args: Any) -> None:
 # is missing. All else is a `_Node`. Both sides describe in the same way, and neither calls a method
 # of the user's.
 
-_LARGE = 1 << 20  # Above this many bytes, data is compared in full only now and then.
+# Above a MiB, data is "large": it is compared in full only now and then.
 _MOST_NODES, _DEEPEST = 50_000, 80  # Beyond these, only the types of objects are compared.
 _LRU_CACHE: Any = type(cache(int))
-_REFERENCES = Connection, SharedArrays, SharedReadWriteLock, _SharedSide
+_REFERENCES = Connection, SharedArrays, SharedReadWriteLock, _SharedLockSide
 _STANDARD_CONTAINERS = {*_CONTAINERS, deque}
 _PLAIN = set(
-    "object tuple list set frozenset dict deque defaultdict OrderedDict Counter ChainMap UserDict UserList SimpleNamespace Namespace".split()
+    (
+        "object tuple list set frozenset dict deque defaultdict OrderedDict Counter ChainMap "
+        "UserDict UserList SimpleNamespace Namespace"
+    ).split()
 )
 _CODE_TYPES = (
     FunctionType,
@@ -6192,17 +6446,22 @@ _GAP = (_MISSING,)
 _ALWAYS_MISSING = repeat(_MISSING)
 
 
+def _marshalled(data: Any) -> bytes:
+    """Return bytes that are equal for equal data. Later formats show which parts are one object."""
+    return marshal.dumps(data, 2)
+
+
 def _hash(data: Any) -> Any:
     return _rebuild_import("hashlib").sha256(data).digest()
 
 
-def _measure(value: Any, step: int = 1) -> object:
+def _measure(value: Any, step: int = 1) -> Any:
     """Return what tells of a change in an array or the like. It reads every `step`th item.
 
     For a reference, such as a shared array, that is a text which says where it points.
     """
     kind = type(value)
-    with _Ignoring(Exception):  # It may be a sparse tensor, say.
+    with _ignoring_errors:  # It may be a sparse tensor, say.
         if _generator_kind(kind):
             return _state_of(value)
         if issubclass(kind, _REFERENCES):
@@ -6216,6 +6475,7 @@ def _measure(value: Any, step: int = 1) -> object:
 
 
 def _measure_array(array: Any, step: int, layout: str) -> object:
+    """Measure an array or a tensor: by where it points if it is shared, and else by its data."""
     import numpy
 
     if not isinstance(array, numpy.ndarray):
@@ -6238,8 +6498,17 @@ def _measure_array(array: Any, step: int, layout: str) -> object:
 @lru_cache(maxsize=4096)
 def _code_digest(code: CodeType) -> Any:
     """A change of the file's name or of the lines' numbers makes no other code."""
-    constants = [_code_digest(c) if type(c) is CodeType else c for c in code.co_consts]
-    return _hash(marshal.dumps((code.co_code, code.co_names, code.co_varnames, constants), 2))
+    return _hash(
+        marshal.dumps(
+            (
+                code.co_code,
+                code.co_names,
+                code.co_varnames,
+                [_code_digest(c) if type(c) is CodeType else c for c in code.co_consts],
+            ),
+            2,
+        )
+    )
 
 
 class _Glance:
@@ -6256,23 +6525,27 @@ class _Glance:
         self.measures: _List = []  # Each a function, its argument, and what it has returned.
 
     def note_name(self, variables: Any, name: str) -> Any:
+        """Return a name's value in a dict, or _MISSING, and watch for its rebinding."""
         value = variables.get(name, _MISSING)
         self._names.append((variables, name, value))
         return value
 
     def note_contents(self, obj: Any) -> _List:
+        """Return all that an object holds directly, and watch for any change in that."""
         if _is_a(obj, dict):  # Its referents may leave out its keys.
             self._views.setdefault(id(obj), list(dict.keys(obj)))
         # The gap shows a move from the end of one container to the start of the next.
-        return self._holders.setdefault(id(obj), (obj, get_referents(obj, _GAP)))[1]
+        return self._holders.setdefault(id(obj), (obj, get_referents(obj, _GAP)))[1]  # type: ignore[no-any-return]
 
     def add(self, other: _Glance) -> None:
+        """Watch all that another glance does, too."""
         self._names += other._names
         self._holders |= other._holders
         self._views |= other._views
         self.measures += other.measures
 
     def finish(self) -> Self:
+        """Lay out what has been noted as flat lists, for `is_same`. Nothing is noted after this."""
         self._dicts, self._keys, self._expected = map(list, zip(*self._names))
         self._objects: _List = []
         for obj, referents in self._holders.values():
@@ -6283,6 +6556,7 @@ class _Glance:
         return self
 
     def is_same(self) -> bool:
+        """Tell whether all is as it was noted. This runs none of the user's code."""
         now = [
             *map(dict.get, self._dicts, self._keys, _ALWAYS_MISSING),
             *get_referents(*self._objects),
@@ -6292,19 +6566,20 @@ class _Glance:
         for measure, obj, earlier in self.measures:
             if measure(obj) != earlier:
                 return False
-        return len(now) == len(self._expected) and all(map(operator.is_, now, self._expected))
+        return len(now) == len(self._expected) and all(map(is_, now, self._expected))
 
 
 class _Traits:
     """What we need to know of a class in order to look at its instances."""
 
     def __init__(self, own: _OwnModules, kind: type):
-        members = self.members = dict(ChainMap(*map(_class_dict, kind.__mro__[:-1])))
+        members: Any = dict(ChainMap(*map(_class_dict, kind.__mro__[:-1])))
+        self.members = members
         if "assert_called_with" in members:
             raise PicklingError(f"it is or holds a mock: {_MOCK_ADVICE}")
         users = list(filter(own.has_class, kind.__mro__))
         # The first base that is a library's and has state. For most classes, it is `object`.
-        self.library = next(
+        self.library: Any = next(
             base for base in kind.__mro__ if base not in users and vars(base).keys() & _CONSTRUCTORS
         )
         self.base = _native_base(kind)
@@ -6356,7 +6631,7 @@ class _Traits:
         is_native = library.__flags__ & _IMMUTABLE_TYPE
         if is_native and self.members.keys() >= {"__call__", "__name__"}:
             return f"{library} {obj.__name__}"
-        is_known = is_native or library.__module__.partition(".")[0] in stdlib_module_names
+        is_known = is_native or _top_package(library.__module__) in stdlib_module_names
         is_value = library.__hash__ not in (None, object.__hash__) or not get_referents(obj)
         text = library.__repr__(obj) if is_known and is_value else ""
         return "" if " at 0x" in text else text
@@ -6395,12 +6670,12 @@ class _Node:
         self.label = label  # Only objects with the same label are paired.
 
     def seal(self) -> None:
-        """Make a leaf's digest, of its arrays, and of what public attributes and plain data hold."""
+        """Make a leaf's digest: of its arrays, and of its public attributes and plain data."""
         facts: _Dict = {}  # By the keys that lead to each.
         seen = set()
         todo: _List = [(self, (), 1)]  # With 0 a part does not count, and with 2 all in it does.
         for part, path, counts in todo:
-            if type(part) is not _Node:
+            if not _is_node(part):
                 facts[path] = part if counts else None
             elif part.arrays and not part.parts:
                 self.arrays |= part.arrays
@@ -6415,9 +6690,14 @@ class _Node:
                         (each, (*path, key), counts * (counts == 2 or key not in part.private))
                     )
         known = {fact for fact in facts.items() if fact[1] is not None or not self.is_foreign}
-        self.digest = _hash(marshal.dumps(known, 2))
+        self.digest = _hash(_marshalled(known))
         self.text = ascii([*facts.values()][:30])
         self.facts = self.is_foreign and set(map(hash, known))
+
+
+def _is_node(part: object) -> bool:
+    """Tell a node from a description that is the value itself."""
+    return type(part) is _Node
 
 
 class _Look:
@@ -6431,7 +6711,7 @@ class _Look:
         self._own = own
         self.glance = _Glance()
         self.is_brief = is_brief  # It is only for the glance and the leads, and needs no digests.
-        self._traits = cache(partial(_Traits, own))
+        self._traits: _Func = cache(partial(_Traits, own))
         self.met: _Dict = {}  # These are all by id.
         self.leads: _Dict = {}  # The functions, classes and modules.
         self.generators: _Dict = {}  # The random ones that have a name or are global.
@@ -6448,12 +6728,12 @@ class _Look:
         todo = [self.add(value, is_named=True)]
         nodes: _Dict = {}
         for node in todo:
-            if type(node) is _Node and node not in nodes:
-                nodes[node] = (
+            if _is_node(node) and node not in nodes:
+                nodes[node] = None
+                if node.is_whole:
                     node.seal()
-                    if node.is_whole
-                    else todo.extend([node.cls, *(node.parts or {}).values()])
-                )
+                else:
+                    todo += node.cls, *(node.parts or {}).values()
         for node in nodes:
             if node.is_whole:
                 node.parts = node.cls = None
@@ -6466,7 +6746,7 @@ class _Look:
         self._size += 5
         if kind in _SCALARS or value is _MISSING:
             return ... if value is _MISSING else value
-        if kind in (str, bytes, tuple) and len(value) <= _LARGE and _is_plain(value):
+        if kind in (str, bytes, tuple) and len(value) <= _MIB and _is_plain(value):
             self._size += len(value)
             return value
         if id(value) in self.met:
@@ -6492,7 +6772,7 @@ class _Look:
         if _is_a(obj, ModuleType):
             return f"module {_holder_in(obj, '').get('__name__')}"
         if _is_a(obj, type):  # A script may have many classes of one name.
-            return f"{_full_name(obj)} {_importable(obj.__module__) or _Identity.token_of(obj)}"
+            return f"{_full_name(obj)} {_importable(obj.__module__) or _token_of(obj)}"
         if _is_a(obj, (FunctionType, _LRU_CACHE)):
             return (
                 (self.is_brief or not self._own.has_class(obj))
@@ -6510,7 +6790,7 @@ class _Look:
             node.digest = earlier[1].digest
         elif traits.is_measured:
             self.glance.measures.append((_measure, value, measure := _measure(value)))
-            node.digest = _hash(marshal.dumps(measure, 2))
+            node.digest = _hash(_marshalled(measure))
             node.is_reference = type(measure) is str
         elif (
             sample
@@ -6521,7 +6801,7 @@ class _Look:
             node.digest = digest
         else:
             self._fill_parts(node, value, traits, depth)
-            if sample := self._size - size > _LARGE and sample:
+            if sample := self._size - size > _MIB and sample:
                 node.is_whole = True
                 self._size = size
         if sample:
@@ -6541,10 +6821,11 @@ class _Look:
         else:
             count = len(value) if type(value) in (str, bytes, bytearray) else 0
         self._bytes += count and count * getattr(value, "itemsize", 1)
-        sample = count and self._bytes > _LARGE and _measure(value, count // 256 | 1)
+        sample = count and self._bytes > _MIB and _measure(value, count // 256 | 1)
         return type(sample) is tuple and sample  # A reference needs none.
 
     def _fill_parts(self, node: _Node, value: Any, traits: _Traits, depth: int) -> None:
+        """Describe an object's attributes and items, and note whether a child can write into it."""
         kind = type(value)
         parts = self.attributes_of(value)
         node.private = set(filter(traits.is_private, parts))
@@ -6553,8 +6834,12 @@ class _Look:
             items = _items_of(value, node.base)
             parts.pop("default_factory", None)
             # Only keys and members that are simple can be found again in another process.
-            keys = list(node.base.__iter__(value)) if node.base in (dict, set, frozenset) else ()
-            node.is_whole |= bool(parts) or not all(map(_is_key, keys))
+            node.is_whole |= bool(parts) or not all(
+                map(
+                    _is_key,
+                    list(node.base.__iter__(value)) if node.base in (dict, set, frozenset) else (),
+                )
+            )
             parts |= items
         elif node.is_foreign and traits.base is not object:  # It is written in C.
             is_running = "gi_code" in traits.members or kind is FrameType
@@ -6623,7 +6908,7 @@ def _items_of(container: Any, base: Any) -> Any:
 
 
 def _text_of(part: Any) -> Any:
-    return part.text or part.label if type(part) is _Node else part
+    return part.text or part.label if _is_node(part) else part
 
 
 def _digest_of_large(container: Any) -> Any:
@@ -6631,7 +6916,7 @@ def _digest_of_large(container: Any) -> Any:
     with _Ignoring(ValueError):
         if (
             set(map(type, get_referents(container))) <= _ATOMS | _CONTAINERS
-            and len(data := marshal.dumps(container, 2)) > _LARGE
+            and len(data := _marshalled(container)) > _MIB
         ):
             return _hash(data)
 
@@ -6640,7 +6925,7 @@ def _digest_of_large(container: Any) -> Any:
 
 
 class _OwnModules:
-    """Tells which modules are the user's, and finds an object's name in one. It lasts one import."""
+    """Tells which modules are the user's, and finds an object's name in one, until an import."""
 
     def __init__(self, package: str, *_state_of_imports: object):
         self._package = package  # It is the user's even if it is installed.
@@ -6659,7 +6944,7 @@ class _OwnModules:
 
     def is_users(self, variables: Any) -> bool:
         """Tell whether these are the globals of the user's code: a module's or a script's."""
-        is_ours = str(variables.get("__name__")).partition(".")[0] == self._package
+        is_ours = _top_package(variables.get("__name__")) == self._package
         return "_BYTECODE" not in variables and (is_ours or not _is_library(variables))
 
     def has_class(self, cls: Any) -> bool:
@@ -6679,6 +6964,7 @@ _cached_own_modules = lru_cache(maxsize=4)(_OwnModules)
 
 
 def _own_modules(package: str) -> _OwnModules:
+    """Return the user's modules as they are now. They are listed again only after an import."""
     newest = None
     with _Ignoring(RuntimeError):  # Another thread is importing.
         newest = next(reversed(_modules.values()))
@@ -6692,9 +6978,9 @@ def _callers_package() -> str:
     frame: Any = sys._getframe()
     while frame.f_back and frame.f_globals is globals():
         frame = frame.f_back
-    package = str(
+    package = _top_package(
         getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__")
-    ).partition(".")[0]
+    )
     return "" if package in stdlib_module_names else package
 
 
@@ -6722,7 +7008,7 @@ def _resolve(func: Any, chain: Any) -> _Tuple:
         value = _locals_of(func).get(name)
     elif type(origin) is int:  # It is an import, and this is its level.
         package = str(func.__globals__.get("__package__")).rsplit(".", origin - 1)[0]
-        value = _modules.get(f"{package}.{name}".strip(".") if origin else name)
+        value = _loaded(f"{package}.{name}".strip(".") if origin else name)
     while steps and type(steps[0]) is str and (holder := _holder_in(value, steps[0])) is not None:
         places.append((holder, steps[0]))
         value = _entries_in(holder).get(steps.pop(0), _MISSING)
@@ -6732,7 +7018,7 @@ def _resolve(func: Any, chain: Any) -> _Tuple:
 def _dice_for_fork(*call: Any) -> Any:
     """Return the arguments of a `_Dice` for a call that is not pickled."""
     own = _own_modules("")
-    named = {}
+    named: _Dict = {}
     look = _Look(own, is_brief=True)
     look.add(call)
     done: _Set = set()
@@ -6744,13 +7030,13 @@ def _dice_for_fork(*call: Any) -> Any:
                 values = [_resolve(obj, chain)[1] for chain in _scan(obj.__code__).reads]
             named |= {id(each): each for each in map(_generator_in, values) if each}
             look.add(values)
-    copies = [
-        node.value
-        for key, node in look.met.items()
-        if key not in named and _generator_kind(type(node.value))
-    ]
     return [(each, _draw_seed(each), False) for each in named.values()], [
-        (each, _ticket(each, "a generator")) for each in copies
+        (each, _ticket(each, "a generator"))
+        for each in [
+            node.value
+            for key, node in look.met.items()
+            if key not in named and _generator_kind(type(node.value))
+        ]
     ]
 
 
@@ -6791,7 +7077,7 @@ class _Variable:
         for node in nodes:
             self._take_in(node)
         self.entry = address, name, pickle.dumps(root, 5)
-        self.serial: int = old.serial if old and old.entry == self.entry else next(_numbers)
+        self.serial: int = old.serial if old and old.entry == self.entry else _next_number()
         self.root = id(value) if nodes else 0
         # While this stays, the code that it leads to and the marks on it stay too.
         self.shape = self.root, self.leads.keys(), self.generators.keys()
@@ -6801,8 +7087,12 @@ class _Variable:
         serial = node.serial
         value = self.objects[serial] = vars(node).pop("value")
         self.facts[serial] = vars(node).pop("facts", None) or {node.digest}
-        parts = [(key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()]
-        self.versions[serial] = node.digest or hash(marshal.dumps(parts, 2))
+        self.versions[serial] = node.digest or hash(
+            marshal.dumps(
+                [(key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()],
+                2,
+            )
+        )
         node.is_new = serial not in self.first_versions
         if node.digest and node.digest != self.first_versions.get(serial):
             self.changed[serial] = node.digest
@@ -6819,7 +7109,7 @@ def _reduce_twin(obj: object) -> Any:
 
 def _rebuild_twin(serial: int, kind: Any = object) -> Any:
     """Return our counterpart of the parent's object, or a blank one if we have none."""
-    twin = _followed.twins.get(serial)
+    twin = _twins.get(serial)
     return (
         twin.value
         if twin and kind in (object, type(twin.value))
@@ -6828,7 +7118,8 @@ def _rebuild_twin(serial: int, kind: Any = object) -> Any:
 
 
 def _fill_twin(obj: object, state: object) -> None:
-    if id(obj) not in _followed.paired:
+    """Give a blank object its state. A twin has had that through the settings already."""
+    if id(obj) not in _paired:
         _fill_state(obj, state)
 
 
@@ -6844,7 +7135,8 @@ class _Reach:
         self.variables: _Dict = {}  # By their holder's id, and name.
         self.words: _Set = set()  # All names in the code.
         self.marks: _Set = set()  # Each is an owner, some keys from there on, and a change.
-        self.generators: _Dict = {}  # By id: each that it names, whether live code does, and the way to its twin.
+        # By id: each that it names, whether live code does, and the way to its twin.
+        self.generators: _Dict = {}
         self.seeded: _Set = set()  # Those that it seeds. 0 stands for any that we cannot see.
         self.assigned: _Dict = {}  # The places that live code changes, with their holders.
         self._travelling = set(map(id, sent))  # These bring the script's globals themselves.
@@ -6862,6 +7154,7 @@ class _Reach:
         del self._follower, self._own, self._looking, self._dormant, self._todo
 
     def _walk(self, starts: _List) -> None:
+        """Add all that these lead to. A holder's entry counts once any of the code has its name."""
         self._todo = starts
         while self._todo:
             while self._todo:
@@ -6875,7 +7168,7 @@ class _Reach:
                         self._read(holder, name)
 
     def _add(self, obj: Any) -> None:
-        """Add a word, a module's name and a global's, a function, a class, a module or a generator."""
+        """Add a word, a (module, name) pair, a function, a class, a module or a generator."""
         if (kind := type(obj)) is str:
             self.words.add(obj)
             self._live.add(obj)
@@ -6896,6 +7189,7 @@ class _Reach:
             self._name_generator(obj, [], is_live=True)
 
     def _add_class(self, cls: type) -> None:
+        """Add the methods and the bases of a class of the user's, and search it for attributes."""
         self._seen.add(id(cls))
         if not self._own.has_class(cls):
             return
@@ -6919,6 +7213,7 @@ class _Reach:
                     self._todo.append(name)  # The library may call it.
 
     def _add_function(self, func: Any, scan: _Scan) -> None:
+        """Add a function's reads, and if it is live its changes. If not, it waits to be woken."""
         *_, owner, name = f"<module>.{func.__code__.co_qualname}".split(".")
         gate = owner if name in _CONSTRUCTORS else name
         is_live = (
@@ -6935,15 +7230,16 @@ class _Reach:
         else:
             self._dormant[gate].append(func)
         if not scan.words.isdisjoint(("import_module", "__import__", "modules")):
-            self._todo += map(_modules.get, scan.words & _modules.keys())
+            self._todo += map(_loaded, scan.words & _modules.keys())
         if "globals" in scan.globals:
-            self._todo.append(_modules.get(func.__module__))
+            self._todo.append(_loaded(func.__module__))
         changed = () if is_live else {chain for chain, _ in scan.changes}
         for chain in scan.reads:
             if chain not in changed and chain[:-1] not in changed:
                 self._add_read(func, chain, is_live)
 
     def _add_read(self, func: Any, chain: Any, is_live: bool) -> None:
+        """Look at each place along a chain, and go on from the module or generator at its end."""
         places, value, rest = _resolve(func, chain)
         for holder, name in places:
             self._read(holder, name, id(func) not in self._travelling)
@@ -6955,6 +7251,7 @@ class _Reach:
             self._name_generator(value, rest, is_live)
 
     def _name_generator(self, value: Any, rest: _List, is_live: bool, way: object = None) -> None:
+        """If `value` is a generator, note that the code names it, and whether it seeds it."""
         if (generator := _generator_in(value)) is not None:
             entry = self.generators.setdefault(id(generator), [generator, False, None])
             entry[1:] = entry[1] or is_live, entry[2] or way
@@ -6976,7 +7273,7 @@ class _Reach:
         stays = id(func) not in self._travelling
         if rest and chain[:2] == ("local", *code.co_varnames[:1]):
             if code.co_name not in _CONSTRUCTORS:
-                owner = code.co_qualname.rpartition(".")[0]
+                owner = _outer_name(code.co_qualname)
                 self.marks.add((f"{func.__module__}.{owner}", *rest, how))
             return
         if places and follower.follows(holder, name, stays or (is_slot and follower.is_lasting)):
@@ -6998,7 +7295,7 @@ class _Reach:
 
     def _plan_checks(self) -> None:
         """Gather the variables that have never changed under one glance."""
-        self.serial = next(_numbers)
+        self.serial = _next_number()
         self.glance = _Glance()
         sized = [_modules, *map(_entries_in, self._holders)]  # A new name may be read too.
         self.glance.measures.append((_lengths, sized, _lengths(sized)))
@@ -7051,18 +7348,28 @@ class _Settings(_Notice):
         return _Parcel(self._follower, self._find(serials))
 
     def _variables(self) -> _List:
+        """Return all its variables, with the restless ones as they were at its call."""
         return [
             each for each in self.reach.variables.values() if each not in self.reach.restless
         ] + self._newer
 
     def _find(self, serials: _Items) -> _Dict:
-        sources = [self._objects, *(each.objects for each in self._variables())]
-        return {key: objects[key] for objects in sources for key in objects.keys() & serials}
+        """Return the parent's objects that have these serials."""
+        return {
+            key: objects[key]
+            for objects in [self._objects, *(each.objects for each in self._variables())]
+            for key in objects.keys() & serials
+        }
 
     def brief(self, briefing: _Briefing) -> _List:
+        """Return a message for each stage, with the variables of which the child has other
+        versions.
+        """
         if self.serial in briefing.reaches:
             return []
-        told, marks, news = briefing.versions, frozenset(self.reach.marks), {}
+        told = briefing.versions
+        marks = frozenset(self.reach.marks)
+        news: _Dict = {}
         if len(told) > 100_000:  # Most are of objects that are gone.
             told.clear()
         has_arrays = False
@@ -7110,6 +7417,7 @@ class _Settings(_Notice):
         return parcel
 
     def _check_unchanged(self, variable: _Variable, digests: _Dict) -> None:
+        """Raise if a fetched object is no longer as it was described, at the task's call."""
         (value,) = self._find([variable.root]).values()
         for node in _Look(self._follower.own_modules()).describe(value)[1]:
             # A library's object may have filled its caches, and we draw seeds from generators.
@@ -7144,6 +7452,7 @@ class _ParcelPickler(_Packer):
         return super()._reduce_values(array)
 
     def _choose(self, kind: type) -> Any:
+        """Refuse sockets and pipes, and refer to a library's own instances by their names."""
         reducer = super()._choose(kind)
         variables = _variables_of(kind)
         if reducer in (_reduce_pipe_end, _reduce_socket):
@@ -7177,6 +7486,7 @@ class _Parcel(_Attachable):
             pack({key: pack(obj) or obj for key, obj in objects.items()})
 
     def _pack(self, follower: _Follower, by_value: _Dict, obj: object) -> Any:
+        """Make `obj` the contents and return None, or else return a `_Stuck` with the reason."""
         packer = follower.packer(None, _ParcelPickler)
         packer.follower = None
         packer.for_many = True
@@ -7196,6 +7506,7 @@ class _Parcel(_Attachable):
         )
 
     def _reduce_in_message(self, pickler: _Packer) -> Any:
+        """Reduce it to its pickle, with the places of its descriptors in this message."""
         data, files, _ = self._contents
         return _rebuild_parcel, (data, list(map(pickler.attach, files)))
 
@@ -7204,17 +7515,10 @@ def _rebuild_parcel(data: bytes, places: _Ints) -> Any:
     """If it fails to load, all in it is missing."""
     if places:
         _loading.message.attachments.places = places
-    return _attempt(pickle.loads, data)[0] or {}
+    return _attempt(unpickle, data)[0] or {}
 
 
 _reloads: _Dict = {}  # Each module's specs so far, by id.
-
-
-def _reload_count(variables: Any) -> int:
-    """Return a number that grows when a module is reloaded, which gives it a new spec."""
-    specs = _reloads.setdefault(variables["__name__"], {})
-    specs[id(variables.get("__spec__"))] = variables.get("__spec__")
-    return len(specs)
 
 
 class _Follower:
@@ -7231,9 +7535,10 @@ class _Follower:
         self._is_for_life = is_for_life  # One child keeps an object, which any call may use.
         self.cache = _BufferPool(64)  # Keeps heads and large parcels for a while.
         self.package = _callers_package()
-        _Follower.clear(self)
+        self.clear()
 
     def clear(self) -> None:
+        """Let go of all the user's objects, when the handle's children have ended."""
         self.cache.close()
         self.kept = _Inventory()  # The script's globals and classes that stay in the children.
         self.borrowed: _Set = set()  # Those globals that did not come with the first request.
@@ -7243,6 +7548,7 @@ class _Follower:
         self.forget_variables()
 
     def forget_variables(self) -> None:
+        """Have the next request look at everything afresh."""
         self.variables: _Dict = {}  # By their holder's id, and then by name.
         self._reaches: _Dict = {}  # By what they start from.
 
@@ -7281,16 +7587,18 @@ class _Follower:
         return place in self.kept.globals
 
     def _address_of(self, holder: Any) -> Any:
-        """Return when a child finds its own holder, its name, the way there, and its marks' owners."""
+        """Return a holder's stage, its name, a child's way to its own, and its marks' owners."""
         variables = holder if type(holder) is dict else _variables_of(holder)
         name = "" if holder is variables else holder.__qualname__
         stage = _AFTER_LOAD
-        step: Any
         if id(variables) in self.own_modules().namespaces:
             stage = _BEFORE_LOAD
-            step = _Step(_rebuild_reloaded, variables["__name__"], _reload_count(variables), name)
+            # A reload gives a module a new spec, so their number tells the child of it.
+            specs = _reloads.setdefault(variables["__name__"], {})
+            specs[id(variables.get("__spec__"))] = variables.get("__spec__")
+            step: Any = _Step(_rebuild_reloaded, variables["__name__"], len(specs), name)
         elif name:
-            step = _Step(_rebuild_known, _Identity.token_of(holder))
+            step = _Step(_rebuild_known, _token_of(holder))
         else:
             step = _Later(lambda pickler: pickler._shell(holder, _namespace_shell))
         owners = id(holder), *map(_full_name, getattr(holder, "__mro__", ()))
@@ -7320,7 +7628,7 @@ class _Follower:
         if not reach.glance.is_same():
             return None
         newer = []
-        objects = dict[int, object]()
+        objects: _Dict = {}
         for old in reach.restless:
             newer.append(self._look(objects, thorough, *old.place))
             if newer[-1].shape != old.shape:
@@ -7330,11 +7638,11 @@ class _Follower:
     def settings_for(self, met: _Dict, thorough: bool = False) -> _Settings:
         """Return the variables that some code reads. `thorough` compares large values in full."""
         key = frozenset(met)
-        objects = dict[int, object]()
+        objects: _Dict = {}
         if (reach := self._reaches.get(key)) and (settings := self.settings_of(reach, thorough)):
-            return settings
+            return settings  # type: ignore[no-any-return]
         sent = list(met.values())
-        standing = []
+        standing: _List = []
         if self._is_first:
             sent, standing = standing, sent
         elif self._is_for_life:  # Its object may keep what any call has given it.
@@ -7379,7 +7687,7 @@ class _Follower:
         kind = type(value)
         if (
             kind is ModuleType
-            and _modules.get(value.__name__) is value
+            and _globals_of(value.__name__) is vars(value)
             and _importable(value.__name__)
         ):
             pickler._sent.met[name, id(value)] = None  # Only what the code names in it counts.
@@ -7450,13 +7758,13 @@ class _Follower:
 
 def _rebuild_reloaded(module_name: str, count: int, name: str) -> Any:
     """Return a module, or a class in it. Import it, or reload it if the parent has."""
-    if module_name not in _modules and os.path.isdir(_followed.first_folder):
-        os.chdir(_followed.first_folder)  # The parent may have moved since. Our caller comes back.
+    if module_name not in _modules and isdir(_first_folder):
+        chdir(_first_folder)  # The parent may have moved since. Our caller comes back.
     module = _rebuild_import(module_name)
-    if count > _followed.reloads.setdefault(module_name, count):
+    if count > _reloads_told.setdefault(module_name, count):
         _rebuild_import("importlib").reload(module)
-        _followed.reloads[module_name] = count
-        _followed.places.pop(id(vars(module)), None)
+        _reloads_told[module_name] = count
+        _followed_places.pop(id(vars(module)), None)
     return attrgetter(name)(module) if name else module
 
 
@@ -7466,31 +7774,31 @@ def _adopt_settings(key: int, package: str, marks: Any, entries: _List) -> None:
     holders = {}
     for address in dict.fromkeys(entry[0] for entry in entries):
         try:
-            holders[address] = pickle.loads(address[2])
+            holders[address] = unpickle(address[2])
         except Exception:  # It may need what only the task will set up, or may never be needed.
-            _followed.ask_again()
+            _ask_again()
     # In the parent, what an import sets came before whatever the program set.
     _change_surroundings(_as_dicts(_read_surroundings()), before)
     update = _Update(_own_modules(package), marks)
     for address, name, data in entries:
         if address in holders:
-            update.add_place(holders[address], address, name, pickle.loads(data))
+            update.add_place(holders[address], address, name, unpickle(data))
     update.run(key)
 
 
 def _value_in(part: Any) -> Any:
-    return part.value if type(part) is _Node else _MISSING if part is ... else part
+    return part.value if _is_node(part) else _MISSING if part is ... else part
 
 
 def _label_of(part: Any) -> Any:
-    return part.label if type(part) is _Node else None
+    return part.label if _is_node(part) else None
 
 
 def _is_same(first: Any, second: Any) -> bool:
     """Tell whether two descriptions stand for one object. 1 is not 1.0, but NaN is NaN."""
     if _Node in (type(first), type(second)):
         return _value_in(first) is _value_in(second) is not _MISSING
-    return marshal.dumps(first, 2) == marshal.dumps(second, 2)
+    return _marshalled(first) == _marshalled(second)
 
 
 class _Update:
@@ -7514,18 +7822,18 @@ class _Update:
         self._replaced_arrays: _Set = set()  # Whatever holds one of these is replaced too.
 
     def _describe(self, value: object) -> Any:
-        return _followed.paired.get(id(value)) or _Look(self._own).describe(value)[0]
+        return _paired.get(id(value)) or _Look(self._own).describe(value)[0]
 
     def add_place(self, holder: Any, address: Any, name: str, new: Any) -> None:
         """Our record of a place is a node with that one part."""
         holder = holder if isinstance(holder, type) else vars(holder)
-        places = _followed.places.setdefault(id(holder), {})
+        places = _followed_places.setdefault(id(holder), {})
         entries = _entries_in(holder)
         if name not in places:
             owner = places[name] = _Node(holder, "")
             owner.base = type(holder)
             owner.parts = {name: new}
-            if address[0] == _AFTER_LOAD and not _followed.has_begun and name in entries:
+            if address[0] == _AFTER_LOAD and not _has_begun and name in entries:
                 owner.serial = 0
                 self._adopt(entries[name], new)  # It has just come by value.
             else:
@@ -7537,11 +7845,15 @@ class _Update:
         )
 
     def run(self, key: int) -> None:
+        """Write all that differs, or raise PicklingError and write nothing.
+
+        `key` is for `fetch`.
+        """
         try:
             self._pass(is_dry=True)  # This finds the arrays and the functions that others need.
             while wanted := self._pass(is_dry=True):
                 self._fetched |= dict.fromkeys(wanted, _Stuck("its copy failed to load", False))
-                self._fetched |= _followed.ask_parent(_Settings.fetch, key, wanted)
+                self._fetched |= _call_parent(_Settings.fetch, key, wanted)
             self._pass(is_dry=False)
         except _Stuck as stuck:
             raise PicklingError(
@@ -7552,12 +7864,12 @@ class _Update:
     def _pass(self, is_dry: bool) -> _Dict:
         """Go through all places, and return the digests of the parent's objects that we want."""
         self._is_dry = is_dry
-        self._changes = 0  # The second counts the settings that have changed.
+        self._changes = 0  # How many settings have changed.
         self._done: _Dict = {}  # The twins so far, by serial.
         self._taken: _Set = set()  # Their objects' ids.
         self._wanted: _Dict = {}  # Digests, by serial.
 
-        for owner, name, new, paths, self._label in self._places:
+        for owner, name, new, paths, self._label in self._places:  # noqa: B020
             changes = self._follow(owner, name, new, paths)
             if not is_dry:
                 self._store(owner, changes)
@@ -7576,10 +7888,10 @@ class _Update:
         paths = [
             (*path, step) for path in paths for step in (key, None) if (*path, step) in self._marks
         ]
-        paths += self._marks.keys() & [(version,)] if type(new) is _Node else []
-        hows = set().union(*map(self._marks.get, paths))
+        paths += self._marks.keys() & [(version,)] if _is_node(new) else []
+        hows = {how for path in paths for how in self._marks[path]}
         is_alike = (
-            type(new) is _Node and _label_of(old) == new.label and not (is_copy or new.is_reference)
+            _is_node(new) and _label_of(old) == new.label and not (is_copy or new.is_reference)
         )
         is_filled = is_alike and bool(
             hows & {_FILLS, _STORES}
@@ -7589,11 +7901,7 @@ class _Update:
         is_ours = (
             is_filled or (_COUNTS in hows and not is_copy) or self._is_flag(owner, key, new, hows)
         )
-        if (
-            is_ours
-            and not is_copy
-            and (_followed.has_begun or not is_filled or new.base is not dict)
-        ):
+        if is_ours and not is_copy and (_has_begun or not is_filled or new.base is not dict):
             owner.skipped = owner.skipped | {key: version}
         elif key in owner.skipped and not is_copy and self._has_changed(owner, key, old):
             is_ours = _is_same(owner.skipped[key], version)  # It stays until the parent rebinds it.
@@ -7607,7 +7915,7 @@ class _Update:
         ):
             return {}
         if owner.serial is None and _is_per_process(self._own, key, old, new):
-            if type(new) is not _Node and not (self._is_dry or is_copy):
+            if not _is_node(new) and not (self._is_dry or is_copy):
                 owner.parts[key] = new  # The parent's next change counts.
             return {}
         changes = self._changes
@@ -7633,32 +7941,33 @@ class _Update:
             old is not None
             or type(new) is bool
             or hows != functions
-            or (type(new) is _Node and new.is_foreign and not new.arrays)
+            or (_is_node(new) and new.is_foreign and not new.arrays)
         ):
-            _followed.unsound |= functions
+            _unsound.update(functions)
         is_blank = type(old) is bool or old in (None, ..., 0)
-        return _UNREAD in hows or (is_blank and not _followed.unsound.isdisjoint(functions))
+        return _UNREAD in hows or (is_blank and not _unsound.isdisjoint(functions))
 
     def _has_changed(self, owner: _Node, key: Any, old: Any) -> bool:
         """Tell whether we have rebound a key, or resized its container, since it was described."""
-        entries = (
+        value = dict.get(
             _entries_in(owner.value)
             if owner.base is dict or not owner.label
-            else _Look(self._own).attributes_of(owner.value)
+            else _Look(self._own).attributes_of(owner.value),
+            key,
+            _MISSING,
         )
-        value = dict.get(entries, key, _MISSING)
         is_resized = (
             getattr(old, "base", object) is not object
             and old.parts is not None
             and len(old.value) != len(old.parts)
         )
-        return is_resized or not (value is _value_in(old) or _is_plain(value) and value == old)
+        return is_resized or not (value is _value_in(old) or (_is_plain(value) and value == old))
 
     # ---- Rule 2: what differs
 
     def _compare(self, old: Any, new: Any, paths: Any, is_filled: bool = False) -> Any:
         """Compare one value, and return its description: its twin, unless it describes itself."""
-        if type(new) is not _Node:
+        if not _is_node(new):
             return new
         if new.serial in self._done:
             return self._done[new.serial]
@@ -7673,7 +7982,9 @@ class _Update:
             return self._pair(twin, new) if is_same else self._replace(old, model, new)
         if not (twin or new.cls):
             return self._replace(old, None, new)
-        cls = new.cls and (not twin or new.base is tuple) and self._compare(None, new.cls, []).value
+        cls: Any = (
+            new.cls and (not twin or new.base is tuple) and self._compare(None, new.cls, []).value
+        )
         if not (twin or self._is_dry):
             new.value = _native(cls, "__new__")(cls)
         paths = [*paths, *self._marks.keys() & zip(new.owners)]
@@ -7695,11 +8006,11 @@ class _Update:
 
     def _find_twin(self, old: Any, new: _Node) -> Any:
         """Return the node of our object that stands for the parent's, or may from now on."""
-        known = _followed.twins.get(new.serial)
+        known = _twins.get(new.serial)
         at_home = old
         if _label_of(known) == new.label and not new.is_frozen:
             return known
-        with _Ignoring(Exception):  # Of two that are alike, the one with the same name is right.
+        with _ignoring_errors:  # Of two that are alike, the one with the same name is right.
             if (
                 new.home
                 and not new.is_new
@@ -7708,7 +8019,7 @@ class _Update:
                 at_home = self._describe(value)
         for node in at_home, known, old:
             if _label_of(node) == new.label:
-                is_taken = id(node.value) in self._taken or id(node.value) in _followed.paired
+                is_taken = id(node.value) in self._taken or id(node.value) in _paired
                 if new.is_frozen or not (is_taken or new.is_new):
                     return node
 
@@ -7726,13 +8037,14 @@ class _Update:
             if key in private and not (changes or self._changes > before):
                 break  # The private attributes go along only with a change.
             part = new.parts.get(key, ...)
-            if type(part) is _Node or paths or not _is_same(model.parts.get(key, ...), part):
+            if _is_node(part) or paths or not _is_same(model.parts.get(key, ...), part):
                 changes |= self._follow(model, key, part, paths, is_copy)
         if new.base is object and not new.is_frozen and self._changes > before:
             for key, part in new.parts.items():  # Our own connection would make it half an object.
                 old = model.parts.get(key)
                 if (
-                    type(part) is type(old) is _Node
+                    _is_node(part)
+                    and _is_node(old)
                     and part.is_connection
                     and old.serial != part.serial
                 ):
@@ -7758,7 +8070,7 @@ class _Update:
             # What the parent has changed in place is so changed here, for all who hold it.
             if model and model.serial == new.serial and _overwrite(model.value, value):
                 value = model.value
-            _followed.twins.pop(new.serial, None)
+            _twins.pop(new.serial, None)
 
             self._adopt(value, new)
         return new
@@ -7769,10 +8081,10 @@ class _Update:
         """Note that our object is in step with the parent's."""
         if not self._is_dry:
             if new.ticket and (twin is new or not twin.ticket):
-                _followed.dice.add_copy(twin.value, new.ticket)
-                finalize(twin, _followed.dice.copies.pop, id(twin.value), None)
+                _kept_dice.add_copy(twin.value, new.ticket)
+                finalize(twin, _kept_dice.copies.pop, id(twin.value), None)
             twin.serial, twin.digest, twin.ticket = new.serial, new.digest, new.ticket
-            _followed.twins[new.serial] = _followed.paired[id(twin.value)] = twin
+            _twins[new.serial] = _paired[id(twin.value)] = twin
         return twin
 
     def _adopt(self, value: Any, new: Any) -> None:
@@ -7780,7 +8092,7 @@ class _Update:
         pairs = [(value, new)]
         look = _Look(self._own)
         for value, node in pairs:
-            if type(node) is not _Node or node.value is not _MISSING:
+            if not _is_node(node) or node.value is not _MISSING:
                 continue
             node.value = value
             if node.parts:
@@ -7793,7 +8105,7 @@ class _Update:
                     pairs += [(parts[key], part) for key, part in node.parts.items()]
                 else:  # Its own way of pickling has changed it.
                     node.parts = None
-            if node.serial not in _followed.twins:
+            if node.serial not in _twins:
                 self._pair(node, node)
 
     def _store(self, twin: _Node, changes: _Dict, order: Any = ()) -> None:
@@ -7824,6 +8136,7 @@ _NO_MODEL.serial = 0
 
 
 def _refill(container: Any, items: Any) -> None:
+    """Give a standard container other items, in place."""
     container.clear()
     (container.extend if hasattr(container, "extend") else container.update)(items)
 
@@ -7848,16 +8161,14 @@ def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> Any:
     if ours != theirs:
         search = _rebuild_constant("re", "search")
         if search(rf"(?<!\d){getpid()}(?!\d)", ours) and search(
-            rf"(?<!\d){os.getppid()}(?!\d)", theirs
+            rf"(?<!\d){getppid()}(?!\d)", theirs
         ):
             return True
         if "tempfile" in _modules and len(ours) == len(theirs) and _is_our_temporary(ours, theirs):
             return True
     # Other code is no derived value, but its defaults may be.
-    may_differ = (
-        ours == theirs if getattr(new, "parts", None) else ours != theirs or type(new) is _Node
-    )
-    return may_differ and _followed.pinned and _pinned_words(own) & {key, repr(key)}
+    may_differ = ours == theirs if getattr(new, "parts", None) else ours != theirs or _is_node(new)
+    return may_differ and _pinned and _pinned_words(own) & {key, repr(key)}
 
 
 def _is_our_temporary(*texts: str) -> Any:
@@ -7870,7 +8181,7 @@ def _is_our_temporary(*texts: str) -> Any:
     ours, theirs = (re.findall(pattern, text) for text in texts)
     if not (ours and theirs) or ours[0] == theirs[0]:
         return False
-    with _Ignoring(OSError):
+    with _ignoring_os_errors:
         return os.stat(f"{root}/{ours[0]}").st_ctime > _STARTED - 0.02  # Files' clock is coarse.
     return ours[0].startswith("tmp")
 
@@ -7880,14 +8191,14 @@ _STARTED = time.time()
 
 @lru_cache(maxsize=1)
 def _pinned_words(own: _OwnModules) -> _Set:
-    """Return the names, and the `repr` of the keys, whose assignments name `env_update`'s variables.
+    """Return the names, and the `repr` of the keys, whose assignments name a pinned variable.
 
     Only the source can tell: the parent's value differs from ours just as if it had been assigned.
     """
     import ast
     import re
 
-    words = set(map(repr, _followed.pinned))
+    words = set(map(repr, _pinned))
 
     def words_in(node: Any) -> _Texts:
         return re.findall(r"'\w+'|\w+", ast.unparse(node))
@@ -7915,7 +8226,7 @@ def _pinned_words(own: _OwnModules) -> _Set:
             visit(child, is_chosen)
 
     for variables in own.namespaces.values():
-        with _Ignoring(Exception):
+        with _ignoring_errors:
             source = variables["__loader__"].get_source(variables["__name__"])
             if any(word.strip("'") in source for word in words):
                 visit(ast.parse(source), False)
@@ -7945,7 +8256,7 @@ def _pinned_words(own: _OwnModules) -> _Set:
 # 2. Caller: `_Group.submit` appends it to the queue. `dispatch` rings a free child, or adds one,
 #    whose thread starts the process and sends it its first request, with the initializer.
 #    `result()` then sleeps on the request's `waiters`.
-# 3. Thread: `_take_request` pops it, and posts the notices that the process lacks, then the request.
+# 3. Thread: `_take_request` pops it, and posts it behind the notices that the process lacks.
 # 4. Thread: `await_reply` calls `_turn`, which writes, polls, reaps and reads, again and again.
 # 5. Process: `_serve_frame` reads them, `_run_request` makes the call, and `_answer` replies.
 # 6. Thread: `_Request.run_on` marks the child as free and loads the reply. `_Request.end` wakes the
@@ -7988,12 +8299,11 @@ def _pinned_words(own: _OwnModules) -> _Set:
 
 _CALL, _KEEP, _METHOD, _STREAM, _BATCH, _HEAD, _FORGET = range(2, 9)
 _VALUE, _ERROR, _DONE, _AGAIN, _UPCALL, _EXIT = range(9, 15)
-_LONE = 4  # A request's flag: its sender makes one call after another, so polling pays.
-
-_BY_HEAD = 8  # Another: in place of its function it has the number of a _HEAD.
+_BY_HEAD = 4  # A request's flag: in place of its function it has the number of a _HEAD.
 # The phases of a request in the child. A batch is _FINISHED when its journal has all its results.
 _LOADING, _RUNNING, _REPLYING, _FINISHED = range(4)
 
+_CALL_IT: Any = "__call__", (), {}  # A _METHOD request that calls the kept object itself.
 _MAX_DEPTH = 16
 _GRACE = 1.0  # How long a child that is cancelled, lost or exiting has before it is killed.
 _THREAD_GRACE = 5.0  # How long the threads of a failed or replaced child may hold up the others.
@@ -8082,30 +8392,28 @@ class _Producers:
                 self._loop.finish(close())
 
 
-class _Here:
-    """This process's place in the family, and what it keeps as a child."""
-
-    # depth: How many processes are above it.
-    # number: How many children its group had started before it.
-    depth = number = 0
-    top = _PROCESS_TOKEN  # The top process's token.
-    hash_seed = str(int(_PROCESS_TOKEN[:7], 16) + 1)  # All children of one top agree on `hash()`.
-    title = ""  # Its name in logs.
-    forked = False  # It was started with `fork=True`.
-    # parent: The wire on which its requests come.
-    # spare_memory: Untouched. We give it up to report a MemoryError.
-    parent = spare_memory = _NOT_YET
-    scratch: mmap.mmap  # Its progress and its journal.
-    ties: _Tuple = ()  # What must stay open until we exit.
-    kept: _List = []  # The object of a _KEEP request, or the call that a fork inherited.
-    heads: _Dict = {}  # By their number.
-    channels: _Dict = {}  # Spare wires for upcalls by their numbers, or None until one is needed.
-    loop = _EventLoop()
-    producers = _Producers(kept, loop)
-    first_classes: _Classes = {}  # Those that came with the first request, by id.
+# This process's place in the family, and what it keeps as a child.
+_depth = 0  # How many processes are above it.
+_child_number = 0  # How many children its group had started before it.
+_top_token = _PROCESS_TOKEN  # That of the top process.
+_hash_seed = str(int(_PROCESS_TOKEN[:7], 16) + 1)  # All children of one top agree on `hash()`.
+_log_title = ""  # Its name in logs.
+_is_forked = False  # It was started with `fork=True`.
+# _parent: The wire on which its requests come.
+# _scratch: The mapping of its progress and its journal.
+# _spare_memory: Untouched. We give it up to report a MemoryError.
+_parent = _scratch = _spare_memory = _NOT_YET
+_ties: _List = []  # What must stay open until we exit.
+_kept: _List = []  # The object of a _KEEP request, or the call that a fork inherited.
+_heads: _Dict = {}  # By their number.
+_upcall_wires: _Dict = {}  # Spare ones by their numbers, or None until one is needed.
+_event_loop = _EventLoop()
+_producers = _Producers(_kept, _event_loop)
+_first_classes: _Dict = {}  # Those that came with the first request, by id.
 
 
 def _name_of(func: object) -> str:
+    """Return what to call a function in errors and titles. A method's name stands for itself."""
     if type(func) is partial:
         return _name_of(func.func)
     return func if type(func) is str else getattr(func, "__qualname__", None) or type(func).__name__
@@ -8125,6 +8433,7 @@ def _child_name(name: Name, func: Any, args: Any, kwargs: Any = ()) -> str:
 
 
 def _lacks_name(func: Any, args: Any, kwargs: Any) -> bool:
+    """Tell whether `func` has a parameter `name` that the call leaves unfilled. It may raise."""
     signature = _rebuild_import("inspect").signature(func)
     is_given = "name" in (
         *signature.bind_partial(*args).arguments,
@@ -8138,12 +8447,10 @@ def _lacks_name(func: Any, args: Any, kwargs: Any) -> bool:
 
 
 def _flush_prints() -> None:
-    try:
+    """Write out what has been printed, so that it comes before what the other side prints next."""
+    with _ignoring_errors:  # The streams may be closed, or be None.
         sys.stdout.flush()
         sys.stderr.flush()
-    except Exception as error:
-        if _is_interrupt(error):
-            raise
 
 
 # ---- Replies
@@ -8154,7 +8461,7 @@ def _traceback_text(error: BaseException) -> str:
     frames = error.__traceback__
     while frames and frames.tb_frame.f_globals is globals():
         frames = frames.tb_next
-    with _Ignoring(Exception):  # The import and the source lines take memory and a descriptor.
+    with _ignoring_errors:  # The import and the source lines take memory and a descriptor.
         import traceback
 
         return "".join(traceback.format_exception(type(error), error, frames))
@@ -8162,7 +8469,8 @@ def _traceback_text(error: BaseException) -> str:
 
 
 def _summary_of(error: BaseException) -> str:
-    with _Ignoring(Exception):
+    """Return the last line of an exception's traceback, or at least its type's name."""
+    with _ignoring_errors:
         import traceback
 
         return "".join(traceback.format_exception_only(error)).strip()
@@ -8171,24 +8479,27 @@ def _summary_of(error: BaseException) -> str:
 
 def _make_room_to_report(error: BaseException) -> None:
     """Free what we can, since `error` may say that memory or descriptors have run out."""
-    frames: Any = None
+    global _spare_memory
+    frames = None
     if isinstance(error, MemoryError):
-        _Here.spare_memory = None
+        _spare_memory = None
         frames = error.__traceback__
     while frames:
         with _Ignoring(RuntimeError):  # It still runs.
             frames.tb_frame.clear()
         frames = frames.tb_next
-    if _Here.parent:
-        _Here.parent.reserve.release()
+    if _parent:
+        _parent.reserve.release()
 
 
 def _renew_room() -> None:
-    _Here.parent.reserve.refill()
-    if not _Here.spare_memory:
+    """Set aside again what `_make_room_to_report` has freed."""
+    global _spare_memory
+    _parent.reserve.refill()
+    if not _spare_memory:
         # Only if as much again is left for the next request.
         with _Ignoring(OSError, MemoryError), mmap.mmap(-1, 8 << 20):
-            _Here.spare_memory = mmap.mmap(-1, 8 << 20)
+            _spare_memory = mmap.mmap(-1, 8 << 20)
 
 
 def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
@@ -8197,11 +8508,11 @@ def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
     text = f"in process {getpid()}:\n{_traceback_text(error).rstrip()}"
     chain: _Dict = {}
     link: _Error = error
-    with _Ignoring(Exception):
+    with _ignoring_errors:
         while link is not None and id(link) not in chain:
             chain[id(link)] = b"".join(packer.pack(link))
             link = link.__cause__
-    if _Here.parent:
+    if _parent:
         _renew_room()
     return summary, text, list(chain.values())
 
@@ -8209,7 +8520,7 @@ def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
 def _unpack_error(frame: _Frame, summary: str, text: str, pickles: _List) -> BaseException:
     """Return the child's exception, caused by its traceback, caused by its own causes."""
     rebuilt = []
-    with _Ignoring(Exception):
+    with _ignoring_errors:
         for data in pickles:
             rebuilt.append(frame.load(data))
     error, *causes = list(takewhile(lambda link: isinstance(link, BaseException), rebuilt)) or [
@@ -8237,16 +8548,17 @@ def _load_reply(frame: _Frame) -> Any:
     """Return a reply's value and its error."""
     if frame.kind == _VALUE:
         return _load_result(frame.decode)
-    error, failure = _load_result(lambda: _unpack_error(frame, *pickle.loads(frame.payload())))
+    error, failure = _load_result(lambda: _unpack_error(frame, *unpickle(frame.payload())))
     if frame.attachments:
         frame.attachments.close()
     return None, error if failure is None else failure
 
 
 def _reply_packer(wire: _Wire, frame: _Frame) -> _Packer:
+    """Return a packer that names by their tokens the classes which the request's sender keeps."""
     packer = _Packer(wire.buffers)
-    if wire is _Here.parent:
-        packer._known_classes = frame.classes, _Here.first_classes
+    if wire is _parent:
+        packer._known_classes = frame.classes, _first_classes
     return packer
 
 
@@ -8258,7 +8570,7 @@ def _answer(wire: _Wire, frame: _Frame, run: _Func) -> None:
         _make_room_to_report(error)
         if (
             isinstance(error, KeyboardInterrupt | SystemExit)
-            if wire is _Here.parent
+            if wire is _parent
             else _is_interrupt(error)
         ):
             raise
@@ -8273,9 +8585,9 @@ def _answer(wire: _Wire, frame: _Frame, run: _Func) -> None:
 
 def _call_top(func: Callable[..., T], args: Any, kwargs: _Names) -> T:
     """Have the parent make this same call, unless we are the top."""
-    if not _Here.parent:
+    if not _parent:
         return func(*args, **kwargs)
-    return _unwrap(_load_reply(_upcall(_call_top, (func, args, kwargs))))
+    return _unwrap(_load_reply(_upcall(_call_top, (func, args, kwargs))))  # type: ignore[no-any-return]
 
 
 def _ask_parent(func: _Func, *args: Any) -> Any:
@@ -8286,19 +8598,19 @@ def _ask_parent(func: _Func, *args: Any) -> Any:
 
 def _upcall(func: _Func, args: Any) -> _Frame:
     """Have the parent call `func(*args)`, and return the frame of its reply."""
-    if not _Here.parent or _Here.parent.closed:
+    if not _parent or _parent.closed:
         raise ProcConnectionDied("a plain fork of a child cannot call the top process")
     # A few wires are used again, because on Windows each takes two TCP ports for minutes.
-    number, wire = _attempt(_Here.channels.popitem)[0] or (0, None)
+    number, wire = _attempt(_upcall_wires.popitem)[0] or (0, None)
     kept = far_end = None
     try:
         if not wire or wire.closed or wire.poll(0):  # An interrupt makes the parent close its end.
             wire, far_end = map(_private, map(_Wire, _socket_pair()))
         packer = _Packer(wire.buffers)
-        packer._home = _Here.top
+        packer._home = _top_token
         message = _encode((func, args), packer, _CALL)
         _flush_prints()
-        _Here.parent.send(_encode(far_end, _Packer(), _UPCALL, number))
+        _parent.send(_encode(far_end, _Packer(), _UPCALL, number))
         del far_end  # A copy left here would hide EOF.
         wire.send(message)
         wire.await_frame()
@@ -8309,12 +8621,16 @@ def _upcall(func: _Func, args: Any) -> _Frame:
         if wire and not kept:
             wire.close()
         if number:
-            _Here.channels[number] = kept
+            _upcall_wires[number] = kept
 
 
 def _run_upcall(wire: _Wire, frame: _Frame) -> _Message:
+    """In the parent: make a child's call, against our real globals, and return the reply."""
     func, args = frame.decode("home")
     return _encode(func(*args), _Packer(wire.buffers), _VALUE)
+
+
+_TRACKER = "multiprocessing.resource_tracker"
 
 
 class _TrackerHook:
@@ -8325,43 +8641,39 @@ class _TrackerHook:
     names can say which to use; `multiprocessing` sets the same in its own children.
     """
 
-    _MODULE = "multiprocessing.resource_tracker"
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> Any:
+        """Find the tracker's module as usual, and adapt it as soon as it has run."""
+        if name == _TRACKER:
+            spec = _rebuild_import("importlib.machinery").PathFinder.find_spec(name, path)
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), _adapt_tracker(module))  # type: ignore[func-returns-value]
+            return spec
 
-    @classmethod
-    def install(cls) -> None:
-        if cls._MODULE in _modules:
-            cls._adapt(_modules[cls._MODULE])
-        elif _PASSES_FILES:
-            sys.meta_path.insert(0, cls)
 
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: object = None) -> Any:
-        if name != cls._MODULE:
-            return None
-        spec = _rebuild_import("importlib.machinery").PathFinder.find_spec(name, path)
-        execute = spec.loader.exec_module
-        spec.loader.exec_module = lambda module: (execute(module), cls._adapt(module))
-        return spec
+def _adapt_tracker(module: Any) -> None:
+    """Fetch the descriptor on first use, since many libraries import this and never use it."""
+    if vars(tracker := module._resource_tracker).get("_fd") is None:
+        tracker.__class__ = type(
+            "ResourceTracker",
+            (module.ResourceTracker,),
+            {"_fd": cached_property(_fetch_tracker), "__del__": _do_nothing},
+        )
+        vars(tracker).pop("_fd", None)
 
-    @classmethod
-    def _adapt(cls, module: Any) -> None:
-        """Fetch the descriptor on first use, since many libraries import this and never use it."""
-        tracker = module._resource_tracker
-        if vars(tracker).get("_fd") is None:
-            body = {"_fd": cached_property(cls._fetch), "__del__": lambda _: None}
-            tracker.__class__ = type("ResourceTracker", (module.ResourceTracker,), body)
-            vars(tracker).pop("_fd", None)
 
-    @staticmethod
-    def _fetch(_tracker: object) -> Count:
-        with _Ignoring(ProcConnectionDied):  # A plain fork starts its own.
-            return _ask_parent(_TrackerHook._lend).detach()
-        return None
+def _fetch_tracker(_tracker: object) -> Any:
+    """Return the descriptor of the parent's tracker, which asks its own parent in turn."""
+    with _Ignoring(ProcConnectionDied):  # A plain fork starts its own.
+        return _ask_parent(_lend_tracker).detach()
 
-    @staticmethod
-    def _lend() -> _Later:
-        file = _File(dup, _rebuild_import(_TrackerHook._MODULE).getfd())
-        return _Later(lambda pickler: _Step(_attached, pickler.attach(file)))
+
+def _lend_tracker() -> _Later:
+    """In the parent: return what arrives as a copy of its tracker's descriptor."""
+    return _Later(
+        lambda pickler: _Step(
+            _attached, pickler.attach(_File(dup, _rebuild_import(_TRACKER).getfd()))
+        )
+    )
 
 
 # ---- Logs
@@ -8370,22 +8682,14 @@ class _TrackerHook:
 # levels and filters. The top process makes it anew with its own record factory, and handles it.
 
 
-# In a child: sends records to the top process, and follows the levels there.
-
 _logs_are_forwarded = False  # In any process: the children that start from now on do so.
 _log_levels: _Dict = {}  # The top's, for the root and the loggers that have one.
 _handler_makers: Any = WeakKeyDictionary()  # Handlers' modules.
-_log_placeholder: Any = None
-
-
-def _log_version() -> object:
-    """Return an object that differs after any change of a level, or of having handlers."""
-    root = _modules["logging"].root
-    # `logging` has no hook for the first, but it empties this cache.
-    return root._cache.setdefault("version", object()), not root.handlers
+_log_placeholder = _NOT_YET  # A handler that stands for the top's. It comes with our patches.
 
 
 def _all_loggers() -> _List:
+    """Return the loggers that exist, with the root first. This makes none."""
     logging = _modules["logging"]
     return [
         logging.root,
@@ -8398,7 +8702,8 @@ def _all_loggers() -> _List:
 
 
 def _tops_levels() -> _Dict:
-    if _Here.parent and _log_levels:
+    """Return the top process's levels by logger, for the root and those that have one."""
+    if _parent and _log_levels:
         return _log_levels
     return {each.name: each.level for each in _all_loggers() if each.level or not each.parent}
 
@@ -8409,14 +8714,14 @@ def _begin_forwarding() -> None:
     logging = _rebuild_import("logging")
     _logs_are_forwarded = True
     _Context._latest = None
-    for logger in _all_loggers() if _Here.forked else ():
+    for logger in _all_loggers() if _is_forked else ():
         logger.handlers = []  # They are copies of the parent's.
     if not _log_placeholder:
         _log_placeholder = logging.NullHandler()
         # These have no hooks, and a handler would miss all that is not propagated to it.
         logger_class = logging.Logger
-        add_handler = logging.Logger.addHandler
-        logger_class.callHandlers = lambda self, record: _forward_record(self, record)
+        add_handler = logger_class.addHandler
+        logger_class.callHandlers = _forward_record
         logger_class.getEffectiveLevel = lambda self: min(_thresholds(self))
         logger_class.addHandler = lambda self, hdlr: add_handler(self, _note_maker(hdlr))
 
@@ -8434,6 +8739,7 @@ def _follow_levels(levels: _Dict, has_handlers: bool) -> None:
 
 
 def _note_maker(handler: T) -> T:
+    """Note the module whose import adds a handler. If the top has that module, it has one too."""
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "<module>":
         frame = frame.f_back
@@ -8459,17 +8765,19 @@ def _forward_record(logger: Any, record: Any) -> None:
         handlers += own
         if not each.propagate:
             break
-    doubles = set[int]()
+    doubles: _Set = set()
     own_threshold = _thresholds(logger)[0]
     try:
-        filters = list(map(_name_of, logger.filters))
-        args = (
-            _pack_record(record),
-            [(each.name, each.level, each.propagate) for each in line],
-            filters,
-            origins,
+        doubles = _call_top(
+            _handle_record,
+            (
+                _pack_record(record),
+                [(each.name, each.level, each.propagate) for each in line],
+                list(map(_name_of, logger.filters)),
+                origins,
+            ),
+            {},
         )
-        doubles = _call_top(_handle_record, args, {})
     except Exception as error:
         if _is_interrupt(error):
             raise
@@ -8501,9 +8809,9 @@ def _pack_part(value: Any, depth: int = 2) -> Any:
     """Return a part of a record in a form that always travels. `_unpack_part` undoes it."""
     if type(value) in _ATOMS:
         return value
-    with _Ignoring(Exception):
+    with _ignoring_errors:
         pickler = Pickler(file := BytesIO())
-        pickler._home = _Here.top
+        pickler._home = _top_token
         pickler.dump(value)
         return [file.getvalue(), _repr_of(value)]
     if depth and type(value) is dict and all(map(_is_plain, value)):
@@ -8514,15 +8822,17 @@ def _pack_part(value: Any, depth: int = 2) -> Any:
 
 
 def _repr_of(value: object) -> str:
-    with _Ignoring(Exception):
+    """Return a `repr` that cannot fail."""
+    with _ignoring_errors:
         return repr(value)
     return object.__repr__(value)
 
 
 def _unpack_part(part: Any) -> Any:
+    """Undo `_pack_part`. What fails to load becomes its repr."""
     if type(part) is list:
-        with _Ignoring(Exception):
-            return pickle.loads(part[0])
+        with _ignoring_errors:
+            return unpickle(part[0])
         return part[1]
     if type(part) is dict:
         return {key: _unpack_part(value) for key, value in part.items()}
@@ -8531,10 +8841,10 @@ def _unpack_part(part: Any) -> Any:
 
 def _pack_record(record: Any) -> _Tuple:
     """Return a record's fields, its text and its exception."""
-    fields = vars(record) | {"processName": _Here.title}
+    fields = vars(record) | {"processName": _log_title}
     error = record.exc_info[1] if type(fields.pop("exc_info")) is tuple else None
     text = None
-    with _Ignoring(Exception):  # The top's handlers will report that.
+    with _ignoring_errors:  # The top's handlers will report that.
         text = record.getMessage()
     return (
         {key: _pack_part(value) for key, value in fields.items()},
@@ -8554,11 +8864,17 @@ def _pack_logged_error(error: Any, done: _Dict) -> Any:
         entry = entry.tb_next
     link = "__cause__" if error.__suppress_context__ else "__context__"
     earlier = _pack_logged_error(getattr(error, link), done)
-    members = [
-        _pack_logged_error(member, done)
-        for member in (error.exceptions if isinstance(error, BaseExceptionGroup) else ())
-    ]
-    done[id(error)] += _pack_part(error), _summary_of(error), places, link, earlier, members
+    done[id(error)] += (
+        _pack_part(error),
+        _summary_of(error),
+        places,
+        link,
+        earlier,
+        [
+            _pack_logged_error(member, done)
+            for member in (error.exceptions if isinstance(error, BaseExceptionGroup) else ())
+        ],
+    )
     return done[id(error)]
 
 
@@ -8573,8 +8889,17 @@ def _unpack_logged_error(packed: Any, done: _Dict, error: Any = None) -> Any:
         error = RemoteError(summary)
     done[id(packed)] = error
     for file, name, line in reversed(places):  # A generator has a frame that need never run.
-        code = (lambda: (yield)).__code__.replace(co_filename=file, co_name=name, co_qualname=name)
-        entry = TracebackType(entry, FunctionType(code, {})().gi_frame, -1, line)
+        entry = TracebackType(
+            entry,
+            FunctionType(
+                (lambda: (yield)).__code__.replace(
+                    co_filename=file, co_name=name, co_qualname=name
+                ),
+                {},
+            )().gi_frame,
+            -1,
+            line,
+        )
     for packed_member, member in zip(members, getattr(error, "exceptions", ())):
         _unpack_logged_error(packed_member, done, member)
     BaseException.__setattr__(error, link, _unpack_logged_error(earlier, done))
@@ -8588,20 +8913,24 @@ def _unpack_record(packed: _Names, text: Name, packed_error: Any) -> Any:
     message = fields.pop("msg")
     args = fields.pop("args")
     is_same = text is None or type(message) is dict
-    with _Ignoring(Exception):  # A part may have become its repr, or show its address.
+    with _ignoring_errors:  # A part may have become its repr, or show its address.
         is_same = is_same or text == (str(message) % args if args else str(message))
     if not is_same and (args or isinstance(message, str)):
         message = text
         args = ()
     place = [fields[key] for key in ("name", "levelno", "pathname", "lineno")]
     error = _unpack_logged_error(packed_error, {})
-    rest = (
-        None if error is None else (type(error), error, error.__traceback__),
-        fields["funcName"],
-        fields["stack_info"],
-    )
     args = (args,) if args and type(args) is not tuple else args  # A record unwraps a lone mapping.
-    record = logging.getLogRecordFactory()(*place, message, args, *rest)
+    record = logging.getLogRecordFactory()(
+        *place,
+        message,
+        args,
+        *(
+            None if error is None else (type(error), error, error.__traceback__),
+            fields["funcName"],
+            fields["stack_info"],
+        ),
+    )
     fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
     if not record.levelname.startswith("Level "):  # Or else only the child has a name for it.
         del fields["levelname"]
@@ -8614,7 +8943,7 @@ def _nearest_loggers(known: _Names, settings: Any) -> _List:
     propagates = {name: propagate for name, _, propagate in settings}
     name = settings[0][0]
     while name not in known and propagates.get(name, True):
-        name = name.rpartition(".")[0] or "root"
+        name = _outer_name(name) or "root"
     return _lineage(known.get(name))
 
 
@@ -8631,8 +8960,11 @@ def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) ->
     levels = {each.name: each.level for each in line if each.level or not each.parent}
     names = sorted({*levels, *(each[0] for each in settings)} - {"root"}, reverse=True)
     childs_levels = {name: level for name, level, _ in settings}
-    threshold = _tops_threshold([(n, childs_levels.get(n, 0)) for n in [*names, "root"]], levels)
-    is_enabled = record.levelno >= threshold and record.levelno > logging.root.manager.disable
+    is_enabled = (
+        record.levelno
+        >= _tops_threshold([(n, childs_levels.get(n, 0)) for n in [*names, "root"]], levels)
+        and record.levelno > logging.root.manager.disable
+    )
     if is_enabled and record.name in known:
         filterer = logging.Filterer()
         filterer.filters = [each for each in line[0].filters if _name_of(each) not in filters]
@@ -8655,7 +8987,7 @@ def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) ->
 class _Context(_Notice):
     """The state of this process that its pickles count on, and that can change as children run."""
 
-    _latest: Any = None
+    _latest = _NOT_YET
     _reducers: _Tuple = {}, {}  # Ours, and them pickled.
 
     @classmethod
@@ -8663,15 +8995,21 @@ class _Context(_Notice):
         """Return the latest, or a new one if anything has changed."""
         if not (latest := cls._latest) or cls._read() != latest._readings:
             latest = cls._latest = cls()
-        return latest
+        return latest  # type: ignore[no-any-return]
 
     @staticmethod
     def _read() -> _List:
+        """Return what a context is compared by. Each call does this, so it copies nothing."""
         # After an import, a folder that was missing before may be there.
         versions = [
-            (len(_modules), len(copyreg.dispatch_table)),
+            (len(_modules), len(dispatch_table)),
             _Origin.deaths[0],
-            _logs_are_forwarded and _log_version(),
+            # `logging` has no hook for a change of levels, but it empties this cache.
+            _logs_are_forwarded
+            and (
+                (root := _modules["logging"].root)._cache.setdefault("version", object()),
+                not root.handlers,
+            ),
         ]
         return [versions, sys.path, *_read_surroundings()]
 
@@ -8683,16 +9021,8 @@ class _Context(_Notice):
             _adopt_context,
             _absolute_path(),
             self._pickled(),
-            (
-                _PROCESS_TOKEN,
-                next(_numbers),
-                {each.serial for each in _Origin.by_id.copy().values()},
-            ),
-            _logs_are_forwarded
-            and (
-                _tops_levels(),
-                bool(_modules["logging"].root.handlers),
-            ),
+            (_PROCESS_TOKEN, _next_number(), {each.serial for each in _origins.copy().values()}),
+            _logs_are_forwarded and (_tops_levels(), bool(_modules["logging"].root.handlers)),
             _as_dicts(self._readings[2:]),
         )
         super().__init__("context", _encode(step, _Packer(), _NOTICE))
@@ -8700,14 +9030,13 @@ class _Context(_Notice):
     @classmethod
     def _pickled(cls) -> _Dict:
         """Return `copyreg`'s reducers. A child loads one only when it meets that class."""
-        table = copyreg.dispatch_table.copy()
+        table = dispatch_table.copy()
         if table != cls._reducers[0]:
             pickled: _Dict = {}
             for kind, reducer in table.items():
-                with _Ignoring(Exception):  # Then the child does without it.
+                with _ignoring_errors:  # Then the child does without it.
                     if _is_users_reducer(reducer):
-                        data = dumps((kind, reducer))
-                        pickled.setdefault(_full_name(kind), []).append(data)
+                        pickled.setdefault(_full_name(kind), []).append(dumps((kind, reducer)))
             cls._reducers = table, pickled
         return {**_Packer.lent_reducers, **cls._reducers[1]}
 
@@ -8715,8 +9044,8 @@ class _Context(_Notice):
 def _adopt_context(path: _Texts, reducers: Any, lives: Any, levels: Any, surroundings: Any) -> None:
     """In a child: act on a `_Context`."""
     earlier = _follow_surroundings(surroundings)
-    if _Here.loop.context is not None:  # Some are context variables, of which it has its own.
-        _Here.loop.context.run(_change_surroundings, earlier, surroundings)
+    if _event_loop.context is not None:  # Some are context variables, of which it has its own.
+        _event_loop.context.run(_change_surroundings, earlier, surroundings)
     ours = _absolute_path()
     for index, entry in enumerate(path):
         if entry not in ours:
@@ -8725,7 +9054,7 @@ def _adopt_context(path: _Texts, reducers: Any, lives: Any, levels: Any, surroun
         if finder is None:  # The folder was missing when we last looked.
             del sys.path_importer_cache[entry]
     _Packer.lent_reducers.update(reducers)
-    _StandIn.forget(*lives)
+    _forget_stand_ins(*lives)
     if levels and _logs_are_forwarded:
         _follow_levels(*levels)
 
@@ -8752,6 +9081,10 @@ def _look_at_pickle(own: _OwnModules, func: object, places: Any, classes: Any) -
 
 
 def _forget_head(children: _Dict, number: int) -> None:
+    """Have each child let go of a head when it is next idle.
+
+    This is a finalizer, and never blocks.
+    """
     for child in children.copy().values():
         child.to_forget.append(number)
         child.ring()
@@ -8760,24 +9093,28 @@ def _forget_head(children: _Dict, number: int) -> None:
 class _Head(_Notice):
     """A function with its globals as they are now. Children keep it until this is dropped."""
 
-    look: Any = None  # Unless it is large, or may change unseen.
+    look = _NOT_YET  # Unless it is large, or may change unseen.
 
     def __init__(self, maker: _RequestMaker, func: object, packer: _Packer, thorough: bool):
         packer.for_many = True
-        number = next(_numbers)
+        number = _next_number()
         super().__init__(
             number,
             _Message(_HEAD, number, maker.pack(packer, func, thorough), packer.files, packer.flags),
         )
         self.func, self.packer, self.sent = func, packer, packer._sent
-        self.conditions = _Context.now(), len(_StandIn.ever_sent)
+        self.conditions = _Context.now(), len(_ever_sent)
         finalize(self, _forget_head, maker.children, number)
         if self.message.size < 1 << 18 and not packer.files:
-            places = [
-                (variables, name)
-                for (_, name), variables in (self.sent.globals | self.sent.absent).items()
-            ]
-            look = _look_at_pickle(maker.own_modules(), func, places, self.sent.classes)
+            look = _look_at_pickle(
+                maker.own_modules(),
+                func,
+                [
+                    (variables, name)
+                    for (_, name), variables in (self.sent.globals | self.sent.absent).items()
+                ],
+                self.sent.classes,
+            )
             self.look = look if look.is_exact else None
         self.has_data = not self.look or self.look.has_data  # An argument may be a part of it.
 
@@ -8801,19 +9138,17 @@ class _RequestMaker(_Follower):
 
     def request(self, kind: int, call: Any) -> _Request:
         """Copy a (function, args, kwargs) call into a request, in the cheapest right way."""
-        flags = _LONE * (_last_collected[0] == id(self._queue))
-        (func, args, kwargs), context, _last_collected[0] = call, _Context.now(), 0
+        func, args, kwargs = call
+        context = _Context.now()
         method = args[1] if kind == _STREAM else func
         words = {word: word for word in method.split(".")} if type(method) is str else {}
         if type(func) is str:
             if not (settings := self.settings_for(words)).reach.generators and (
-                request := self.plain_request(kind, call, (context, settings), flags)
+                request := self.plain_request(kind, call, (context, settings))
             ):
-                return request
+                return request  # type: ignore[no-any-return]
         elif head := self.cache.kept.get(id(func), [None])[0]:
-            is_fresh = (
-                head.conditions == (context, len(_StandIn.ever_sent)) and head.look.glance.is_same()
-            )
+            is_fresh = head.conditions == (context, len(_ever_sent)) and head.look.glance.is_same()
             settings = is_fresh and self.settings_of(head.packer.settings.reach)
             # An argument that is among the function's globals too must stay so.
             is_apart = not head.has_data or _ATOMS.issuperset(map(type, (*args, *kwargs.values())))
@@ -8821,37 +9156,33 @@ class _RequestMaker(_Follower):
             if not settings:
                 self.cache.kept.pop(id(func), None)
             elif is_apart and (
-                request := self.plain_request(
-                    kind, (head.subject, args, kwargs), notices, flags | _BY_HEAD
-                )
+                request := self.plain_request(kind, (head.subject, args, kwargs), notices, _BY_HEAD)
             ):
                 request.name = _name_of(func)
                 self._misses[func] = 0
-                return request
+                return request  # type: ignore[no-any-return]
         packer = self.packer(self.buffers)
-        packer.flags = flags
         packer.words = words
         return self._full_request(kind, packer, *call)
 
     def plain_request(self, kind: int, call: Any, notices: Any = (), flags: int = 0) -> Any:
         """Copy a call whose function is a name or a number, or return None if it is not plain."""
-        message = _encode_plain(call, kind, next(_numbers), flags)
+        message = _encode_plain(call, kind, _next_number(), flags)
         return message and _Request(message, call[0], notices, self._timeout)
 
     def _full_request(
         self, kind: int, packer: _Packer, func: Any, args: Any, kwargs: Any
     ) -> _Request:
         """Pickle the whole call, with its function."""
-        packer.for_many = bool(
-            self._queue
-        )  # It will wait too, so it shares its function's globals.
+        # Behind others it will wait too, so it shares its function's globals with them.
+        packer.for_many = bool(self._queue)
         arguments = _Later(partial(self._begin_arguments, args))
         request = self._wrap(kind, (func, arguments, kwargs), packer, self._timeout)
         with _Ignoring(IndexError):
             if last := self._queue[-1].message:
                 request.message.share_with(last)
         # Pickling and loading a function is half of a small task's cost. A head pays only for one
-        # that stays as it is, so we try less and less often.
+        # that stays as it is, so we try only now and then.
         if (
             type(func) in (FunctionType, BuiltinFunctionType)
             and not packer.has_dice
@@ -8859,12 +9190,17 @@ class _RequestMaker(_Follower):
             and request.message.size < 1 << 18
         ):
             misses = self._misses[func] = self._misses.get(func, 0) + 1
-            if misses in (2, 4, 16) or not misses % 64:
-                if (head := _Head(self, func, self.packer(None), False)).look:
-                    self.cache.keep(id(func), head)
+            if (
+                misses % 64 in (2, 16)
+                and (head := _Head(self, func, self.packer(None), False)).look
+            ):
+                self.cache.keep(id(func), head)
         return request
 
     def _begin_arguments(self, args: object, pickler: _Packer) -> object:
+        """Come between a function and its arguments, which are for one task and may be settings
+        too.
+        """
         pickler.for_many = False
         if not (self._is_for_life or _is_plain(args)):
             pickler._members = self.settings_for(pickler._sent.met).members()
@@ -8872,7 +9208,7 @@ class _RequestMaker(_Follower):
 
     def _wrap(self, kind: int, call: Any, packer: _Packer, timeout: Seconds = None) -> _Request:
         """Pickle a call, and return its request with the notices that must go ahead of it."""
-        message = _encode(call, packer, kind, next(_numbers))
+        message = _encode(call, packer, kind, _next_number())
         request = _Request(message, _name_of(call[0]), (_Context.now(), packer.settings), timeout)
         request.keeps = packer._sent
         return request
@@ -8883,10 +9219,6 @@ class _RequestMaker(_Follower):
         packer.is_first = True
         packer.for_many = not self._is_for_life
         return self._wrap(_KEEP, (*call, {}), packer)
-
-    def clear(self) -> None:
-        super().clear()
-        self.buffers.close()
 
 
 class _ReceivedHead:
@@ -8917,11 +9249,14 @@ class _ReceivedHead:
             return
         self._load()
         self._futile_glances += 1
-        if (
-            self._futile_glances <= 3 or not self._futile_glances % 256
-        ) and not self.frame.file_count:
-            places = [(vars(module), name) for module, name in self._globals]
-            look = _look_at_pickle(_own_modules(""), self.func, places, self.frame.classes)
+        # A glance costs more than a load, so for a function that always changes we stop trying.
+        if self._futile_glances <= 3 and not self.frame.file_count:
+            look = _look_at_pickle(
+                _own_modules(""),
+                self.func,
+                [(vars(module), name) for module, name in self._globals],
+                self.frame.classes,
+            )
             self._glance = look.glance if look.is_exact else None
 
     def resume(self) -> None:
@@ -8932,18 +9267,23 @@ class _ReceivedHead:
             vars(module)[_STAND_IN].admit(vars(module), name, value)
 
     def _load(self) -> None:
+        """Unpickle the function, which also sets its globals.
+
+        After an error it counts as not loaded.
+        """
         frame, self._glance, self._unpickler = self.frame, None, None
-        self._data = self._data or frame.take_payload()
+        self._data = self._data or bytes(frame.payload())
+        frame.whole = None  # It would be a second copy.
         frame.arrivals = {}
-        unpickler = pickle.Unpickler(BytesIO(self._data))
-        self.func = frame.load(unpickler, "task", pickle.Unpickler.load)
+        unpickler = Unpickler(BytesIO(self._data))
+        self.func = frame.load(unpickler, "task", Unpickler.load)
         self._unpickler = unpickler
         self._globals = frame.arrivals
         vars(self).pop("objects", None)
 
     def discard(self) -> None:
         """Take a large head's data out of the script's globals, where it would stay for good."""
-        if self.frame.end > 1 << 20 or self.frame.file_count:
+        if self.frame.end > _MIB or self.frame.file_count:
             for (module, name), value in self._globals.items():
                 if vars(module).get(name) is value and not _is_definition(value):
                     vars(module)[_STAND_IN].admit(vars(module), name, _MISSING)
@@ -8960,7 +9300,7 @@ def _size_if_immutable(value: Any) -> Count:
     if (kind := type(value)) is str or kind is bytes:
         return len(value)
     if kind is tuple and _ATOMS.issuperset(map(type, value)):
-        return sum(map(sys.getsizeof, value))
+        return sum(map(getsizeof, value))
     return 0 if kind in _SCALARS else None
 
 
@@ -8975,44 +9315,45 @@ class _BatchRun:
         self._wire = wire
         self._frame = frame
         # `_Batch.begin` has made all these, and `_Map` explains them.
-        numbers, self._start, self._items, *self._options = pickle.loads(frame.payload())
-        _, self._chunksize, self._is_afresh, self._is_timed = self._options
-        self._heads = [_Here.heads[number] for number in numbers]  # The function, then classes.
+        (
+            numbers,
+            self._start,
+            self._items,
+            self._is_spread,
+            self._chunksize,
+            self._is_afresh,
+            self._is_timed,
+        ) = unpickle(frame.payload())
+        self._heads = [_heads[number] for number in numbers]  # The function, then classes.
         frame.head = self._heads[0]
 
     def run(self) -> _Message:
         """Run items until the parent says stop, and at least one chunk. Return the reply."""
-        # This loop is all that a tiny item costs, so it uses local names.
-        is_spread, chunksize, is_afresh, is_timed = self._options
         number = self._frame.number
-        start = self._start
         func = None
-        write = _Here.scratch.write
-        shared = memoryview(_Here.scratch)[_PROGRESS.size : _JOURNAL_START].cast("q")
-        _Here.scratch.seek(_JOURNAL_START)
-        for done, item in enumerate(self._items, 1):
-            if func is None or is_afresh or type(item) is list:
-                func, item, dice = self._prepare(item, start + done - 1)
-            if is_timed:
+        shared = memoryview(_scratch)[_PROGRESS.size : _JOURNAL_START].cast("q")
+        _scratch.seek(_JOURNAL_START)
+        for position, item in enumerate(self._items, self._start):
+            if func is None or self._is_afresh or type(item) is list:
+                func, item, dice = self._prepare(item, position)
+            if self._is_timed:
                 _note_progress(number, _RUNNING)
             if dice:
-                result = _call_with_dice(
-                    dice, start + done - 1, func, item if is_spread else [item]
-                )
+                result = _call_with_dice(dice, position, func, item if self._is_spread else [item])
             else:
-                result = func(*item) if is_spread else func(item)
+                result = func(*item) if self._is_spread else func(item)
             if type(result) not in _SCALARS and type(result := self._copy(result)) is _Message:
                 break
             try:
-                write(marshal.dumps(result, 2))
+                _scratch.write(marshal.dumps(result, 2))
             except ValueError:  # The journal is full.
                 result = self._reply(result)
                 break
             # The count comes before the look at the stop. `_Batch.run_on` relies on that.
-            shared[0] = done
-            if shared[1] == number and not (start + done) % chunksize:
+            shared[0] += 1
+            if shared[1] == number and not (position + 1) % self._chunksize:
                 break
-        self._frame.head.next_position = start + done
+        self._frame.head.next_position = position + 1
         is_done = type(result) is not _Message
         _note_progress(number, _FINISHED if is_done else _REPLYING)
         self._frame.close()
@@ -9035,21 +9376,20 @@ class _BatchRun:
             item = frame.load(_ItemUnpickler(BytesIO(item[0])), "task", _ItemUnpickler.load)
         # Which of the later heads a batch has depends on timing, so the earlier ones count more.
         dice = [head.frame.dice for head in reversed(self._heads) if head.frame.dice]
-        if frame.dice or _followed.dice.copies:
+        if frame.dice or _kept_dice.copies:
             dice.append(vars(frame).pop("dice", None) or _Dice())
         return frame.head.func, item, dice
 
     def _copy(self, result: Any) -> Any:
         """Return a result as it travels, so that the next item cannot change it."""
-        result = _Here.loop.finish(result)
+        result = _event_loop.finish(result)
         if (size := _size_if_immutable(result)) is not None and size < _JOURNAL_BYTES:
             return result
-        if self._is_timed:
-            _note_progress(self._frame.number, _REPLYING)
+        _note_progress(self._frame.number, _REPLYING)
         if plain := _pack_plain(result):
             return [plain[0]]
         packer = _Packer(self._wire.buffers)
-        packer._known_classes = _Here.first_classes, *(head.frame.classes for head in self._heads)
+        packer._known_classes = _first_classes, *(head.frame.classes for head in self._heads)
         message = _encode(result, packer, _VALUE, self._frame.number)
         return (
             message
@@ -9058,6 +9398,7 @@ class _BatchRun:
         )
 
     def _reply(self, copy: Any) -> _Message:
+        """Return the reply for a result that has been copied, and that the journal cannot take."""
         return _Message(
             _VALUE,
             self._frame.number,
@@ -9071,7 +9412,7 @@ class _BatchRun:
 
 
 def _note_progress(number: int, phase: int) -> None:
-    _Here.scratch[: _PROGRESS.size] = _PROGRESS.pack(number, phase, _now())
+    _scratch[: _PROGRESS.size] = _PROGRESS.pack(number, phase, _now())
 
 
 def _call_method(obj: Any, method: Any, args: Any, kwargs: Any) -> Any:
@@ -9092,46 +9433,52 @@ def _call_with_dice(all_dice: _List, position: int, func: _Func, args: Any) -> A
     """Run a task with its own streams, and check afterwards what it has drawn from copies."""
     for dice in all_dice:
         dice.deal(position)
-    result = _Here.loop.finish(func(*args))
-    for dice in *all_dice, _followed.dice:
+    result = _event_loop.finish(func(*args))
+    for dice in *all_dice, _kept_dice:
         dice.check(any(each.may_seed for each in all_dice))
     return result
 
 
 def _build(frame: _Frame) -> Any:
     """Make the call that builds the child's object. The globals that it brings stay."""
-    _followed.catch_up(_BEFORE_LOAD)
+    global _first_classes, _has_begun
+    _catch_up(_BEFORE_LOAD)
     func, args, _ = frame.decode("task")
-    _keep_arrivals()
-    _Here.first_classes = frame.classes
+    # The globals and classes that have arrived so far are our own from now on.
+    for module in _stand_ins.values():
+        stand_in = vars(module)[_STAND_IN]
+        stand_in.owned.update(stand_in.arrived)
+    for identity in _identities.copy().values():
+        identity.follows_sender = False
+    _first_classes = frame.classes
     dice = frame.dice or _Dice()
-    _followed.catch_up(_AFTER_LOAD)
-    _followed.has_begun = True
+    _catch_up(_AFTER_LOAD)
+    _has_begun = True
     frame.close()
-    dice.deal(_Here.number)
-    with dice.noting_seeds():
-        _Here.kept.append(_Here.loop.finish(func(*args)))
-    _followed.dice.copies |= dice.copies  # Later requests may draw from them.
-    _followed.dice.check(dice.may_seed)
+    dice.deal(_child_number)
+    dice.call_noting_seeds(lambda: _kept.append(_event_loop.finish(func(*args))))
+    _kept_dice.copies |= dice.copies  # Later requests may draw from them.
+    _kept_dice.check(dice.may_seed)
 
 
 def _run_call(frame: _Frame, func: Any, args: Any, kwargs: Any) -> Any:
+    """Make a call that has been loaded. Its timeout counts from here."""
     _note_progress(frame.number, _RUNNING)
     if frame.kind == _METHOD:
-        return _call_method(_Here.kept[0], func, args, kwargs)
-    return getattr(_Here.producers, func)(*args) if frame.kind == _STREAM else func(*args, **kwargs)
+        return _call_method(_kept[0], func, args, kwargs)
+    return getattr(_producers, func)(*args) if frame.kind == _STREAM else func(*args, **kwargs)
 
 
 def _run_request(wire: _Wire, frame: _Frame) -> _Message:
     """Act on the notices, load the call, make it, and return the reply. Note each phase."""
     if frame.kind == _BATCH:  # First, or the parent would take the last journal for this one's.
-        _COUNT.pack_into(_Here.scratch, _PROGRESS.size, 0)
+        _COUNT.pack_into(_scratch, _PROGRESS.size, 0)
     _note_progress(frame.number, _LOADING)
     if frame.kind == _KEEP:
         result = _build(frame)
     else:
-        if _followed.pending:
-            _followed.catch_up(_BEFORE_LOAD, _AFTER_LOAD)
+        if _pending:
+            _catch_up(_BEFORE_LOAD, _AFTER_LOAD)
         if frame.kind == _BATCH:
             return _BatchRun(wire, frame).run()
         result = _load_and_call(frame)
@@ -9142,35 +9489,33 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
 
 
 def _load_and_call(frame: _Frame) -> Any:
+    """Return the result of a request that is neither a _KEEP nor a _BATCH."""
+    global _has_begun
     func, args, kwargs = frame.decode("task")
     if frame.flags & _BY_HEAD:
-        head = _Here.heads[func]
+        head = _heads[func]
         head.refresh()
         func = head.func
         frame.classes = head.frame.classes
-    _followed.has_begun = True
+    _has_begun = True
     frame.close()  # A large payload need not stay while the call runs.
-    dice = _Here.producers.dice_for(args, frame.dice) if frame.kind == _STREAM else frame.dice
-    if dice or _followed.dice.copies:
+    dice = _producers.dice_for(args, frame.dice) if frame.kind == _STREAM else frame.dice
+    if dice or _kept_dice.copies:
         return _call_with_dice([dice or _Dice()], 0, _run_call, (frame, func, args, kwargs))
-    return _Here.loop.finish(_run_call(frame, func, args, kwargs))
+    return _event_loop.finish(_run_call(frame, func, args, kwargs))
 
 
-def _serve_frame(wire: _Wire) -> object:
-    """Serve the next frame, and tell whether it pays to poll for the one after it."""
+def _serve_frame(wire: _Wire) -> None:
+    """Wait for the next frame, and act on it. Its memory goes when this returns."""
     wire.await_frame()
     if (frame := wire.take()).kind == _NOTICE:
-        _followed.pending.append(frame)
+        _pending.append(frame)
     elif frame.kind == _HEAD:
-        _Here.heads[frame.number] = _ReceivedHead(frame)
+        _heads[frame.number] = _ReceivedHead(frame)
     elif frame.kind == _FORGET:
-        _Here.heads.pop(frame.number).discard()
+        _heads.pop(frame.number).discard()
     else:
-        # After a long call, the time that polling saves is not worth the CPU that it takes.
-        quick_until = frame.flags & _LONE and _now() + 3 * _SPIN
         _answer(wire, frame, _run_request)
-        return quick_until and _now() < quick_until
-    return False
 
 
 def _serve_frames(wire: _Wire) -> None:
@@ -9181,23 +9526,27 @@ def _serve_frames(wire: _Wire) -> None:
     poller.register(wire.sock.fileno(), _READABLE)
     with _Ignoring(ProcConnectionDied, OSError):  # We are dismissed, or a task's fork came here.
         while True:
-            if not (_serve_frame(wire) and wire.sock.wait(0, spin=True)):
-                poller.poll(_LONGEST_WAIT * 1000 if _WINDOWS else None)
+            poller.poll(_LONGEST_WAIT * 1000)  # This is quicker than a read that would block.
+            _serve_frame(wire)
 
 
 def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
-    _Here.parent = _private(wire)
-    _Here.ties = (lifeline, scratch)
-    _Here.scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
+    global _ask_again, _call_parent, _child_number, _log_title, _parent, _scratch, _upcall_wires
+    _parent = _private(wire)
+    _ties[:] = lifeline, scratch
+    _scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
     _show_title(role["title"])
-    _Here.title = f"{role['title']}-{getpid()}"
-    _Here.number = role["number"]
-    _Here.channels = dict.fromkeys(range(1, 5))
-    _followed.ask_parent = _ask_parent
-    _followed.ask_again = partial(wire.send, _Message(_AGAIN, 0, [b""]))
+    _log_title = f"{role['title']}-{getpid()}"
+    _child_number = role["number"]
+    _upcall_wires = dict.fromkeys(range(1, 5))
+    _call_parent = _ask_parent
+    _ask_again = partial(wire.send, _Message(_AGAIN, 0, [b""]))
     _renew_room()
-    _TrackerHook.install()
+    if _TRACKER in _modules:
+        _adapt_tracker(_modules[_TRACKER])
+    elif not _WINDOWS:
+        sys.meta_path.insert(0, _TrackerHook())
     if role["logs"]:
         _begin_forwarding()
     status = 0
@@ -9208,18 +9557,18 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
             _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
             _serve_frames(wire)
         finally:
-            signal.signal(signal.SIGINT, lambda *_: None)  # One is enough to make us leave.
+            signal(SIGINT, lambda *_: None)  # One is enough to make us leave.
     except KeyboardInterrupt as error:
-        status = -signal.SIGINT
-        with _Ignoring(OSError):
+        status = -SIGINT
+        with _ignoring_os_errors:
             os.write(scratch.fileno(), _traceback_text(error).encode(errors="replace"))
     except SystemExit as error:
         status = error.code & 255 if isinstance(error.code, int) else int(error.code is not None)
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
     if getpid() == me:
-        _Here.producers.close_all()
-        _Here.loop.close()
+        _producers.close_all()
+        _event_loop.close()
         _flush_prints()
         with _Ignoring(OSError, EOFError):  # Our threads may delay the exit itself.
             wire.send(_encode(None, _Packer(), _EXIT, status))
@@ -9229,13 +9578,27 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
 
 def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
     """Be the child of `fork=True`, which first drops its copy of the parent's state."""
-    global _is_exiting
-    _Here.depth, _Here.forked, _Here.kept = _Here.depth + 1, True, [call]
-    _Here.heads, _Here.first_classes, _Here.loop, _serving.own = {}, {}, _EventLoop(), None
-    vars(_followed).clear()
-    _followed.__init__()  # type: ignore[misc]
-    _Here.producers = _Producers(_Here.kept, _Here.loop)
-    _is_exiting = False
+    global \
+        _depth, \
+        _event_loop, \
+        _first_classes, \
+        _has_begun, \
+        _heads, \
+        _is_exiting, \
+        _is_forked, \
+        _kept, \
+        _own_generators, \
+        _pending, \
+        _pinned, \
+        _producers, \
+        _surroundings
+    _depth += 1
+    _is_forked = True
+    _is_exiting = _has_begun = False
+    _serving.own = _surroundings = None
+    _kept, _pending, _pinned, _heads, _first_classes, _own_generators = [call], [], (), {}, {}, {}
+    _producers = _Producers(_kept, _EventLoop())
+    _kept_dice.copies.clear()
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:
         threading._shutdown()  # type: ignore[attr-defined]
@@ -9251,9 +9614,6 @@ _TICK = 0.005  # How long a loan may go unused, and how long a borrower waits fo
 _DISMISSED, _LOST, _CANCELLED, _TIMED_OUT, _ABORTED = range(1, 6)
 _owed: _Set = set()  # Our exit waits for these. Each leaves after its callbacks.
 _groups: _Set = set()  # Those that have not ended.
-_last_collected = [
-    0
-]  # A queue's id, from when a caller has read its own reply to the next request.
 
 
 class _Serving(threading.local):
@@ -9316,31 +9676,29 @@ class _Request:
         vars(self).setdefault("runs", True)
         vars(self).setdefault("outcome", (value, error))
         self.message = None
-        if (
-            not self.is_raw
-        ):  # Or else its reply has yet to be loaded, and may name classes in these.
+        # A raw reply has yet to be loaded, and may name the classes in these.
+        if not self.is_raw:
             self.keeps = self.notices = ()
-        if self.callbacks:
-            self.waiters.ring()
-            for func, *args in _popping(self.callbacks):
-                func(*args)
+        self.waiters.ring()  # Whoever waits for the outcome need not wait for the callbacks.
+        for func, *args in _popping(self.callbacks):
+            func(*args)
         _owed.discard(self)
-        if self.waiters:
-            self.waiters.ring()
+        self.waiters.ring()
 
-    def wait(self, deadline: float = _NEVER) -> bool:
-        return self.outcome is not None or self.waiters.wait(lambda: self.outcome, deadline)
+    def wait(self, deadline: float = _NEVER) -> Any:
+        """Wait for its outcome, and tell whether that has come before the deadline."""
+        return self.outcome or self.waiters.wait(lambda: self.outcome, deadline)
 
     def load(self) -> Any:
         """Return its outcome, with a raw reply loaded."""
         value, _ = self.outcome
         return _load_reply(value) if type(value) is _Frame else self.outcome
 
-    def collect(self, patience: float, spin: bool = False) -> None:
+    def collect(self, patience: float) -> None:
         """If it was sent on a loan, try to read its reply in this thread. Else ring its child."""
         child = self.lender
         self.lender = None
-        if child and not child.collect(self, _deadline(patience), spin):
+        if child and not child.collect(self, _deadline(patience)):
             child.ring()
 
     def run_on(self, child: _Child) -> None:
@@ -9423,20 +9781,25 @@ class _Child:
         self.wire = _private(_Wire(ours))
         # The title goes on the command line, which takes only what the locale can spell.
         group = self.group
-        encoding = sys.getfilesystemencoding()
-        title = (
-            str(group.title)[:200].replace("\0", " ").encode(encoding, "replace").decode(encoding)
+        encoding = getfilesystemencoding()
+        return dict(
+            title=str(group.title)[:200]
+            .replace("\0", " ")
+            .encode(encoding, "replace")
+            .decode(encoding),
+            timed=group.timeout is not None,
+            logs=_logs_are_forwarded,
+            number=next(group.child_numbers),
         )
-        return dict(title=title, timed=group.timeout is not None, logs=_logs_are_forwarded) | {
-            "number": next(group.child_numbers)
-        }
 
     def spawn(self, launch: _Launch, env: _Dict) -> None:
+        """In its own thread: start a fresh interpreter."""
         role = self.open()
         self.process.spawn(self._theirs, launch, role, env)
 
     def fork(self, call: _Func) -> None:
         """In the caller's thread, which is the one that the copy is to have."""
+        _require_posix("fork=True")
         _identify_classes()
         role = self.open()
         self.process.fork(partial(_serve_forked, self._theirs, call, role))
@@ -9450,10 +9813,12 @@ class _Child:
             self._see_through(self.request)
 
     def run(self, request: _Request) -> None:
+        """Send a request that is in no queue, and wait for its end."""
         if self._send(request):
             self._see_through(request)
 
     def _see_through(self, request: _Request) -> None:
+        """Wait for the end of a request that has been sent."""
         try:
             request.run_on(self)
         except BaseException:
@@ -9467,6 +9832,7 @@ class _Child:
             self.kill_time = min(self.kill_time, _deadline(grace))
 
     def cancel(self, kill_time: float) -> None:
+        """Interrupt it, unless it is stopping already, and kill it at `kill_time`."""
         if not self.reason:
             self.reason = _CANCELLED
             self.process.interrupt()
@@ -9477,7 +9843,7 @@ class _Child:
     def dismiss(self, deadline: float = _NEVER) -> None:
         """Tell it that no more requests will come, and wait. It ends when its threads have."""
         self.stop(_DISMISSED, _THREAD_GRACE if self.group.failure else self.group.ends_by - _now())
-        self.wire.sock.hang_up(socket.SHUT_WR)
+        self.wire.sock.hang_up(SHUT_WR)
         self.process.resume()
         self.group.dispatch()  # It may have been rung for a request.
         while not self.is_dead and _left(deadline):
@@ -9513,7 +9879,7 @@ class _Child:
 
     # ---- Requests
 
-    def _take_request(self) -> bool:
+    def _take_request(self) -> object:
         """Wait until it has been sent a request, or return False if it is to have no more."""
         group = self.group
         pause_ends = _deadline(self.group.pause)
@@ -9538,7 +9904,7 @@ class _Child:
                 group.on_pause()
         if group.queue:  # A caller may have taken us for free, and so rung no other.
             group.dispatch()
-        return self.request is not None
+        return self.request
 
     def _send(self, request: _Request) -> bool:
         """Put a request into the outbox behind its notices, or return False if it has ended."""
@@ -9554,6 +9920,7 @@ class _Child:
         return True
 
     def _post(self, messages: _List) -> None:
+        """Queue some frames, which `_turn` writes as the socket takes them."""
         for message in messages:
             self._outbox.append((message, [0]))
 
@@ -9683,10 +10050,7 @@ class _Child:
         """Give an upcall to a thread that waits for this child, or else to a new one."""
         group = self.group
         self._channels[number] = number and _private(wire)
-        for request in (
-            self.request,
-            *islice(() if group.retries else group.queue.copy(), 1),
-        ):
+        for request in (self.request, *islice(() if group.retries else group.queue.copy(), 1)):
             if (upcalls := request and request.upcalls) is not None and not request.outcome:
                 upcalls.append(wire)
                 request.waiters.ring()
@@ -9717,13 +10081,18 @@ class _Child:
             wire and knows in self._loan and knows.issuperset(map(_serial_of, request.notices))
         ):
             return False
-        steps = [
-            partial(self._loan.pop, knows, False),
-            partial(vars(self).setdefault, "request", request),
-            partial(self._loan.setdefault, request, knows),
-            partial(wire.sock.send, request.message.rest(0), _SEND_FLAGS),
-        ]
-        is_sent, error = _attempt(all, map(operator.call, steps))  # In one C call.
+        is_sent, error = _attempt(
+            all,
+            map(
+                operator.call,
+                [
+                    partial(self._loan.pop, knows, False),
+                    partial(vars(self).setdefault, "request", request),
+                    partial(self._loan.setdefault, request, knows),
+                    partial(wire.sock.send, request.message.rest(0), _SEND_FLAGS),
+                ],
+            ),
+        )  # In one C call.
         if error:
             wire.sock.hang_up()  # Its thread takes that for the child's loss.
         elif not is_sent:
@@ -9733,12 +10102,12 @@ class _Child:
         request.begin()
         return True
 
-    def collect(self, request: _Request, deadline: float, spin: bool) -> object:
-        """In a caller's thread: end a request with its reply, if that comes in time and is simple."""
+    def collect(self, request: _Request, deadline: float) -> object:
+        """In a caller's thread: end a request with its reply, if that is simple and in time."""
         wire = self.wire
-        if not (wire and request in self._loan and wire.sock.wait(deadline, spin=spin)):
+        if not (wire and request in self._loan and wire.sock.wait(deadline)):
             return False
-        data = _attempt(wire.sock.recv, _SENT_WHOLE, socket.MSG_PEEK)[0]
+        data = _attempt(wire.sock.recv, _SENT_WHOLE, MSG_PEEK)[0]
         # This second look shows that those were the reply's first bytes.
         if not (data and len(data) >= _SMALLEST_OTHER and (knows := self._loan.get(request))):
             return False
@@ -9748,20 +10117,23 @@ class _Child:
             or frame.end > len(data)
             or frame.file_count
             or not (
-                request.is_raw
-                or (not frame.flags or (frame.flags == _NEEDS_NUMPY and "numpy" in _modules))
+                request.is_raw or frame.flags <= ("numpy" in _modules)  # That is 0 or _NEEDS_NUMPY.
             )
         ):
             return False
         request.end(frame if request.is_raw else frame.decode())
-        _last_collected[0] = id(self.group.queue)
-        steps = [
-            partial(self._loan.pop, request, False),
-            partial(wire.sock.recv, max(frame.end, _SMALLEST_OTHER)),
-            partial(vars(self).pop, "request"),
-            partial(self._loan.setdefault, knows, True),
-        ]
-        is_done, error = _attempt(all, map(operator.call, steps))
+        is_done, error = _attempt(
+            all,
+            map(
+                operator.call,
+                [
+                    partial(self._loan.pop, request, False),
+                    partial(wire.sock.recv, max(frame.end, _SMALLEST_OTHER)),
+                    partial(vars(self).pop, "request"),
+                    partial(self._loan.setdefault, knows, True),
+                ],
+            ),
+        )
         if error:  # The child has died, and its thread waits for the loan.
             self._loan[request] = knows
         return is_done
@@ -9790,10 +10162,11 @@ class _Service:
     # is_over: Its children are gone.
     # is_foreign: This process is a forked copy of the owner.
     is_over = is_foreign = False
-    failure: Any = None  # Why it takes no more work, if an error is the reason.
+    failure = _NOT_YET  # Why it takes no more work, if an error is the reason.
     finish: _Func  # Closes it, or with `cancel=True` cancels it, and waits for its end.
 
     def check_owner(self) -> None:
+        """Raise RuntimeError in a forked copy, which has neither our threads nor our sockets."""
         if self.is_foreign:
             raise RuntimeError(f"{self.name!r} belongs to the process that this is a fork of")
 
@@ -9802,6 +10175,7 @@ class _Service:
             raise self.failure.take()
 
     def check_open(self) -> None:
+        """Raise the reason why it takes no work, if it takes none."""
         if not self.accepting:
             self.check_owner()
             self.check_failure()
@@ -9841,7 +10215,7 @@ class _Group(_Service):
 
     def __init__(self, name: str, timeout: Seconds = None, buffers: int = 4):
         _refuse_gevent()
-        if _Here.depth >= _MAX_DEPTH:
+        if _depth >= _MAX_DEPTH:
             raise RecursionError(
                 f"children are nested more than {_MAX_DEPTH} deep; "
                 "does a module start a child when it is imported?"
@@ -9850,7 +10224,7 @@ class _Group(_Service):
         self.timeout = timeout  # For each request.
         self.queue: _Queue = deque()  # The requests that no child has yet.
         self.children: _Dict = {}  # Each from before its thread starts to its end.
-        self.child_numbers = itertools.count()
+        self.child_numbers = counter()
         self.maker = _RequestMaker(self, _BufferPool(buffers))
         self.waiters = _Waiters()  # Those who wait for its end.
         self._settling = _Lock()  # Only children's threads take it, so callbacks run one by one.
@@ -9858,10 +10232,12 @@ class _Group(_Service):
     # ---- In any thread
 
     def open(self) -> None:
+        """Make it known to our exit and to forks. From here on it lives until `_end`."""
         _end_children_at_exit()
-        _groups.add(_forks.call(self, "_after_fork"))
+        _groups.add(_on_fork(self))
 
     def _after_fork(self) -> None:
+        """In a forked copy: disown the children and the work, which are the parent's."""
         self.is_foreign = True
         self.accepting = False
         self.children.clear()
@@ -9899,6 +10275,7 @@ class _Group(_Service):
             self._end()
 
     def each_child(self) -> _Items:
+        """Return a copy, since the children's threads add and remove them."""
         return self.children.copy().values()
 
     def _grow(self, free: int) -> bool:
@@ -9911,7 +10288,7 @@ class _Group(_Service):
         holders = map(self.children.setdefault, [child.place], [child])
         try:
             _start_thread_if(
-                map(operator.is_, holders, [child]).__next__, child.live, f"taskproc: {self.title}"
+                map(is_, holders, [child]).__next__, child.live, f"taskproc: {self.title}"
             )
         except RuntimeError as error:
             if not _is_interrupt(error):
@@ -9930,9 +10307,11 @@ class _Group(_Service):
             request.end(error=error)
 
     def _end(self) -> None:
+        """Once the last child is gone: free all, and wake those who wait. It can be repeated."""
         try:
             self._drop_queue()
             self.maker.clear()
+            self.maker.buffers.close()
         finally:
             self.is_over = True
             self.waiters.ring()
@@ -9943,14 +10322,16 @@ class _Group(_Service):
         return self.failure or self.kill_time < _NEVER
 
     def check_can_wait(self) -> None:
+        """Raise RuntimeError if this thread would wait for something that waits for this thread."""
         if self.is_foreign or self is _serving.own or self in _serving.blocked:
             self.check_owner()
             raise RuntimeError(f"cannot wait for {self.name!r} while it waits for this very call")
 
     def wait_for(self, request: _Request, timeout: Seconds = None) -> bool:
+        """Wait for a request's outcome, and tell whether that has come in time."""
         if not request.outcome:
             self.check_can_wait()
-        return request.wait(_deadline(timeout))
+        return request.wait(_deadline(timeout))  # type: ignore[no-any-return]
 
     def join(self, timeout: Seconds = None) -> None:
         """Wait until every child is gone. In a forked copy or a done-callback, return at once."""
@@ -9969,7 +10350,7 @@ class _Group(_Service):
         self.kill_time = min(self.kill_time, _deadline(min(grace, 1e9)))
         self.close()
 
-    def finish(self, *, cancel: bool = False, grace: float = _GRACE) -> None:
+    def finish(self, *, cancel: object = False, grace: float = _GRACE) -> None:
         """Close or cancel the group and wait for its end. An interrupted wait cancels it."""
         try:
             self.cancel(grace) if cancel else self.close()
@@ -9982,6 +10363,10 @@ class _Group(_Service):
     # ---- In a child's thread
 
     def settle(self, request: _Request, value: Any, error: _Error) -> None:
+        """End a request.
+
+        If it is vital and has failed, the group fails first, for its callbacks to see.
+        """
         with self._settling:
             if error is not None and request.is_vital:
                 self.fail(error, request.is_awaited)
@@ -9997,23 +10382,24 @@ class _Group(_Service):
 def _new_launch() -> _Launch:
     """Note what a child is to inherit from this process as it is now."""
     _flush_prints()
-    settings = {
-        "name": _own_name(),
-        "file": str(globals().get("__file__", _BYTECODE.co_filename)),
-        "path": _search_path(),
-        "argv": list(map(str, sys.argv)),
-        "recursion limit": sys.getrecursionlimit(),
-        "family": (_Here.depth + 1, _Here.top),
-        "hash seed": _Here.hash_seed,
-    }
-    return _Launch(settings)
+    return _Launch(
+        {
+            "name": _own_name(),
+            "file": str(globals().get("__file__", _BYTECODE.co_filename)),
+            "path": _search_path(),
+            "argv": list(map(str, sys.argv)),
+            "recursion limit": sys.getrecursionlimit(),
+            "family": (_depth + 1, _top_token),
+            "hash seed": _hash_seed,
+        }
+    )
 
 
 class _SingleGroup(_Group):
     """A group with one child for life. The handles that use it differ only in its data."""
 
     first: _Request  # Its failure ends the group.
-    child: Any = None  # It stays after its end, for its pid and its exit code.
+    child = _NOT_YET  # It stays after its end, for its pid and its exit code.
     calls_report_death = True  # So a death between calls is no error for `with` to raise.
     on_end: _Func = _do_nothing
 
@@ -10068,7 +10454,7 @@ class _SingleGroup(_Group):
         try:
             if request is not self.first:
                 self.submit(request)
-                request.collect(_TICK, spin=True)
+                request.collect(_TICK)
             if upcalls or not request.outcome:
                 self._serve_upcalls(request, upcalls)
         except BaseException:  # After Ctrl-C the call runs on, and nobody waits for it.
@@ -10080,6 +10466,7 @@ class _SingleGroup(_Group):
         return _unwrap(request.load())
 
     def _serve_upcalls(self, request: _Request, upcalls: Any) -> None:
+        """Make the child's calls in this thread, until the request has its outcome."""
         while not request.outcome or upcalls:
             request.waiters.wait(lambda: request.outcome or upcalls)
             if upcalls:
@@ -10087,6 +10474,7 @@ class _SingleGroup(_Group):
                 del upcalls[0]
 
     def wait_ready(self, timeout: Seconds) -> None:
+        """Wait for the first request. Raises its error, or TimeoutError."""
         if not self.wait_for(self.first, timeout):
             raise TimeoutError(f"{self.name!r} is not ready after {timeout} s")
         self.check_failure()
@@ -10104,6 +10492,7 @@ class _SingleGroup(_Group):
     # ---- In the child's thread
 
     def serve(self, child: _Child) -> None:
+        """Start the child unless it is a fork; run the first request, the queue, and the last."""
         if not child.process:
             self._started.end(*_attempt(child.spawn, *self._spawning))
         self._started.end()
@@ -10127,8 +10516,13 @@ class _SingleGroup(_Group):
         is_covered = request.is_vital if request else not (self.accepting or self.queue)
         if not (is_covered or child.is_wanted_dead or self.failure):
             if isinstance(error, ProcTimeout):
-                text = f"{self.name!r} (pid {self.pid}) timed out in an earlier call, and was killed at its timeout"
-                later = ProcDied(text, self.pid, error.stack, child.process.exitcode)
+                later = ProcDied(
+                    f"{self.name!r} (pid {self.pid}) timed out in an earlier call, "
+                    "and was killed at its timeout",
+                    self.pid,
+                    error.stack,
+                    child.process.exitcode,
+                )
             self.failure = _Failure(self.name, later, self.calls_report_death)
             self.accepting = False
         if request:
@@ -10139,12 +10533,13 @@ class _SingleGroup(_Group):
 
 
 def _was_interrupted() -> bool:
-    last = getattr(sys, "last_exc" if sys.version_info >= (3, 12) else "last_value", None)
-    return isinstance(last, KeyboardInterrupt) and not hasattr(sys, "ps1")
+    """Tell whether the program is ending because of an uncaught Ctrl-C."""
+    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(
+        sys, "ps1"
+    )
 
 
-# Waits for the work that has been accepted, and for what its callbacks add to it.
-
+# We are waiting for the work that has been accepted, and for what its callbacks add to it.
 _is_exiting = False
 
 
@@ -10154,6 +10549,7 @@ def _exit_takes_on_work() -> object:
 
 
 def _finish_work() -> None:
+    """Wait until nothing is owed, unless the program is ending with Ctrl-C."""
     global _is_exiting
     _is_exiting = True
     while _owed and not _was_interrupted():
@@ -10171,7 +10567,7 @@ def _before_joining_threads() -> None:
         _end_children(interrupted=True)
         raise
     # A process that `multiprocessing` has forked may run no `atexit` handlers.
-    is_theirs = getattr(_modules.get("multiprocessing"), "parent_process", _do_nothing)()
+    is_theirs = getattr(_loaded("multiprocessing"), "parent_process", _do_nothing)()
     if is_theirs and sum(not thread.daemon for thread in threading.enumerate()) <= 1:
         _end_children()
 
@@ -10195,6 +10591,7 @@ def _end_children(interrupted: bool = False) -> None:
 
 @cache
 def _end_children_at_exit() -> None:
+    """Register the two steps of our exit, on first use."""
     atexit.register(_end_children)
     with _Ignoring(RuntimeError):  # Our exit has begun.
         threading._register_atexit(_before_joining_threads)  # type: ignore[attr-defined]
@@ -10203,11 +10600,11 @@ def _end_children_at_exit() -> None:
 # ---- Handles
 
 
-@_shown_as("Handle")
+@_shown_plainly
 class _Handle:
     """The users' hold on a group. When it is dropped, the group finishes its work and ends."""
 
-    _group: Any = None
+    _group = _NOT_YET
     start: _Func  # For the handles that do not start at once.
 
     def __enter__(self) -> Self:
@@ -10219,10 +10616,9 @@ class _Handle:
         if self._group:
             self._group.conclude(cancel=kind is not None)
 
-    _is_exiting = staticmethod(is_finalizing)  # By then, the module's names are gone.
-
-    def __del__(self) -> None:
-        if self._group and not self._is_exiting():
+    # `_exiting` is a default, because at our exit the module's names may be gone.
+    def __del__(self, _exiting: _Func = is_finalizing) -> None:
+        if self._group and not _exiting():
             self._group.close()
 
     def __getstate__(self) -> object:
@@ -10231,6 +10627,7 @@ class _Handle:
         return super().__getstate__()
 
     def _start_group(self, group: _SingleGroup, first: _Request, *args: Any) -> None:
+        """Start the child of a handle. If that fails, the handle stays as it was."""
         try:
             self._group = group  # First, so that no interrupt can leave a child without a handle.
             group.start(first, *args)
@@ -10239,11 +10636,20 @@ class _Handle:
             group.cancel(0.0)
             raise
 
+    @property
+    def _started(self) -> Any:
+        """Its group, for a method that needs a child. Raises RuntimeError if there is none."""
+        if not self._group:
+            raise RuntimeError("this has not been started; call start() first")
+        self._group.check_owner()
+        return self._group
+
     def _check_unstarted(self) -> None:
         if self._group:
             raise RuntimeError(f"{self._group.name!r} has been started already")
 
     def _status(self) -> str:
+        """Return a word or two for `repr`."""
         if not self._group:
             return "not started"
         if self._group.failure:
@@ -10251,16 +10657,8 @@ class _Handle:
         return "ended" if self._group.is_over else "running"
 
 
-def _started(group: GroupT | None) -> GroupT:
-    if not group:
-        raise RuntimeError("this has not been started; call start() first")
-    group.check_owner()
-    return group
-
-
-def _forked_call(target: _Func, args: Any, kwargs: Any) -> _Func:
-    dice = _dice_for_fork(target, args, kwargs)
-    return lambda: _call_with_dice([_Dice(*dice)], 0, partial(target, **kwargs), args)
+def _call_forked(dice: Any, target: _Func, args: Any, kwargs: Any) -> Any:
+    return _call_with_dice([_Dice(*dice)], 0, partial(target, **kwargs), args)
 
 
 class ExecingProcess(_Handle, Generic["T"]):
@@ -10276,8 +10674,6 @@ class ExecingProcess(_Handle, Generic["T"]):
     GIL dies only when it lets go; and one that calls `os.exec*` is killed a second later, so it
     escapes if its parent is killed before that. A kill spares what has moved to its own session.
     """
-
-    _group: Any
 
     def __init__(
         self,
@@ -10302,17 +10698,18 @@ class ExecingProcess(_Handle, Generic["T"]):
         self._start(_SingleGroup.for_one_call(self.name))
 
     def _start(self, group: _SingleGroup, attended: bool = False) -> None:
+        """With `attended`, the caller will load the reply and serve the upcalls itself."""
         self._check_unstarted()
-        target, args, kwargs = self._call
-        if self._fork:
-            request = group.maker.request(_METHOD, ("__call__", (), {}))
-        else:
-            request = group.maker.request(_CALL, self._call)
+        request = group.maker.request(*((_METHOD, _CALL_IT) if self._fork else (_CALL, self._call)))
         if attended:
             request.is_raw = True
             request.upcalls = deque()
+        # A fork inherits its call, and keeps that as its object.
         self._start_group(
-            group, request, self._env, _forked_call(target, args, kwargs) if self._fork else None
+            group,
+            request,
+            self._env,
+            self._fork and partial(_call_forked, _dice_for_fork(*self._call), *self._call),
         )
         self._call = None
 
@@ -10321,20 +10718,20 @@ class ExecingProcess(_Handle, Generic["T"]):
 
         After `timeout` seconds, raise TimeoutError and leave the child running.
         """
-        group = _started(self._group)
+        group = self._started
         deadline = _deadline(timeout)
         if not group.wait_for(group.first, timeout):
             raise TimeoutError(f"{self.name!r} has no result after {timeout} s")
         group.join(min(_GRACE, deadline - _now()))  # Its threads may keep it for longer.
-        return _unwrap((group.first.outcome[0], group.take_error()))
+        return _unwrap((group.first.outcome[0], group.take_error()))  # type: ignore[no-any-return]
 
     def join(self, timeout: Seconds = None) -> None:
         """Wait until the child has ended, or for `timeout` seconds. Raises no outcome."""
-        _started(self._group).join(timeout)
+        self._started.join(timeout)
 
     def is_alive(self) -> bool:
         """Tell whether the child has been started and has not ended."""
-        return self._group is not None and not _started(self._group).is_over
+        return self._group is not None and not self._started.is_over
 
     def terminate(self) -> None:
         """Send SIGTERM to the child, without waiting for its end."""
@@ -10350,14 +10747,15 @@ class ExecingProcess(_Handle, Generic["T"]):
         After `grace` seconds, kill it and what it started.
         """
         _check_seconds("grace", grace)
-        _started(self._group).finish(cancel=True, grace=grace)
+        self._started.finish(cancel=True, grace=grace)
 
     def stack(self) -> str:
         """Return the live child's Python stacks, or "" if they cannot be had within a second."""
-        return _started(self._group).child.process.stack()  # type: ignore[no-any-return]
+        return self._started.child.process.stack()  # type: ignore[no-any-return]
 
     def _doomed(self) -> Any:
-        child = _started(self._group).child
+        """Return the process, after noting that its death is no failure."""
+        child = self._started.child
         child.is_wanted_dead = True
         return child.process
 
@@ -10400,20 +10798,20 @@ def async_call(
     group = _SingleGroup.for_one_call(process.name, timeout)
     try:
         process._start(group, attended=True)
-        return group.attend(group.first)
+        return group.attend(group.first)  # type: ignore[no-any-return]
     finally:
         if group in _groups:
-            group.finish(cancel=group.first.outcome is None)
+            group.finish(cancel=not group.first.outcome)
 
 
 def _task_group(name: str, wire: _Wire) -> _SingleGroup:
     """Return the group for a single call that also has a connection to its caller."""
     group = _SingleGroup.for_one_call(name)
-    weak_wire = weakref.ref(wire)
+    weak_wire = weak_ref(wire)
 
     def find_cause() -> _Error:
         group.wait_for(group.first, _GRACE)  # EOF can outrun the outcome.
-        return group.take_error()
+        return group.take_error()  # type: ignore[no-any-return]
 
     def cut_off() -> None:  # Something that the child started may hold its end open.
         if ours := weak_wire():
@@ -10424,16 +10822,20 @@ def _task_group(name: str, wire: _Wire) -> _SingleGroup:
     return group
 
 
-@_shown_as("Task")
+@_shown_plainly
 class _Task:
     """What the function of an AsyncTask receives."""
 
-    def __init__(self, name: str, conn: Connection) -> None:
+    def __init__(self, name: str, conn: Connection):
         self.name, self.conn, self.put, self.get = name, conn, conn.send, conn.recv
 
 
 def _run_task(func: Callable[[_Task], T], name: str, wire: _Wire) -> T:
-    _Here.ties += (_private(wire),)
+    """In the child of an AsyncTask.
+
+    Its wire stays open until the exit, so EOF comes after the result.
+    """
+    _ties.append(_private(wire))
     _close_at_exit(wire.sock)
     return func(_Task(name, Connection(wire)))
 
@@ -10485,7 +10887,7 @@ class AsyncTask(ExecingProcess["T"]):
 
 def is_main_proc() -> bool:
     """Tell whether this is the top process, and not one of its children at any depth."""
-    return _Here.depth == 0
+    return _depth == 0
 
 
 def exec_in_main_proc(func: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -10549,7 +10951,7 @@ def runs_in_main_proc(func: Callable[P, T]) -> Callable[P, T]:
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         if not is_main_proc():
             return exec_in_main_proc(wrapper, *args, **kwargs)
-        return target.func(*args, **kwargs)
+        return target.func(*args, **kwargs)  # type: ignore[no-any-return]
 
     wrapper.__wrapped__ = target
     return wrapper
@@ -10557,7 +10959,7 @@ def runs_in_main_proc(func: Callable[P, T]) -> Callable[P, T]:
 
 def is_fork() -> bool:
     """Tell whether this process was started with `fork=True`."""
-    return _Here.forked
+    return _is_forked
 
 
 def must_not_be_in_fork(func: Callable[P, T]) -> Callable[P, T | None]:
@@ -10600,7 +11002,8 @@ class _Observer:
         self._callbacks = future._request.callbacks
 
     def acquire(self) -> None:
-        self._future._request.collect(0, spin=True)  # That is quicker than waking its thread.
+        """Fix the state that this thread sees, until `release`."""
+        self._future._request.collect(0)  # That is quicker than waking its thread.
         self.release()
         self._future._seen[get_ident()] = self._future._state
 
@@ -10611,12 +11014,14 @@ class _Observer:
     __exit__ = release
 
     def append(self, waiter: object) -> None:
+        """Have a waiter told of the future's end, ahead of the callbacks."""
         if self._future._state in ("PENDING", "RUNNING"):
             self._callbacks.appendleft((_tell_waiter, waiter, self._future))
             if self._future._request.outcome:  # It may have ended without seeing that.
                 self.remove(waiter, _tell_waiter)
 
     def remove(self, waiter: object, then: Any = None) -> None:
+        """Withdraw a waiter. Whoever takes its entry out tells it, so it is told at most once."""
         with _Ignoring(ValueError, IndexError):  # It has been told.
             self._callbacks.remove((_tell_waiter, waiter, self._future))
             if then:
@@ -10624,6 +11029,7 @@ class _Observer:
 
 
 def _tell_waiter(waiter: Any, future: Any) -> None:
+    """Do for a waiter of `concurrent.futures.wait` what the standard future does at its end."""
     if future.cancelled():
         waiter.add_cancelled(future)
     elif future._exception is None:
@@ -10633,6 +11039,7 @@ def _tell_waiter(waiter: Any, future: Any) -> None:
 
 
 def _run_callback(callback: _Func, future: object) -> None:
+    """Run a done-callback, and log its exception as the standard future does."""
     try:
         callback(future)
     except BaseException as error:
@@ -10643,14 +11050,13 @@ def _run_callback(callback: _Func, future: object) -> None:
         )
 
 
-@_shown_as("Future")
+@_shown_plainly
 class _FutureMethods:
     """A future that reads its request's outcome and takes no lock, so no interrupt can harm it."""
 
-    def __init__(self, group: Any, request: _Request) -> None:
+    def __init__(self, group: Any, request: _Request):
         self._group = group
         self._request = request
-        self._is_lone = request.message and request.message.flags & _LONE
         self._seen: _Dict = {}  # See `_Observer`.
 
     def done(self) -> bool:
@@ -10667,9 +11073,13 @@ class _FutureMethods:
         return self._request.cancel()
 
     def exception(self, timeout: Seconds = None) -> Any:
+        """Wait for the outcome, and return its error or None.
+
+        Raises CancelledError or TimeoutError.
+        """
         request = self._request
         deadline = _deadline(timeout)
-        request.collect(_TICK if timeout is None else min(_TICK, _left(deadline)), self._is_lone)
+        request.collect(min(_TICK, _left(deadline)))
         if not (request.outcome or request.runs is False):
             if timeout is None:
                 self._group.check_can_wait()
@@ -10680,6 +11090,7 @@ class _FutureMethods:
         return request.outcome[1]
 
     def result(self, timeout: Seconds = None) -> Any:
+        """Wait for the outcome, and return or raise it. A timeout only ends the wait."""
         try:
             self.exception(timeout)
             return _unwrap(self._request.outcome)
@@ -10706,22 +11117,21 @@ class _FutureMethods:
         return self.result()
 
     def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        """Call `fn(future)` at its end, in a thread of ours, or at once if it is done."""
         if self.done():
             return _run_callback(fn, self)
         self._request.callbacks.append((_run_callback, fn, self))
         if self._request.outcome:  # It may have ended without seeing that.
             self._request.end()
 
-    def set_result(self, result: object) -> None:
-        self._set_outcome(result, None)
-
-    def set_exception(self, exception: BaseException | None) -> None:
-        self._set_outcome(None, exception)
-
-    def _set_outcome(self, *outcome: Any) -> None:
+    def set_result(self, result: object, _error: _Error = None) -> None:
+        """End it from outside. A reply that comes later is dropped."""
         if self.done():
             raise _futures().InvalidStateError(repr(self))
-        self._request.end(*outcome)
+        self._request.end(result, _error)
+
+    def set_exception(self, exception: _Error) -> None:
+        self.set_result(None, exception)
 
     # `concurrent.futures.wait`, `as_completed` and `repr` use these.
     _condition = _waiters = property(_Observer)
@@ -10730,22 +11140,19 @@ class _FutureMethods:
 
     @property
     def _state(self) -> Any:
-        state = (
+        """The standard future's name for its state."""
+        return self._seen.get(
+            get_ident(),
             "FINISHED"
             if self._request.outcome and self._request.runs
             else {None: "PENDING", False: "CANCELLED_AND_NOTIFIED", True: "RUNNING"}[
                 self._request.runs
-            ]
+            ],
         )
-        return self._seen.get(get_ident(), state)
 
 
-@cache
-def _futures() -> Any:
-    """Return `concurrent.futures`, which would add half to a child's start-up if we imported it."""
-    import concurrent.futures
-
-    return concurrent.futures
+# It would add half to a child's start-up if we imported it at the top.
+_futures: _Func = cache(partial(_rebuild_import, "concurrent.futures"))
 
 
 @cache
@@ -10755,8 +11162,11 @@ def _future_class() -> Any:
 
 def _with_base(methods: type, base: type) -> type:
     """Return a copy of a class that also has `base`, which is too costly for all to import."""
-    bases = [each for each in methods.__bases__ if each is not object]
-    return type(methods.__name__, (*bases, base), _class_body(methods) | {"__module__": __name__})
+    return type(
+        methods.__name__,
+        (*[each for each in methods.__bases__ if each is not object], base),
+        _class_body(methods) | {"__module__": __name__},
+    )
 
 
 def _submit(group: _Group, kind: int, call: Any) -> Any:
@@ -10785,9 +11195,7 @@ class _InProcess(_Service):
             self.accepting = False
             _end_children_at_exit()  # Which also prints it.
 
-    @property
-    def pid(self) -> int:
-        return getpid()
+    pid = property(lambda _: getpid())
 
     def wait_ready(self, timeout: Seconds) -> None:
         self.check_failure()
@@ -10797,17 +11205,14 @@ class _InProcess(_Service):
             self.check_open()
             return self._loop.finish(_call_method(self._kept[0], *call))
 
-    def call_later(self, *call: Any) -> Future[Any]:
-        self.check_open()
-        (request := _Request()).end(*_attempt(self.call, *call))
-        return _future_class()(self, request)
-
     def produce(self, step: str, *args: Any) -> Any:
+        """Take one step of a stream, as a _STREAM request would."""
         with self._lock:
             self.check_open()
             return self._loop.finish(getattr(self._producers, step)(*args))
 
     def close(self) -> None:
+        """Close the streams and the object. This takes no lock, since finalizers call it."""
         self.accepting = False
         self.is_over = True
         with closing(self._loop):
@@ -10818,13 +11223,13 @@ class _InProcess(_Service):
             self.close()
 
 
-@_shown_as("Proxy")
+@_shown_plainly
 class _Proxy:
     """Turns `proxy.net.reset(x)` into `worker.call("net.reset", x)`."""
 
     __slots__ = ("target",)
 
-    def __init__(self, worker: Worker[Any], path: str) -> None:
+    def __init__(self, worker: Worker[Any], path: str):
         _set_target(self, (worker, path))
 
     def __getattribute__(self, name: str) -> Any:
@@ -10867,10 +11272,9 @@ class Worker(_Handle, Generic["T"]):
     ProcTimeout. `in_process=True` is for debugging: the object stays here, and nothing is copied
     or timed. Leaving `with` closes the worker, or cancels it on an exception. A dropped worker
     finishes its calls and ends, and our exit waits for the calls that it has accepted. A signal
-    handler that has interrupted a call should use `close(wait=False)`: that call may need its thread.
+    handler that has interrupted a call should use `close(wait=False)`, since that call may need the
+    handler's thread.
     """
-
-    _group: Any
 
     def __init__(
         self,
@@ -10928,10 +11332,12 @@ class Worker(_Handle, Generic["T"]):
         """Queue what `call` would run, and return its future without waiting."""
         group = self._group
         if isinstance(group, _InProcess):
-            return group.call_later(method, args, kwargs)
+            group.check_open()
+            (request := _Request()).end(*_attempt(group.call, method, args, kwargs))
+            return _future_class()(group, request)  # type: ignore[no-any-return]
         if group in _serving.blocked:
             group.check_can_wait()
-        return _submit(group, _METHOD, (method, args, kwargs))
+        return _submit(group, _METHOD, (method, args, kwargs))  # type: ignore[no-any-return]
 
     def stream(self, method: Any, /, *args: Any, max_pending: int = 2) -> Stream[Any]:
         """Iterate over what a method returns, as `stream` does, and leave the worker alive.
@@ -10966,7 +11372,7 @@ class Worker(_Handle, Generic["T"]):
     @property
     def pid(self) -> int:
         """The id of the process that holds the object."""
-        return self._group.pid
+        return self._group.pid  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"<Worker {self._group.name!r} {self._status()}, pid={self.pid}>"
@@ -10979,7 +11385,7 @@ class _Results(Generic["T"]):
     """An iterator that any thread may read, and that loses nothing to an interrupt."""
 
     _name: str  # That of the function which makes the results.
-    _ending: Any = None  # The error with which they end.
+    _ending = _NOT_YET  # The error with which they end.
     _refill: _Func  # Puts results into `_ready`, or raises. The last step has no call in it.
 
     def __init__(self) -> None:
@@ -11019,23 +11425,24 @@ class _Results(Generic["T"]):
         raise PicklingError(f"{self!r} belongs to the process that made it")
 
 
-@_shown_as("Stream")
+@_shown_plainly
 class _Stream(_Results["T"]):
     """The iterator that `stream` and `Worker.stream` return. Any thread may read it."""
 
     _is_open = False  # There may be more items.
 
-    def __init__(self, worker: Any, call: Any, max_pending: int, owns_worker: bool) -> None:
+    def __init__(self, worker: Any, call: Any, max_pending: int, owns_worker: bool):
         super().__init__()
         # A dropped worker would end.
         self._worker = worker
         self._owns_worker = owns_worker
-        self._group, self._name, self._number = worker._group, worker._group.name, next(_numbers)
+        self._group, self._name, self._number = worker._group, worker._group.name, _next_number()
         self._limit = min(max_pending, 1024)  # Each item that it asks for ahead costs a request.
         self._pending: _Queue = deque()  # One for each item that has not been read.
         self._open(call)
 
     def _open(self, call: Any) -> None:
+        """Ask for the first items, without waiting for them."""
         first = self._group.maker.request(_STREAM, ("open", (self._number, *call), {}))
         self._notices = first.notices  # All items see the globals as they are now.
         self._closing = self._request("close")  # Made now, since a finalizer cannot pickle.
@@ -11047,12 +11454,14 @@ class _Stream(_Results["T"]):
         return self._group.maker.plain_request(_STREAM, (step, (self._number,), {}), self._notices)
 
     def _ask(self, request: _Request) -> None:
+        """Queue the request for one item. The reader's thread will load its reply."""
         request.name = self._name
         request.is_raw = True
         self._pending += [request]  # With no call in between, no interrupt can part these two.
         self._group.queue += [request]
 
     def _ask_ahead(self, count: int) -> None:
+        """See to it that `count` items have been asked for and not yet read."""
         while len(self._pending) < count and self._is_open and self._group.accepting:
             self._ask(self._request("next"))
         self._group.dispatch()
@@ -11069,6 +11478,10 @@ class _Stream(_Results["T"]):
         return items
 
     def _refill(self) -> None:
+        """Make the next item ready, or end the stream.
+
+        After an interrupt this is simply repeated.
+        """
         if self._is_open:
             items, error = _attempt(self._next_items)
             self._ending = error if error is None else self._as_error(error)
@@ -11131,7 +11544,7 @@ class _Stream(_Results["T"]):
         return f"<stream {self._name!r} {state}, pid={self._group.pid}>"
 
 
-@_shown_as("Stream")
+@_shown_plainly
 class _InProcessStream(_Stream["Any"]):
     """The same for `in_process=True`, where each item is made when it is read."""
 
@@ -11169,15 +11582,19 @@ def stream(
     _check_callable("func", func)
     _check_count("max_pending", max_pending)
     name = _child_name(name, func, args)
-    worker = Worker(partial, func, *args, name=name, env_update=env_update, timeout=timeout)
-    return _Stream(worker, ("__call__", ()), operator.index(max_pending), owns_worker=True)
+    return _Stream(
+        Worker(partial, func, *args, name=name, env_update=env_update, timeout=timeout),
+        ("__call__", ()),
+        operator.index(max_pending),
+        owns_worker=True,
+    )
 
 
 # ---- BackgroundTask
 
 
 def _background_step(init_fn: Any, init_args: Any, process_fn: Any) -> Any:
-    return partial(process_fn, _Here.loop.finish(init_fn(*init_args)))
+    return partial(process_fn, _event_loop.finish(init_fn(*init_args)))
 
 
 def _input_request(
@@ -11204,8 +11621,6 @@ class BackgroundTask(_Handle):
     `put`, `stop` and `join` raise it, and so does `get` after the earlier results. Entering `with`
     starts the task; leaving it stops the task, or cancels it on an exception.
     """
-
-    _group: Any
 
     def __init__(
         self,
@@ -11239,7 +11654,7 @@ class BackgroundTask(_Handle):
         self._put_lock = _Lock()
         group.calls_report_death = group.lends = False
         if exec_empty:
-            message = group.maker.plain_request(_METHOD, ("__call__", (), {})).message
+            message = group.maker.plain_request(_METHOD, _CALL_IT).message
             name = f"{self._name}, with no input"
             queue = group.queue
             outlet = (self._results, group.waiters)
@@ -11251,7 +11666,7 @@ class BackgroundTask(_Handle):
 
     def put(self, *args: Any) -> None:
         """Queue a copy of the arguments. Never waits for results to be read."""
-        group = _started(self._group)
+        group = self._started
         with self._put_lock:
             if group.accepting and len(self._inputs) >= self._max_pending:
                 group.wait_for(self._inputs[0])
@@ -11264,7 +11679,7 @@ class BackgroundTask(_Handle):
 
     def get(self, block: bool = True, timeout: Seconds = None) -> Any:
         """Return the next result. Raises queue.Empty if none comes in time, or the task is over."""
-        group = _started(self._group)
+        group = self._started
         deadline = _deadline(timeout if block else 0)
         while True:
             is_over = group.is_over or not _left(deadline)
@@ -11274,7 +11689,7 @@ class BackgroundTask(_Handle):
             if is_over and failure:
                 raise failure.take()
             if is_over:
-                raise queue.Empty
+                raise Empty
             group.check_can_wait()
             group.waiters.wait(lambda: self._results or group.is_over, deadline)
 
@@ -11284,22 +11699,21 @@ class BackgroundTask(_Handle):
 
     def stop(self) -> None:
         """Let the queued input finish, and wait for the child's end. Results stay readable."""
-        _started(self._group).finish()
+        self._started.finish()
         self.join()
 
     def cancel(self) -> None:
         """Drop the queued input, interrupt the child, and wait for its end."""
-        _started(self._group).finish(cancel=True)
+        self._started.finish(cancel=True)
 
     def join(self, timeout: Seconds = None) -> None:
         """Wait until the task has ended, or for `timeout` seconds."""
-        group = _started(self._group)
-        group.join(timeout)
-        group.check_failure()
+        self._started.join(timeout)
+        self._group.check_failure()
 
     def __iter__(self) -> Iterator[Any]:
         """Yield results until the task has ended."""
-        with _Ignoring(queue.Empty):
+        with _Ignoring(Empty):
             while True:
                 yield self.get()
         self.join()  # The failure itself may be a queue.Empty.
@@ -11312,7 +11726,13 @@ class BackgroundTask(_Handle):
 
 
 def _initialize(initializer: Any, args: Any) -> None:
-    _Here.loop.finish(initializer(*args))  # What it returns is not kept, and so never closed.
+    _event_loop.finish(initializer(*args))  # What it returns is not kept, and so never closed.
+
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS BLIS_NUM_THREADS NUMEXPR_NUM_THREADS "
+    "NUMBA_NUM_THREADS VECLIB_MAXIMUM_THREADS POLARS_MAX_THREADS"
+).split()
 
 
 def _thread_caps(workers: int, given: _Dict) -> _Dict:
@@ -11320,12 +11740,7 @@ def _thread_caps(workers: int, given: _Dict) -> _Dict:
     share = max(1, _usable_cpus() // workers)
     with _Ignoring(ValueError):  # BLAS would have obeyed it, so ours must not be higher.
         share = min(share, int(given.get("OMP_NUM_THREADS") or "") or share)
-    names = [
-        f"{library}_NUM_THREADS"
-        for library in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMEXPR", "NUMBA")
-    ]
-    names += ["VECLIB_MAXIMUM_THREADS", "POLARS_MAX_THREADS"]
-    return {name: str(share) for name in names if name not in given}
+    return {name: str(share) for name in _THREAD_VARIABLES if name not in given}
 
 
 class _PoolGroup(_Group):
@@ -11356,6 +11771,7 @@ class _PoolGroup(_Group):
     # ---- In any thread
 
     def wait_ready(self, timeout: Seconds) -> None:
+        """Have `_grow` start all children, and wait until each has come through its greeting."""
         self.check_open()
         self.check_can_wait()
         self._was_warmed = True
@@ -11379,28 +11795,24 @@ class _PoolGroup(_Group):
         return request.outcome[1] is error
 
     def _grow(self, free: int) -> bool:
+        """Add a child if the queue has more work than `free` children can take, and a place is
+        open.
+        """
         children = self.children.copy()
-        if self._warm_ups:
-            if (
-                len([child for child in children.values() if child.served and not child.reason])
-                >= self.size
-                or not self.accepting
-            ):
-                self._end_warm_ups()
+        if self._warm_ups and (
+            len([child for child in children.values() if child.served and not child.reason])
+            >= self.size
+            or not self.accepting
+        ):
+            self._end_warm_ups()
         if self._was_warmed and not (self.accepting or self.queue):
             for child in children.values():  # No task has asked for these, and they may be stuck.
                 if not child.served:
                     child.is_wanted_dead = True
                     child.kill_time = min(child.kill_time, _deadline(_GRACE))
                     child.ring()
-        place = next(itertools.filterfalse(children.__contains__, range(self.size)), None)
-        if (
-            place is None
-            or self.failure
-            or self.is_over
-            or self.is_foreign
-            or self.kill_time < _NEVER
-        ):
+        place = next(filterfalse(children.__contains__, range(self.size)), None)
+        if place is None or self.is_doomed() or self.is_over or self.is_foreign:
             return False
         if not self._warm_ups and sum(request.weight() for request in self.queue.copy()) <= free:
             return False
@@ -11422,6 +11834,10 @@ class _PoolGroup(_Group):
     # ---- In a child's thread
 
     def serve(self, child: _Child) -> None:
+        """Start a child, greet it, and serve the queue.
+
+        One that has done its share gives up its place.
+        """
         self.dispatch()  # There may be work for more.
         if not ((greeting := self.greeting) and self._spawn(child)):
             return
@@ -11438,6 +11854,10 @@ class _PoolGroup(_Group):
         child.dismiss()
 
     def _spawn(self, child: _Child) -> bool:
+        """Start a child's process.
+
+        An OSError costs a request only if no other child could take it.
+        """
         env = self._env_for
         error = None
         if callable(env):
@@ -11458,6 +11878,7 @@ class _PoolGroup(_Group):
         return error is None
 
     def settle(self, request: _Request, value: Any, error: _Error) -> None:
+        """A greeting that has succeeded proves the initializer."""
         super().settle(request, value, error)
         if request.is_vital and error is None:
             self._is_proven = True
@@ -11465,6 +11886,7 @@ class _PoolGroup(_Group):
             self.dispatch()
 
     def fail(self, error: BaseException, seen: bool = False) -> None:
+        """Break the pool, with `error` as the cause."""
         broken = self._broken_class(f"a worker could not start: {type(error).__name__}: {error}")
         broken.__cause__ = error
         super().fail(broken, seen)
@@ -11479,9 +11901,7 @@ class _PoolGroup(_Group):
             # A kill from outside says nothing about the initializer, unless it never succeeds.
             self._lost_in_a_row += 1
             code = getattr(error, "exitcode", None)
-            if not (
-                code == -signal.SIGINT or (code in (-9, -15) and (self._is_proven or not has_begun))
-            ):
+            if not (code == -SIGINT or (code in (-9, -15) and (self._is_proven or not has_begun))):
                 self.fail(error)
             elif self._lost_in_a_row >= 10:
                 self._refuse(error, 1)
@@ -11515,11 +11935,8 @@ class _PoolGroup(_Group):
 # 5. The reader gets 5 and 6, and then the error, with a note that names item 7. `imap` goes on from
 #    there. `map` ends, and cancels the items that have not begun.
 
-_BATCH_SECONDS, _BATCH_ITEMS, _BATCH_BYTES, _BATCH_FILES = 0.02, 8192, 1 << 20, 16
+_BATCH_SECONDS, _BATCH_ITEMS, _BATCH_BYTES, _BATCH_FILES = 0.02, 8192, _MIB, 16
 _WINDOW_ITEMS, _WINDOW_BYTES = 1 << 16, 64 << 20  # How far `imap` goes on behind a long item.
-
-
-_RANGE_ITERATOR = type(iter(range(0)))
 
 
 def _item_size(item: Any) -> Any:
@@ -11572,12 +11989,11 @@ class _Map:
         """Have the pool come for the items that wait. A second batch in the queue does no harm."""
         if not (self.queued or self.failure or self.is_closed) and self.backlog():
             batch = _Batch(self)
-            queue = self.group.queue
             try:
                 self.queued = batch
                 if self.is_owed:
                     _owed.add(batch)
-                queue.appendleft(batch) if is_urgent else queue.append(batch)
+                (deque.appendleft if is_urgent else deque.append)(self.group.queue, batch)
             except BaseException:
                 self.queued = None
                 _owed.discard(batch)
@@ -11614,7 +12030,7 @@ class _Map:
             available,
         )
         size = 0
-        files = set[object]()
+        files: _Set = set()
         for index in range(count if self.has_sizes else 0):
             size += _item_size(item := items[index])
             files.update(item[1] if type(item) is list else ())
@@ -11624,6 +12040,10 @@ class _Map:
         return min(_aligned(start + count, self.chunksize) - start, available)
 
     def fail(self, error: BaseException) -> None:
+        """Note why the remaining items will never run.
+
+        The reader gets the earlier results first.
+        """
         self.failure = self.failure or error
         self.waiters.ring()
 
@@ -11633,7 +12053,7 @@ class _Batch(_Request):
 
     is_raw = True
     _items: Any = ()  # Those that the worker may run, from `_start` on.
-    _journal: Any = None  # The results that its worker has noted, once that is over.
+    _journal = _NOT_YET  # The results that its worker has noted, once that is over.
     _start = _handed_on = 0  # The latter counts their results that the reader has been given.
 
     def __init__(self, map_: _Map):
@@ -11641,19 +12061,23 @@ class _Batch(_Request):
         self._map = map_
 
     def weight(self) -> int:
+        """Return how many children the map's waiting chunks could keep busy."""
         # More may follow an item that has just been drawn, but a worker is not started on a guess.
         return 1 if self._items else max(1, -(-self._map.backlog() // self._map.chunksize))
 
     def begin(self) -> Any:
+        """Cut the items and return their message, or something false if there are none to run."""
         map_ = self._map
 
         with map_.lock:
             map_.running.add(self)
             if not self._items:  # Or else it is on its second try.
                 self._start, self._items = map_.cut()
-        heads, places, items = map_.heads, dict[object, int](), self._items
+        heads = map_.heads
+        items = self._items
+        places: _Dict = {}
         self.notices = (*map_.notices, *heads)
-        self.number = next(_numbers)
+        self.number = _next_number()
         if map_.has_sizes:  # A pickled item names its descriptors by their places in the batch.
             items = [
                 [each[0], [places.setdefault(file, len(places)) for file in each[1]]]
@@ -11661,12 +12085,23 @@ class _Batch(_Request):
                 else each
                 for each in items
             ]
-        options = map_.is_spread, map_.chunksize, map_.is_afresh, self.timeout is not None
-        data = pickle.dumps(([head.subject for head in heads], self._start, items, *options), 5)
+        data = pickle.dumps(
+            (
+                [head.subject for head in heads],
+                self._start,
+                items,
+                map_.is_spread,
+                map_.chunksize,
+                map_.is_afresh,
+                self.timeout is not None,
+            ),
+            5,
+        )
         self.message = _Message(_BATCH, self.number, [data], list(places), _NEEDS_CODE)
         return items and not map_.is_closed and self.message
 
     def run_on(self, child: _Child) -> None:
+        """Wait for the batch's end, read its journal, and work out the length of the next."""
         map_, process, began = self._map, child.process, _now()
         if len(self._items) > map_.chunksize and not child.await_reply(began + 2 * _BATCH_SECONDS):
             # It is overdue, so give the other workers the items behind the one that runs. None can
@@ -11686,8 +12121,16 @@ class _Batch(_Request):
         self._size = len(marshal.dumps(self._journal)) + (
             frame.end << 12 * bool(frame.file_count) if frame else 0
         )
-        fullness = max((ended - began) / _BATCH_SECONDS, 2 * self._size / _JOURNAL_BYTES, 1 / 32)
-        map_.length = max(1, min(_BATCH_ITEMS, int(len(self._journal) / fullness)))
+        map_.length = max(
+            1,
+            min(
+                _BATCH_ITEMS,
+                int(
+                    len(self._journal)
+                    / max((ended - began) / _BATCH_SECONDS, 2 * self._size / _JOURNAL_BYTES, 1 / 32)
+                ),
+            ),
+        )
         if not frame:
             child.group.on_death(child, self)
         else:  # Unread results must not use up our descriptors.
@@ -11732,7 +12175,7 @@ class _Batch(_Request):
     def _note_error(self, position: int, frame: Any, error: _Error) -> None:
         """Keep the map's first error, to be printed if nobody reads it."""
         if type(frame) is _Frame and frame.kind == _ERROR:  # Loading it would run users' code.
-            summary, text, _ = pickle.loads(frame.payload())
+            summary, text, _ = unpickle(frame.payload())
             error = RemoteError(summary)
             error.__cause__ = _RemoteTraceback(text)
         if not (error is None or self._map.unread or self._map.is_closed):
@@ -11748,10 +12191,8 @@ class _MapInput(_Map):
     def __init__(self, group: _PoolGroup, func: object, sources: _List, chunksize: Any):
         super().__init__(group, _name_of(func), len(sources) != 1, chunksize)
         self._maker = group.maker
-        self.source: Any = zip(*sources) if self.is_spread else sources[0]
-        # That of the user's may be falsy. Ours is only at its end, as None.
-        if type(self.source) is not _RANGE_ITERATOR:
-            self.source = itertools.chain(self.source)
+        # The user's own iterator may be falsy. Ours is so only at its end, when it is None.
+        self.source: Any = zip(*sources) if self.is_spread else itertools.chain(*sources)
         self._known = _Inventory()  # What the heads have brought, so the items leave it out.
         self._known.globals |= self._maker.kept.globals
         self._settings: _Dict = {}  # The first look at each counts for the whole map.
@@ -11762,13 +12203,14 @@ class _MapInput(_Map):
             head.has_data
             or head.sent.classes
             or any(
-                _scan(each.__code__).changes
-                for each in [each for each in head.sent.met.values() if type(each) is FunctionType]
+                type(each) is FunctionType and _scan(each.__code__).changes
+                for each in head.sent.met.values()
             )
         )
         self.is_afresh = bool(may_change) and not self.is_lazy
 
     def _packer(self, kind: type = _Packer) -> Any:
+        """Return a packer that leaves out what the heads bring."""
         packer = self._maker.packer(self._maker.buffers, kind)
         packer._known_globals = self._known.globals
         packer.known_settings = self._settings
@@ -11776,6 +12218,7 @@ class _MapInput(_Map):
         return packer
 
     def _add_head(self, obj: object) -> None:
+        """Pickle the function, or some items' classes, once for the whole map."""
         head = _Head(self._maker, obj, self._packer(), thorough=True)
         self._known.globals |= head.sent.globals
         self._known.classes |= head.sent.classes
@@ -11783,6 +12226,7 @@ class _MapInput(_Map):
         self.heads += (head,)
 
     def _add_settings(self, packer: Any) -> None:
+        """Send a pickle's settings ahead of the batches. The earliest go last, and so prevail."""
         if (
             packer.settings.reach.variables
             and (key := frozenset(packer._sent.met)) not in self._settings
@@ -11808,11 +12252,6 @@ class _MapInput(_Map):
             if self.source and count:
                 self.group.check_open()
                 self.is_owed = _exit_takes_on_work()
-                if type(self.source) is _RANGE_ITERATOR:  # These need no copy and no clock.
-                    numbers = list(islice(self.source, count))
-                    self.drawn += numbers
-                    self.count = self.count + len(numbers)
-                    count = count - len(numbers)
                 self._draw(count, until)
         except BaseException as error:
             self.source = None
@@ -11878,11 +12317,11 @@ class _MapInput(_Map):
         return [data, packer.files, len(data) + packer.buffered_bytes, packer._sent]
 
 
-@_shown_as("MapResults")
+@_shown_plainly
 class _MapResults(_Results["T"]):
     """The iterator over a map's results. It goes on after an item's error."""
 
-    _map: Any = None
+    _map = _NOT_YET
     _is_ordered = True
     _returns_errors = False
     _deadline = _NEVER  # For `map`'s timeout.
@@ -11924,7 +12363,7 @@ class _MapResults(_Results["T"]):
     def _take_batch(self) -> None:
         """Wait for more results, or raise what ends the map: StopIteration, at best."""
         map_ = self._map
-        for is_waiting in itertools.count():
+        for is_waiting in counter():
             if self._is_at_end():
                 if not map_.is_closed:
                     self._ending = (
@@ -11943,13 +12382,14 @@ class _MapResults(_Results["T"]):
                     self._deadline,
                 ):
                     raise TimeoutError
-        finished = map_.finished
-        results, size, is_loaded = finished.get(starts[0], ((), 0, True))  # Unless it is closed.
+        results, size, is_loaded = map_.finished.get(
+            starts[0], ((), 0, True)
+        )  # Unless it is closed.
         target = self._ready if is_loaded else self._unloaded
         count = len(results)
         # No call until the last line, so no interrupt can split these steps.
         if count:
-            del finished[starts[0]]
+            del map_.finished[starts[0]]
         target += results
         self._position = starts[0]
         self._taken += count
@@ -11966,6 +12406,7 @@ class _MapResults(_Results["T"]):
         )
 
     def _is_at_end(self) -> Any:
+        """Tell whether no more results can come."""
         if (map_ := self._map).is_closed or (not map_.source and self._taken >= map_.count):
             return True
         # In this order, because a batch hands on its results before it stops running.
@@ -11982,8 +12423,15 @@ class _MapResults(_Results["T"]):
             or map_.failure
         ):
             return 0
-        window = _WINDOW_ITEMS if is_waiting else min(2 * enough, _WINDOW_ITEMS)
-        return max(0, min(enough - map_.backlog(), window - map_.count + self._taken))
+        return max(
+            0,
+            min(
+                enough - map_.backlog(),
+                (_WINDOW_ITEMS if is_waiting else min(2 * enough, _WINDOW_ITEMS))
+                - map_.count
+                + self._taken,
+            ),
+        )
 
     def close(self) -> None:
         """Cancel the items that have not begun."""
@@ -12005,7 +12453,7 @@ class _MapResults(_Results["T"]):
             while not is_buffered:
                 yield from islice(self._taker, len(self._ready))
                 yield next(self)
-            for count in itertools.count():
+            for count in counter():
                 result = next(self)
                 if not count % self._map.chunksize:
                     self._map.draw(self._map.chunksize)
@@ -12016,7 +12464,7 @@ class _MapResults(_Results["T"]):
             self.close()
 
 
-@_shown_as("Pool")
+@_shown_plainly
 class _PoolMethods(_Handle):
     """A `concurrent.futures.Executor` whose workers start on demand and are replaced when lost.
 
@@ -12064,7 +12512,7 @@ class _PoolMethods(_Handle):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         """Copy the arguments, queue `fn(*args, **kwargs)`, and return its future. Never blocks."""
-        return _submit(self._group, _CALL, (fn, args, kwargs))
+        return _submit(self._group, _CALL, (fn, args, kwargs))  # type: ignore[no-any-return]
 
     def map(
         self,
@@ -12089,12 +12537,11 @@ class _PoolMethods(_Handle):
         sources = list(map(iter, iterables))
         self._group.check_open()
         results, error = _attempt(_MapResults, self, fn, sources, chunksize)
-        if (
-            error is not None
-        ):  # As with `submit`, a function that cannot be pickled fails in its tasks.
+        # As with `submit`, a function that cannot be pickled fails in its tasks.
+        if error is not None:
             results = _MapResults(self, _Step(partial, _rebuild_error, error), sources, chunksize)
         results._deadline = deadline
-        results._map.draw(sys.maxsize if buffersize is None else buffersize * chunksize)
+        results._map.draw(maxsize if buffersize is None else buffersize * chunksize)
         _unwrap((None, results._map.error))
         return results._until_error(is_buffered=buffersize is not None)  # type: ignore[no-any-return]
 
@@ -12117,10 +12564,10 @@ class _PoolMethods(_Handle):
         _check_callable("fn", fn)
         sources = list(map(iter, iterables))
         self._group.check_open()
-        results: MapResults[T] = _MapResults(self, fn, sources, None)
+        results: Any = _MapResults(self, fn, sources, None)
         results._is_ordered = ordered
         results._returns_errors = return_exceptions
-        return results
+        return results  # type: ignore[no-any-return]
 
     def wait_ready(self, timeout: Seconds = None) -> None:
         """Start all the workers, and wait until their initializers have returned.
@@ -12134,7 +12581,7 @@ class _PoolMethods(_Handle):
 
         Its `result()` then raises CancelledError.
         """
-        if getattr(future, "_group", None) is not _started(self._group) and not future.done():
+        if getattr(future, "_group", None) is not self._started and not future.done():
             raise ValueError("this future does not belong to this pool")
         return future.cancel() or (
             not future.done() and self._group.abort(vars(future)["_request"])
@@ -12151,10 +12598,9 @@ class _PoolMethods(_Handle):
             for request in self._group.queue.copy():
                 if type(request) is _Request:
                     request.cancel()
+        self._group.close()
         if wait:
             self._group.finish()
-        else:
-            self._group.close()
 
     def __exit__(self, exc_type: type[BaseException] | None, *_: object, **__: object) -> None:
         self._group.finish(cancel=exc_type and issubclass(exc_type, KeyboardInterrupt))
@@ -12202,6 +12648,7 @@ class PropagatingThread(Thread):
         return None if target is None else target(*args, **kwargs)
 
     def _keep_outcome(self, run: _Func) -> None:
+        """Is the thread's body. It wraps `run`, so that a subclass's is covered too."""
         try:
             del self.run  # It would hold the thread in a cycle.
             self._result = run()
@@ -12230,30 +12677,27 @@ def _hide_annotations() -> None:
     globals().pop("__annotations__", None)
 
 
-def _read_settings() -> _Tuple:
-    """Return what the parent passed, or exit with status 2 if no parent started us."""
-    if len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc":
-        with _Ignoring(ValueError, OSError, EOFError, TypeError, struct.error):
-            return _boot_settings()
-
-    print(
-        f"{sys.argv[0]} is a library that runs Python callables in child processes. "
-        "Import it; only its children run it.",
-        file=sys.stderr,
-    )
-    sys.exit(2)
-
-
 def _main() -> None:
     """Become the parent's copy of this module, in a process that looks like the parent."""
+    global _depth, _hash_seed, _pinned, _top_token
     sys.argv = sys.argv[sys.argv[0] == "-c" :]
-    scratch, settings = _read_settings()
+    boot = (
+        len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc" and _attempt(_boot_settings)[0]
+    )
+    if not boot:  # No parent has started us.
+        print(
+            f"{sys.argv[0]} is a library that runs Python callables in child processes. "
+            "Import it; only its children run it.",
+            file=sys.stderr,
+        )
+        sys.exit(2)
+    scratch, settings = boot
     control, lifeline = map(_inherit_socket, settings["sockets"])
     sys.path[:] = settings["path"]
     sys.argv = settings["argv"]
-    _Here.depth, _Here.top = settings["family"]
-    _Here.hash_seed = settings["hash seed"]
-    _followed.pinned = settings["pinned"]
+    _depth, _top_token = settings["family"]
+    _hash_seed = settings["hash seed"]
+    _pinned = settings["pinned"]
     sys.setrecursionlimit(settings["recursion limit"])
     module = _modules["__main__"]
     _modules["__main__"] = ModuleType("__main__")
@@ -12263,14 +12707,14 @@ def _main() -> None:
     _drop_empty_spec(globals())
     if package:
         setattr(_rebuild_import(package), leaf, module)
-    getattr(_modules.get("linecache"), "cache", {}).clear()  # It holds the stub as "<string>".
-    if isinstance(sys.stdout, io.TextIOWrapper):
+    getattr(_loaded("linecache"), "cache", {}).clear()  # It holds the stub as "<string>".
+    if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A crash must not take prints with it.
     gc.freeze()  # The collections at exit can skip all that came before the user's code.
     gc.enable()
     status = _serve(_Wire(control), lifeline, scratch, settings)
     # What only this module holds would be finalized last, when `os` and the like are gone.
-    for held in _StandIn.shared, _Here.heads, _Here.first_classes:
+    for held in _stand_ins, _heads, _first_classes:
         held.clear()
     if status < 0:
         sys.excepthook = lambda *_: None  # Only the parent shows a traceback.

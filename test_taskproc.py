@@ -608,6 +608,178 @@ def test_reprs_show_the_state():
     assert WINDOWS or "of 1 arrays" in repr(SharedArrays({"n": 1}))
 
 
+# ---- Private names
+#
+# One test for each assumption in the list at the top of taskproc.py. Most would otherwise fail
+# in silence, or far from their cause.
+
+
+@cases(
+    "module, names",
+    [
+        ("pickle", "Pickler Unpickler PicklingError UnpicklingError PickleBuffer dumps loads"),
+        ("signal", "default_int_handler raise_signal"),
+        ("struct", "Struct pack"),
+        ("queue", "Empty SimpleQueue"),
+        ("bisect", "bisect_left bisect_right"),
+        ("locale", "LC_ALL"),
+    ],
+)
+def test_c_half_of_a_module_has_its_public_objects(module, names):
+    public, half = importlib.import_module(module), importlib.import_module(f"_{module}")
+    assert [name for name in names.split() if getattr(half, name) != getattr(public, name)] == []
+
+
+def test_other_halves_stand_for_their_modules(scripts):
+    assert issubclass(socket.socket, sys.modules["_socket"].socket)
+    assert sys.modules["_collections_abc"].Sequence is collections.abc.Sequence
+    source = "import _warnings; a = list(_warnings.filters); import warnings; "
+    assert scripts.run("", command=["-c", source + "print(a == warnings.filters)"]) == "True"
+
+
+def test_c_lock_knows_its_owner():
+    lock = _thread.RLock()
+    with lock, lock:
+        assert lock._is_owned() and not thread(lock._is_owned).join()
+        assert sys.version_info < (3, 14) or lock._recursion_count() == 2
+
+
+def test_threadings_exit_hooks_run_before_threads_are_joined(scripts):
+    source = """
+        import threading
+        go = threading.Event()
+        threading.Thread(target=lambda: (go.wait(), print("thread"))).start()
+        threading._register_atexit(go.set)
+        threading._shutdown()
+        print("joined", flush=True)
+        os._exit(0)
+    """
+    assert scripts.run(source).split() == ["thread", "joined"]
+
+
+def test_thread_keeps_its_call_in_three_attributes():
+    made = threading.Thread(target=print, args=(1,), kwargs={"end": ""})
+    assert (made._target, made._args, made._kwargs) == (print, (1,), {"end": ""})
+
+
+def test_standard_future_has_no_state_beyond_what_ours_stands_in_for():
+    future = cf.Future()
+    fields = {"_condition", "_state", "_result", "_exception", "_waiters", "_done_callbacks"}
+    assert vars(future).keys() == fields and future._state == "PENDING"
+    assert future.cancel() and not future.set_running_or_notify_cancel()
+    assert future._state == "CANCELLED_AND_NOTIFIED"
+    assert cf.ThreadPoolExecutor(3)._max_workers == 3
+
+
+def test_interpreter_tells_its_flags_and_its_frames(scripts):
+    source = """
+        import subprocess
+        print("-O" in subprocess._args_from_interpreter_flags(), sys._xoptions["mark"])
+        print(sys._getframe().f_globals is globals(), os.path.exists(sys._base_executable))
+    """
+    assert scripts.run(source, "-O", "-Xmark=7").split() == ["True", "7", "True", "True"]
+
+
+@pytest.mark.skipif(not WINDOWS, reason="only Windows uses these")
+def test_windows_gives_its_handles():
+    with subprocess.Popen([sys.executable, "-c", "exit(3)"]) as process:
+        process.wait()
+        assert sys.modules["_winapi"].GetExitCodeProcess(int(process._handle)) == 3
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.socket() as client:
+        client.connect(server.getsockname())
+        with socket.socket(fileno=server._accept()[0]) as accepted:
+            assert accepted.getpeername() == client.getsockname()
+
+
+def test_environment_keeps_its_raw_form_up_to_date(monkeypatch):
+    monkeypatch.setenv("RAW_FORM", "1")
+    raw = {os.fsdecode(key): os.fsdecode(value) for key, value in os.environ._data.items()}
+    assert raw == dict(os.environ)
+
+
+def test_warning_filters_in_force_are_where_we_read_them(scripts):
+    source = """
+        import warnings
+        with warnings.catch_warnings(action="error", category=BytesWarning):
+            print(getattr(warnings, "_get_filters", lambda: warnings.filters)()[0][:3:2])
+    """
+    assert scripts.run(source, "-Xcontext_aware_warnings=1") == repr(("error", BytesWarning))
+
+
+def test_spec_tells_that_its_import_is_under_way(scripts):
+    scripts.write("probe.py", "during = __spec__._initializing")
+    source = "import probe; print(probe.during, probe.__spec__._initializing)"
+    assert scripts.run(source) == "True False"
+
+
+def test_any_change_of_a_level_empties_the_root_loggers_cache():
+    for change in lambda: logging.getLogger("probe").setLevel(0), lambda: logging.disable(0):
+        logging.root._cache["probe"] = True
+        change()
+        assert "probe" not in logging.root._cache
+
+
+def test_abc_keeps_its_registry_where_we_read_and_write_it():
+    c_half = sys.modules["_abc"]
+    base = type.__new__(abc.ABCMeta, "Base", (), {})
+    before = set(vars(base))
+    c_half._abc_init(base)
+    assert set(vars(base)) - before == {"_abc_impl", "__abstractmethods__"}
+    c_half._abc_register(base, Fraction)
+    assert issubclass(Fraction, base) and [ref() for ref in c_half._get_dump(base)[0]] == [Fraction]
+
+
+def test_enum_and_cache_have_the_names_that_we_know_them_by():
+    member = enum.Enum("Colour", {"RED": 5}).RED
+    assert (vars(member)["_name_"], vars(member)["_value_"]) == ("RED", 5)
+    assert type(member)._member_map_ == {"RED": member}
+    kind = type(functools.cache(abs))
+    assert (kind.__module__, kind.__name__) == ("functools", "_lru_cache_wrapper")
+
+
+@posix
+def test_multiprocessing_keeps_its_tracker_and_its_keys_where_we_look(scripts):
+    source = """
+        import multiprocessing
+        from multiprocessing import resource_tracker, shared_memory
+        tracker = resource_tracker._resource_tracker
+        print(tracker._fd is None, resource_tracker.getfd() == tracker._fd)
+        with multiprocessing.get_context("fork").Manager() as manager:
+            print(manager.list()._authkey == multiprocessing.current_process().authkey)
+        print(getattr(shared_memory.SharedMemory, "_track", sys.version_info < (3, 13)))
+    """
+    assert scripts.run(source).split() == ["True"] * 4
+
+
+def test_memmap_keeps_its_mapping_in_an_attribute(tmp_path):
+    mapped = np.memmap(tmp_path / "data", mode="w+", shape=8)
+    assert mapped._mmap is mapped.base and mapped[2:]._mmap is mapped.base
+
+
+@linux
+@requires("torch")
+def test_torch_shares_and_rebuilds_as_we_assume(scripts):
+    source = """
+        import torch
+        def rebuilder(tensor):
+            return tensor.__reduce_ex__(5)[0].__name__
+        plain, noted = torch.zeros(4), torch.zeros(4)
+        noted.note = 1
+        print(rebuilder(plain), rebuilder(plain.to(torch.uint16)), rebuilder(noted))
+        typed, *layout = plain[1:].__reduce_ex__(5)[1][:4]
+        assert layout == [1, (3,), (1,)] and typed._untyped_storage.data_ptr() == plain.data_ptr()
+        torch.TypedStorage(wrap_storage=plain.untyped_storage(), dtype=plain.dtype, _internal=True)
+        assert os.fstat(plain.share_memory_().untyped_storage()._get_shared_fd()).st_size == 16
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        storage = noted.share_memory_().untyped_storage()
+        assert os.path.exists(b"/dev/shm" + storage._share_filename_cpu_()[1])
+        storage._shared_incref()
+        storage._shared_decref()
+    """
+    names = ["_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_from_type_v2"]
+    assert scripts.run(source).split() == names
+
+
 # ==== Pickling: functions =========================================================================
 
 LIMIT = 8
@@ -4900,7 +5072,7 @@ def test_child_that_ends_without_a_result_raises_proc_died(task, exitcode, text)
 @cases("moment", ["starting", "reading", "replying"])
 def test_child_killed_at_an_awkward_moment_raises_proc_died(moment):
     def reply():
-        conn = taskproc._Here.parent  # Only a stalled send leaves the reply half-way for certain.
+        conn = taskproc._parent  # Only a stalled send leaves the reply half-way for certain.
         conn._wait = lambda *_, **__: kill(os.getpid())
         return bytes(64 * MIB)
 
@@ -6959,7 +7131,7 @@ def test_workers_start_on_demand_with_their_index_and_share_of_threads(pipe, mon
 
 
 def test_pool_at_the_depth_limit_raises_at_once(monkeypatch):
-    monkeypatch.setattr(taskproc._Here, "depth", 16)
+    monkeypatch.setattr(taskproc, "_depth", 16)
     with pytest.raises(RecursionError, match="imported"):
         Pool(1)
 
