@@ -4071,20 +4071,22 @@ class _BufferPool:
 
     def __init__(self, limit: int = 4):
         self._limit = limit  # How many it keeps.
-        self.kept: _Dict = {}  # Each with the time of its last use. The oldest is first.
+        self._uses = counter()
+        self.kept: _Dict = {}  # Each with the number and the time of its last use, oldest first.
 
     def keep(self, key: object, obj: object) -> None:
         """Hold `obj` for a while from now. A buffer is its own key."""
         self.kept.pop(key, None)
-        self.kept[key] = obj, _now()
+        self.kept[key] = obj, next(self._uses), _now()
         self.trim()
         _trimmer.watch(self)
 
     def trim(self) -> None:
-        """Let go of what has not been used lately, or is beyond the limit."""
-        for key, (obj, when) in self.kept.copy().items():
-            is_spare = when < _now() - _SPARE_SECONDS or len(self.kept) > self._limit
-            if is_spare and self.kept.pop(key, None) and key is obj:
+        """Let go of what has not been used lately, or by the recent messages."""
+        entries = list(self.kept.copy().items())
+        for key, (obj, number, when) in entries:
+            is_old = number < entries[-1][1][1] - 2 * self._limit or when < _now() - _SPARE_SECONDS
+            if (is_old or len(self.kept) > self._limit) and self.kept.pop(key, None) and key is obj:
                 obj.drop()
 
     def close(self) -> None:
@@ -10617,7 +10619,7 @@ class _Handle:
             self._group.conclude(cancel=kind is not None)
 
     # `_exiting` is a default, because at our exit the module's names may be gone.
-    def __del__(self, _exiting: _Func = is_finalizing) -> None:
+    def __del__(self, _exiting: Any = is_finalizing) -> None:
         if self._group and not _exiting():
             self._group.close()
 
