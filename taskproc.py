@@ -155,7 +155,6 @@ from os import (
     ftruncate,
     getcwd,
     getpid,
-    getppid,
     listdir,
     lseek,
     readlink,
@@ -425,10 +424,11 @@ def _is_interrupt(error: BaseException) -> bool:
     """
     entry = error.__traceback__
     while entry:
-        frame = entry.tb_frame
-        entry = entry.tb_next
-        if frame.f_globals is not globals() and {int, FrameType} <= _argument_types(frame):
+        if entry.tb_frame.f_globals is not globals() and {int, FrameType} <= _argument_types(
+            entry.tb_frame
+        ):
             return True
+        entry = entry.tb_next
     return current_thread() is threading.main_thread() and isinstance(error, KeyboardInterrupt)
 
 
@@ -699,8 +699,7 @@ class _Waiters(set["Callable[[], None]"]):
         finally:
             self.discard(ring)
 
-    @staticmethod
-    def _sleep(bell: Any, ready: _Func, deadline: float) -> bool:
+    def _sleep(self, bell: Any, ready: _Func, deadline: float) -> bool:
         """The loop of `wait`. It stands apart so that no interrupt can skip the clean-up there."""
         while not ready():
             if not (seconds := _left(deadline)):
@@ -5980,11 +5979,12 @@ class _Notice:
         return [self.message]
 
 
-# In a child: what it keeps in order to follow its parent. "Process" gives it the first two.
+# In a child: what it keeps in order to follow its parent. "Process" gives it the first three.
 # _call_parent: Calls a function there.
 # _ask_again: Has the parent send all notices again with the next request.
+# _parent_pid: Its process id.
 # _surroundings: The parent's, as last told.
-_call_parent = _ask_again = _surroundings = _NOT_YET
+_call_parent = _ask_again = _parent_pid = _surroundings = _NOT_YET
 _has_begun = False  # The first request has been loaded.
 _pinned: Any = ()  # The names in `env_update`.
 _first_folder = ""  # The one in which we started.
@@ -6844,8 +6844,9 @@ class _Look:
             )
             parts |= items
         elif node.is_foreign and traits.base is not object:  # It is written in C.
-            is_running = "gi_code" in traits.members or kind is FrameType
-            parts["_held"] = is_running or self.glance.note_contents(value)  # It may hold arrays.
+            # It may hold arrays. But what running code or a thread holds is no part of a value.
+            is_running = "gi_code" in traits.members or traits.base in (FrameType, threading.local)
+            parts["_held"] = is_running or self.glance.note_contents(value)
             node.private.add("_held")
             self.is_exact = False
         if kind is FunctionType:
@@ -7201,7 +7202,8 @@ class _Reach:
             or id(cls) in self._follower.kept.classes
             or _findable(cls)
         )
-        self._holders += [cls] if stays else []
+        if stays:
+            self._holders.append(cls)
         libraries = [
             base
             for base in cls.__mro__
@@ -7585,7 +7587,8 @@ class _Follower:
         if stays and is_held and own.is_users(holder) and not _importable(module):
             self.kept.globals[place] = holder
             self._reaches = {}
-            self.borrowed |= set() if self._is_first else {place}
+            if not self._is_first:
+                self.borrowed.add(place)
         return place in self.kept.globals
 
     def _address_of(self, holder: Any) -> Any:
@@ -7798,7 +7801,7 @@ def _label_of(part: Any) -> Any:
 
 def _is_same(first: Any, second: Any) -> bool:
     """Tell whether two descriptions stand for one object. 1 is not 1.0, but NaN is NaN."""
-    if _Node in (type(first), type(second)):
+    if _is_node(first) or _is_node(second):
         return _value_in(first) is _value_in(second) is not _MISSING
     return _marshalled(first) == _marshalled(second)
 
@@ -7943,6 +7946,8 @@ class _Update:
             old is not None
             or type(new) is bool
             or hows != functions
+            # A private cache of an object that has changed. The child makes its own from that.
+            or (key in owner.private and self._changes)
             or (_is_node(new) and new.is_foreign and not new.arrays)
         ):
             _unsound.update(functions)
@@ -8163,7 +8168,7 @@ def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> Any:
     if ours != theirs:
         search = _rebuild_constant("re", "search")
         if search(rf"(?<!\d){getpid()}(?!\d)", ours) and search(
-            rf"(?<!\d){getppid()}(?!\d)", theirs
+            rf"(?<!\d){_parent_pid}(?!\d)", theirs
         ):
             return True
         if "tempfile" in _modules and len(ours) == len(theirs) and _is_our_temporary(ours, theirs):
@@ -8370,8 +8375,7 @@ class _Producers:
             return self._next_async(source)
         return list(islice(source, 1))
 
-    @staticmethod
-    async def _next_async(source: Any) -> _List:
+    async def _next_async(self, source: Any) -> _List:
         async for item in source:
             return [item]
         return []
@@ -8732,7 +8736,7 @@ def _follow_levels(levels: _Dict, has_handlers: bool) -> None:
     """Take the top's levels. If its root has handlers, ours seems to, for `basicConfig`."""
     global _log_levels
     root = _modules["logging"].root
-    root.addHandler(_log_placeholder) if has_handlers else root.removeHandler(_log_placeholder)
+    (root.addHandler if has_handlers else root.removeHandler)(_log_placeholder)
     earlier = _log_levels
     _log_levels = levels
     for name in levels.keys() | earlier.keys():
@@ -9371,7 +9375,7 @@ class _BatchRun:
             not position % self._chunksize or (is_first and position != frame.head.next_position)
         )
         for head in self._heads if is_due or is_first else ():
-            head.refresh() if is_due else head.resume()
+            (head.refresh if is_due else head.resume)()
         if type(item) is list:
             if frame.attachments:
                 frame.attachments.places = item[1]
@@ -9534,7 +9538,8 @@ def _serve_frames(wire: _Wire) -> None:
 
 def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
-    global _ask_again, _call_parent, _child_number, _log_title, _parent, _scratch, _upcall_wires
+    global _ask_again, _call_parent, _child_number, _log_title
+    global _parent, _parent_pid, _scratch, _upcall_wires
     _parent = _private(wire)
     _ties[:] = lifeline, scratch
     _scratch = mmap.mmap(scratch.fileno(), _BOOT_START)
@@ -9543,6 +9548,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     _child_number = role["number"]
     _upcall_wires = dict.fromkeys(range(1, 5))
     _call_parent = _ask_parent
+    _parent_pid = role["parent"]
     _ask_again = partial(wire.send, _Message(_AGAIN, 0, [b""]))
     _renew_room()
     if _TRACKER in _modules:
@@ -9782,16 +9788,16 @@ class _Child:
         ours, self._theirs = _private_pair()
         self.wire = _private(_Wire(ours))
         # The title goes on the command line, which takes only what the locale can spell.
-        group = self.group
         encoding = getfilesystemencoding()
         return dict(
-            title=str(group.title)[:200]
+            title=str(self.group.title)[:200]
             .replace("\0", " ")
             .encode(encoding, "replace")
             .decode(encoding),
-            timed=group.timeout is not None,
+            timed=self.group.timeout is not None,
             logs=_logs_are_forwarded,
-            number=next(group.child_numbers),
+            parent=getpid(),
+            number=next(self.group.child_numbers),
         )
 
     def spawn(self, launch: _Launch, env: _Dict) -> None:
@@ -11082,12 +11088,12 @@ class _FutureMethods:
         request = self._request
         deadline = _deadline(timeout)
         request.collect(min(_TICK, _left(deadline)))
-        if not (request.outcome or request.runs is False):
+        if not (request.outcome or self.cancelled()):
             if timeout is None:
                 self._group.check_can_wait()
             if not request.wait(deadline):
                 raise TimeoutError
-        if request.runs is False:
+        if self.cancelled():
             raise _futures().CancelledError
         return request.outcome[1]
 
@@ -11516,7 +11522,7 @@ class _Stream(_Results["T"]):
         """Wait until the generator is closed. Unless `quietly`, raise that step's error."""
         group = self._group
         if self._owns_worker:
-            group.finish() if quietly else group.conclude()
+            (group.finish if quietly else group.conclude)()
         elif self._worker and not (group.is_over or group.is_foreign):
             group.wait_for(self._closing)
             self._worker = None
@@ -12341,7 +12347,8 @@ class _MapResults(_Results["T"]):
     def _refill(self) -> None:
         """Wait for more results, and load the next if it needs that."""
         if not (unloaded := self._unloaded):
-            return self._take_batch()
+            self._take_batch()
+            return
         entry = unloaded[0]
         value, error = entry.load() if type(entry) is _Request else (entry, None)
         if type(entry) is list:
@@ -12356,7 +12363,7 @@ class _MapResults(_Results["T"]):
         del unloaded[0]
         if error is None or self._returns_errors:
             self._ready += [value]
-            return None
+            return
         try:
             raise value
         finally:

@@ -3970,6 +3970,24 @@ def test_older_imap_neither_undoes_a_later_change_nor_sees_it(library, value):
         assert list(pool.map(module.read, range(2))) == [2, 2]
 
 
+def test_changed_object_builds_its_private_cache_itself_and_is_never_half_built(library):
+    source = """
+        class Lexer:
+            def __init__(self): self.words, self._table = ["a"], None
+            def build(self):
+                self.count = len(self.words)
+                return dict.fromkeys(self.words)
+            def scan(self):
+                if self._table is None: self._table = self.build()
+                return list(self._table), self.count
+        LEXER = Lexer()
+        def scan(): return LEXER.scan()
+    """
+    module = library(source)
+    module.LEXER.words = ["a", "b"]
+    assert module.scan() == async_call(module.scan) == (["a", "b"], 2)
+
+
 def test_object_whose_public_attribute_has_changed_brings_its_private_ones(library):
     source = """
         class Scaler:
