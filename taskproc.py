@@ -562,7 +562,7 @@ _now = partial(time.monotonic)  # Libraries that fake the clock do not find it i
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
 _LARGEST_TRANSFER = 1 << 30  # macOS refuses a single call of 2 GiB.
-_SENT_WHOLE = 32 << 10 if sys.platform == "linux" else 4096  # An empty socket takes this at once.
+_SENT_WHOLE = 32768 if sys.platform == "linux" else 4096  # An empty socket takes this at once.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
 
 # What Linux offers beyond POSIX. Each use has a fallback, which the tests force by emptying this.
@@ -1827,7 +1827,7 @@ else:
     def _close_gently(sock: _Socket) -> None:
         """A socket that is left open at exit, or closed with unread data, resets its peer."""
         with closing(sock), _ignoring_os_errors:
-            while sock.recv(1 << 16):
+            while sock.recv(65536):
                 pass
 
     def _cut_off(sock: _Socket) -> None:
@@ -1959,7 +1959,7 @@ else:
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CONTAINERS = frozenset({tuple, list, set, frozenset, dict})
 _SCALARS = _ATOMS - {str, bytes}
-_IMMUTABLE_TYPE = 1 << 8  # A flag of classes that are written in C.
+_IMMUTABLE_TYPE = 0x100  # A flag of classes that are written in C.
 _MISSING: Any = object()
 _STAND_IN = "__taskproc_stand_in__"
 _MACHINERY = (
@@ -2070,7 +2070,12 @@ class Pickler(pickle.Pickler):
         try:
             pickle.Pickler.dump(self, obj)
         except (PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-            if _is_interrupt(error) or (self._output and error is self._output.error):
+            # A `_Later` is no object of the user's, and its errors name their own culprits.
+            if (
+                _is_interrupt(error)
+                or type(self._last).__name__ == "_Later"
+                or (self._output and error is self._output.error)
+            ):
                 raise
             if isinstance(error, RecursionError):
                 raise PicklingError("cannot pickle an object nested this deeply") from None
@@ -4402,10 +4407,12 @@ class _Span:
 class _TensorSpans:
     """Finds the parts of private storages that one message needs. Overlapping views share one."""
 
+    # have_grown: Some span has, after it was used. So the message is made again.
+    # are_final: That is the second time, and all spans are known.
+    have_grown = are_final = False
+
     def __init__(self) -> None:
         self._spans: _Dict = {}  # By their storage's address.
-        self.have_grown = False  # Some span has, after it was used. So the message is made again.
-        self.are_final = False
 
     def part_for(self, tensor: Any) -> _Tuple:
         """Return a storage that holds `tensor`'s values, and their offset and strides there."""
@@ -4748,7 +4755,7 @@ class _ShortFile:
     """Takes a pickle that comes in one short piece. Giving up at once bounds what is done twice."""
 
     def write(self, data: bytes) -> None:
-        if type(data) is not bytes or len(data) > 1 << 15:
+        if type(data) is not bytes or len(data) > 32768:
             raise _NotPlain
         self.data = data
 
@@ -4962,7 +4969,7 @@ class _Message:
         self.parts = [_HEADER.pack(kind, flags, len(files), number, end), *parts]
         self.size = max(end, _SMALLEST_OTHER if kind else _SMALLEST_DATA)
         self.files, self.flags, self.number = files, flags, number
-        if end > 1 << 16:
+        if end > 65536:
             self._ends = list(accumulate(map(len, self.parts)))
 
     def write(self, sock: _Socket, sent: _Ints) -> bool:
@@ -4980,7 +4987,7 @@ class _Message:
 
         A short frame is one piece, and a long one is not joined.
         """
-        if self.size <= 1 << 16:
+        if self.size <= 65536:
             return b"".join(self.parts).ljust(self.size)[done:]
         index = bisect_right(self._ends, done)
         return memoryview(self.parts[index])[done - self._ends[index] :][:_LARGEST_TRANSFER]
@@ -6494,7 +6501,7 @@ def _measure_array(array: Any, step: int, layout: str) -> object:
     _check_fits_memory(values.nbytes)
     if array.dtype.hasobject:
         return layout, [each for each in values.flat if type(each) in _ATOMS]
-    return layout, values.tobytes() if values.nbytes < 1 << 16 else _hash(_raw_bytes(values))
+    return layout, values.tobytes() if values.nbytes < 65536 else _hash(_raw_bytes(values))
 
 
 @lru_cache(maxsize=4096)
@@ -6578,7 +6585,7 @@ class _Traits:
         members: Any = dict(ChainMap(*map(_class_dict, kind.__mro__[:-1])))
         self.members = members
         if "assert_called_with" in members:
-            raise PicklingError(f"it is or holds a mock: {_MOCK_ADVICE}")
+            raise PicklingError(f"it is or holds a mock, and {_MOCK_ADVICE}")
         users = list(filter(own.has_class, kind.__mro__))
         # The first base that is a library's and has state. For most classes, it is `object`.
         self.library: Any = next(
@@ -6715,7 +6722,7 @@ class _Look:
         self.is_brief = is_brief  # It is only for the glance and the leads, and needs no digests.
         self._traits: _Func = cache(partial(_Traits, own))
         self.met: _Dict = {}  # These are all by id.
-        self.leads: _Dict = {}  # The functions, classes and modules.
+        self.leads: _Dict = {}  # The functions, classes and modules, by their code too.
         self.generators: _Dict = {}  # The random ones that have a name or are global.
         self.large: _Dict = {}  # A sample and a full digest.
         self._size = self._bytes = 0  # About what `marshal` would give so far, and arrays' bytes.
@@ -6770,7 +6777,8 @@ class _Look:
     def _name_of(self, obj: Any) -> Any:
         """Return what stands for a module, a class, a library's function or a simple value."""
         lead = obj if _is_a(obj, (type, ModuleType, FunctionType)) else type(obj)
-        self.leads[id(lead)] = lead
+        # `%autoreload` gives a function other code in place, which may read other things.
+        self.leads[id(lead), type(lead) is FunctionType and lead.__code__] = lead
         if _is_a(obj, ModuleType):
             return f"module {_holder_in(obj, '').get('__name__')}"
         if _is_a(obj, type):  # A script may have many classes of one name.
@@ -11944,7 +11952,7 @@ class _PoolGroup(_Group):
 #    there. `map` ends, and cancels the items that have not begun.
 
 _BATCH_SECONDS, _BATCH_ITEMS, _BATCH_BYTES, _BATCH_FILES = 0.02, 8192, _MIB, 16
-_WINDOW_ITEMS, _WINDOW_BYTES = 1 << 16, 64 << 20  # How far `imap` goes on behind a long item.
+_WINDOW_ITEMS, _WINDOW_BYTES = 65536, 64 << 20  # How far `imap` goes on behind a long item.
 
 
 def _item_size(item: Any) -> Any:

@@ -4154,6 +4154,27 @@ def test_nothing_is_looked_at_that_no_task_names(library):
     assert secret.times == 0
 
 
+@requires("IPython")
+def test_workers_follow_a_notebooks_autoreload_also_when_it_adds_an_import(scripts):
+    source = """
+        import pathlib
+        from IPython.core.interactiveshell import InteractiveShell
+        os.environ["IPYTHONDIR"] = os.getcwd()
+        shell = InteractiveShell.instance()
+        def run(cell): shell.run_cell(cell).raise_error()
+        run("%load_ext autoreload\\n%autoreload 2\\nimport taskproc; pool = taskproc.Pool(1)")
+        versions = ("", "1"), ("", "2"), ("import math", "math.isqrt(9)")
+        for age, (head, value) in enumerate(versions):
+            lines = head, f"def f(): return {value}", "class C:", f"    def m(self): return {value}"
+            pathlib.Path("lib.py").write_text("\\n".join(lines))
+            os.utime("lib.py", (time.time() + 10 * age,) * 2)
+            if not age:
+                run("import lib; from lib import f; obj = lib.C()")
+            run("print(*(pool.submit(g).result() for g in (lib.f, f, obj.m, lambda: f())))")
+    """
+    assert scripts.run(source).split() == list("111122223333")
+
+
 # ---- Large values and references
 
 LARGE = """
