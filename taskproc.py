@@ -6643,7 +6643,8 @@ class _Traits:
         is_known = is_native or _top_package(library.__module__) in stdlib_module_names
         is_value = library.__hash__ not in (None, object.__hash__) or not get_referents(obj)
         text = library.__repr__(obj) if is_known and is_value else ""
-        return "" if " at 0x" in text else text
+        # An address says nothing, and nor does an integer's subclass that holds an id or a hash.
+        return "" if " at 0x" in text or (library is int and text[13:]) else text
 
 
 class _Node:

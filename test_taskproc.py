@@ -4469,6 +4469,17 @@ def test_temporary_folder_and_hash_from_the_import_are_each_childs_own(library):
     assert len(set(found)) == 3
 
 
+def test_symbol_whose_value_is_a_hash_or_an_id_is_no_change(library):
+    source = """
+        class Symbol(int): pass
+        class Registry(dict):
+            def __init__(self): self.empty, self.pending = Symbol(id(self)), (n for n in [1])
+        REGISTRY = Registry()
+        def is_own(): return REGISTRY.empty == id(REGISTRY)
+    """
+    assert async_call(library(source).is_own)
+
+
 # ---- Any program
 
 PROGRAM = """
