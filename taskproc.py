@@ -561,7 +561,7 @@ _NEVER = float("inf")
 _now = partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
-_LARGEST_TRANSFER = 1 << 30  # macOS refuses a single call of 2 GiB.
+_LARGEST_TRANSFER = 1_000_000_000  # macOS refuses a single call of 2 GiB.
 _SENT_WHOLE = 32768 if sys.platform == "linux" else 4096  # An empty socket takes this at once.
 _SEND_FLAGS = getattr(socket, "MSG_NOSIGNAL", 0)  # The host may have SIGPIPE at its default.
 
@@ -808,6 +808,8 @@ class _File(IOBase):
 class _Socket(socket.socket):
     """A non-blocking stream socket that closes quietly when dropped."""
 
+    _was_quick = False  # Its last wait was over at once.
+
     def __init__(self, fd: Any):
         super().__init__(fileno=_above_streams(fd))
         self.setblocking(False)  # Also undoes socket.setdefaulttimeout().
@@ -829,9 +831,14 @@ class _Socket(socket.socket):
             return True
         poller = _new_poller()
         poller.register(fd, _WRITABLE if write else _READABLE)
-        while not poller.poll(_left(deadline) * 1000):
+        # Poll for 100 µs before sleeping, since a wake-up costs as much as a whole small call.
+        # After a long wait, the next would only take the CPU from those who have work.
+        began = _now()
+        while not poller.poll(_now() > began + self._was_quick * 0.0001 and _left(deadline) * 1000):
             if _now() >= deadline:
                 return False
+            _yield_cpu()
+        self._was_quick = _now() < began + 0.00015
         return True
 
 
@@ -1025,6 +1032,7 @@ class _Selector(dict[int, int]):
 
 
 _new_poller: _Func = getattr(select, "poll", _Selector)
+_yield_cpu = getattr(os, "sched_yield", _do_nothing)
 
 
 # ---- Memory and files
@@ -1251,12 +1259,12 @@ class _ByteLocks:
     users: _Dict = {}  # The segments whose locks are in use, which must stay open.
     # F_OFD_SETLK, whose name some builds lack. The next number is F_OFD_SETLKW, which waits.
     _SET = 37
+    _probed = False  # We have tried to open `_own`.
 
     def __init__(self, file: _File):
         self._file = file
         self._mutex = _Lock()
         self._own = _NOT_YET  # The file opened anew, where Linux's own locks are used.
-        self._probed = False  # We have tried to open that.
         self._twins: _List = []  # Other descriptors of the file, which wait to be closed.
 
     def enter(self, user: object, segment: object) -> None:
@@ -3521,7 +3529,7 @@ def _reduce_array(pickler: Pickler, array: _Array) -> Any:
 
 def _check_fits_memory(size: int) -> None:
     """The kernel would grant the memory, and kill some process once we had touched enough of it."""
-    if size > 1 << 26 and size > _physical_memory():
+    if size > 64_000_000 and size > _physical_memory():
         raise MemoryError(f"cannot hold {size:,} bytes of arrays: this machine has less memory")
 
 
@@ -3822,7 +3830,7 @@ _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild
 _ALIGNMENT = 64
 # The socket is faster while a message fits its buffer, and for tiny arrays in any message.
 _SOCKET_BYTES = 192 << 10
-_TINY_ARRAY = 16 << 10
+_TINY_ARRAY = 16384
 _MOST_MAPPINGS = 16384  # Linux allows a process 65,530 by default.
 
 
@@ -5019,7 +5027,7 @@ def _encode(obj: object, packer: _Packer, kind: int = _DATA, number: int = 0) ->
     parts = packer.follower.pack(packer, obj) if packer.follower else packer.pack(obj)
     if packer.buffered_bytes:
         # Padding fills the socket, so that a fast sender cannot put all memory in flight.
-        parts.append(bytes(min(packer.buffered_bytes >> 12, 48 << 10)))
+        parts.append(bytes(min(packer.buffered_bytes >> 12, 49152)))
     return _Message(kind, number, parts, packer.files, packer.flags)
 
 
@@ -5056,7 +5064,7 @@ class _Frame(_Load):
         try:
             whole = bytearray(self.end)
         except MemoryError:  # The frame passes through a small buffer, and then fails to load.
-            return bytearray(min(self.end - 1, 1 << 18))
+            return bytearray(min(self.end - 1, 250_000))
         whole[: len(self._start)] = self._start
         return whole
 
@@ -8171,7 +8179,7 @@ def _overwrite(target: Any, source: Any) -> bool:
 
 def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> Any:
     """Tell whether our import has derived a value from its process, as the parent's has."""
-    if type(old) is type(new) is int and min(abs(old), abs(new)) > 1 << 40:  # An id or a hash.
+    if type(old) is type(new) is int and min(abs(old), abs(new)) > 1e12:  # An id or a hash.
         return True
     ours, theirs = (ascii(_text_of(each))[:999] for each in (old, new))
     if ours != theirs:
@@ -8408,8 +8416,9 @@ class _Producers:
 
 
 # This process's place in the family, and what it keeps as a child.
-_depth = 0  # How many processes are above it.
-_child_number = 0  # How many children its group had started before it.
+# _depth: How many processes are above it.
+# _child_number: How many children its group had started before it.
+_depth = _child_number = 0
 _top_token = _PROCESS_TOKEN  # That of the top process.
 _hash_seed = str(int(_PROCESS_TOKEN[:7], 16) + 1)  # All children of one top agree on `hash()`.
 _log_title = ""  # Its name in logs.
@@ -8513,8 +8522,8 @@ def _renew_room() -> None:
     _parent.reserve.refill()
     if not _spare_memory:
         # Only if as much again is left for the next request.
-        with _Ignoring(OSError, MemoryError), mmap.mmap(-1, 8 << 20):
-            _spare_memory = mmap.mmap(-1, 8 << 20)
+        with _Ignoring(OSError, MemoryError), mmap.mmap(-1, 8_000_000):
+            _spare_memory = mmap.mmap(-1, 8_000_000)
 
 
 def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
@@ -9120,7 +9129,7 @@ class _Head(_Notice):
         self.func, self.packer, self.sent = func, packer, packer._sent
         self.conditions = _Context.now(), len(_ever_sent)
         finalize(self, _forget_head, maker.children, number)
-        if self.message.size < 1 << 18 and not packer.files:
+        if self.message.size < 250_000 and not packer.files:
             look = _look_at_pickle(
                 maker.own_modules(),
                 func,
@@ -9202,7 +9211,7 @@ class _RequestMaker(_Follower):
             type(func) in (FunctionType, BuiltinFunctionType)
             and not packer.has_dice
             and id(func) not in self.cache.kept
-            and request.message.size < 1 << 18
+            and request.message.size < 250_000
         ):
             misses = self._misses[func] = self._misses.get(func, 0) + 1
             if (
@@ -9537,11 +9546,8 @@ def _serve_frames(wire: _Wire) -> None:
     """Serve frames until the parent closes the wire."""
     _let_signals_in()
     _note_progress(-1, _LOADING)  # We are no longer starting.
-    poller = _new_poller()
-    poller.register(wire.sock.fileno(), _READABLE)
     with _Ignoring(ProcConnectionDied, OSError):  # We are dismissed, or a task's fork came here.
-        while True:
-            poller.poll(_LONGEST_WAIT * 1000)  # This is quicker than a read that would block.
+        while wire.sock.wait(_NEVER):  # This is quicker than a read that would block.
             _serve_frame(wire)
 
 
@@ -11020,7 +11026,7 @@ class _Observer:
 
     def acquire(self) -> None:
         """Fix the state that this thread sees, until `release`."""
-        self._future._request.collect(0)  # That is quicker than waking its thread.
+        self._future._request.collect(0.0001)  # That is quicker than waking its thread.
         self.release()
         self._future._seen[get_ident()] = self._future._state
 
