@@ -834,11 +834,13 @@ class _Socket(socket.socket):
         # Poll for 100 µs before sleeping, since a wake-up costs as much as a whole small call.
         # After a long wait, the next would only take the CPU from those who have work.
         began = _now()
-        while not poller.poll(_now() > began + self._was_quick * 0.0001 and _left(deadline) * 1000):
+        while not poller.poll(
+            _now() >= began + self._was_quick * 0.0001 and _left(deadline) * 1000
+        ):
             if _now() >= deadline:
                 return False
             _yield_cpu()
-        self._was_quick = _now() < began + 0.00015
+        self._was_quick = not _WINDOWS and _now() < began + 0.00015  # Its clock is too coarse.
         return True
 
 
