@@ -872,7 +872,7 @@ _HALF_SENT = SOL_SOCKET, SO_KEEPALIVE
 
 
 def _await_turn(sock: _Socket, undo: _List) -> None:
-    """Wait until we own the socket. Put the C functions that give it up into `undo`.
+    """Wait until we own the socket. `undo` has one step, and gets those that give it up.
 
     On Linux, a record lock lets only one claim it, and spares the others polling. It is not enough
     by itself: a process loses it when any of its threads closes a copy of the socket. Windows has
@@ -881,19 +881,19 @@ def _await_turn(sock: _Socket, undo: _List) -> None:
     if sys.platform != "win32":
         while True:
             if "socket lock" in _linux:
-                undo[:] = [partial(lockf, sock, LOCK_UN)]
+                undo[1:] = [partial(lockf, sock, LOCK_UN)]
                 _keep_trying(partial(lockf, sock, LOCK_EX), _NEVER)
-            owner = fcntl(sock, F_GETOWN)
-            me = getpid()
-            if owner == me or not _is_alive(owner):
-                undo.insert(0, partial(fcntl, sock, F_SETOWN, 0))
-                fcntl(sock, F_SETOWN, me)
-                if fcntl(sock, F_GETOWN) == me:
+            if (owner := fcntl(sock, F_GETOWN)) != getpid() and _is_alive(owner):
+                undo[0] = _do_nothing
+                _uninterrupted([undo])()
+                sock.send(b"", _SEND_FLAGS)  # This raises if the owner has hung up for good.
+                sleep(0.001)
+            else:
+                undo[0] = partial(fcntl, sock, F_SETOWN, 0)
+                if owner == getpid():
                     return
-                del undo[0]
-            _uninterrupted([undo])()
-            sock.send(b"", _SEND_FLAGS)  # This raises if the owner has hung up and cannot give way.
-            sleep(0.001)
+                # We may have lost the lock since we looked. So take it and look once more.
+                fcntl(sock, F_SETOWN, getpid())
 
 
 def _is_alive(pid: int) -> bool:
@@ -1080,18 +1080,19 @@ def _same_memory(first: int, second: int, size: int) -> bool:
 
 def _anonymous_file(size: int, label: str = "taskproc") -> _File:
     """Return a file of zeros that has no name, so the kernel frees it with its last user."""
-    file = None
-    if sys.platform == "linux" and "memfd" in _linux:
-        with _ignoring_os_errors:  # A sandbox may refuse the call.
-            file = _File(
-                getattr(os, "memfd_create", partial(_libc, "memfd_create")), label.encode(), 1
-            )  # The flag closes it on exec.
-    if not file:
+    file = _File()
+    if "memfd" in _linux:
+        with _ignoring_os_errors:  # A sandbox may refuse the call. Its flag closes it on exec.
+            file = _File(getattr(os, "memfd_create", None), label.encode(), 1)
+            if not file.fds:  # As an opener, Python code could lose the descriptor to an interrupt.
+                _libc("memfd_create", label.encode(), 1, results=file.fds)
+                file = _File(file.fds.pop)
+    if not file.fds:
         import tempfile
 
         with tempfile.TemporaryFile(buffering=0) as temporary:
             file = _File(dup, temporary.fileno())
-        if sys.platform == "linux" and size:  # A full disk fails here, not later with SIGBUS.
+        if sys.platform == "linux":  # A full disk fails here, not later with SIGBUS.
             os.posix_fallocate(file.fileno(), 0, size)
     ftruncate(file.fileno(), size)
     return file
@@ -5204,7 +5205,7 @@ class _Wire(_Attachable):
         Raises ProcConnectionDied after another's half a message.
         """
         self.check_open()
-        undo: _List = []
+        undo = [_do_nothing]
         give_up_turn = _uninterrupted([undo])
         try:
             _await_turn(self.sock, undo)

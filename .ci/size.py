@@ -8,7 +8,7 @@ import ast
 import sys
 from pathlib import Path
 
-AGREED = 47_997
+AGREED = 48_005
 
 
 def logic_in(node):
