@@ -1340,7 +1340,7 @@ class _ByteLocks:
 _PROGRESS = Struct("qqd")
 _COUNT = Struct("q")
 _JOURNAL_START = _PROGRESS.size + 2 * _COUNT.size
-_BOOT_START = 1 << 18
+_BOOT_START = 0x40000
 _JOURNAL_BYTES = _BOOT_START - _JOURNAL_START
 
 
@@ -3832,7 +3832,7 @@ _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild
 
 _ALIGNMENT = 64
 # The socket is faster while a message fits its buffer, and for tiny arrays in any message.
-_SOCKET_BYTES = 192 << 10
+_SOCKET_BYTES = 196608  # 192 KiB.
 _TINY_ARRAY = 16384
 _MOST_MAPPINGS = 16384  # Linux allows a process 65,530 by default.
 
@@ -5568,7 +5568,7 @@ class _LockSide:
 
 
 _REGION = 1 << 43  # The bytes of one lock, which hold 18 years of tickets.
-_FIRST_TICKET = 1 << 32  # The readers' own bytes come before it.
+_FIRST_TICKET = 0x1_0000_0000  # The readers' own bytes come before it.
 
 
 @_shown_plainly
