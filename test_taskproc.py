@@ -4473,9 +4473,9 @@ def test_symbol_whose_value_is_a_hash_or_an_id_is_no_change(library):
     source = """
         class Symbol(int): pass
         class Registry(dict):
-            def __init__(self): self.empty, self.pending = Symbol(id(self)), (n for n in [1])
+            def __init__(self): self.empty, self.todo = Symbol(id(self) << 30), (n for n in [1])
         REGISTRY = Registry()
-        def is_own(): return REGISTRY.empty == id(REGISTRY)
+        def is_own(): return REGISTRY.empty == id(REGISTRY) << 30
     """
     assert async_call(library(source).is_own)
 
