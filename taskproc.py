@@ -556,7 +556,7 @@ def _check_env(update: Env) -> _Dict:
 # in Python 3.13 an interrupt at the end of a round can skip the clean-up. It gets its own function.
 
 _WINDOWS = sys.platform == "win32"
-_MIB = 1 << 20
+_MIB = 1_048_576
 _NEVER = float("inf")
 _now = partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
@@ -2015,9 +2015,10 @@ _loading = _Loading()
 class _Step:
     """A call that is made when the pickle loads. `trail` names the variables that led to it."""
 
+    trail = _NOT_YET
+
     def __init__(self, func: _Func, *args: Any):
         self.call = func, args
-        self.trail = _NOT_YET
 
 
 class _Output:
@@ -4410,9 +4411,10 @@ def _map_file(file: Any, name: str, mode: Any, start: int, size: int) -> Any:
 class _Span:
     """A part of a private storage, and the tensors in one message that lie in it."""
 
+    storage = _NOT_YET  # The part itself, once it has been cut out.
+
     def __init__(self, start: int, end: int, tensors: _List):
         self.start, self.end, self.tensors = start, end, tensors
-        self.storage = _NOT_YET  # The part itself, once it has been cut out.
 
 
 class _TensorSpans:
@@ -5567,7 +5569,7 @@ class _LockSide:
         return f"<{'write' if self._write else 'read'} lock, threads in line: {len(self._line)}>"
 
 
-_REGION = 1 << 43  # The bytes of one lock, which hold 18 years of tickets.
+_REGION = 0x800_0000_0000  # The bytes of one lock, which hold 18 years of tickets.
 _FIRST_TICKET = 0x1_0000_0000  # The readers' own bytes come before it.
 
 
@@ -6293,8 +6295,8 @@ _GENERATOR_KINDS: _Dict = {
         lambda sequence: sequence.state,
     ),
     "torch.Generator": (
-        lambda rng: _modules["torch"].randint(1 << 62, [2], generator=rng, device=rng.device),
-        lambda rng, key: rng.manual_seed(key % (1 << 63)),
+        lambda rng: _modules["torch"].randint(maxsize, [2], generator=rng, device=rng.device),
+        lambda rng, key: rng.manual_seed(key % maxsize),
         lambda rng: bytes(rng.get_state().numpy()),
     ),
 }
@@ -6491,7 +6493,6 @@ def _measure(value: Any, step: int = 1) -> Any:
         return len(value), _hash(
             value[::step].encode("utf-8", "replace") if kind is str else value[::step]
         )
-    return None
 
 
 def _measure_array(array: Any, step: int, layout: str) -> object:
@@ -11814,10 +11815,12 @@ class _PoolGroup(_Group):
 
     def abort(self, request: _Request) -> bool:
         """End a request that has begun, and tell whether that was in time."""
+        # The outcome comes before the kill, or the death could win. The callbacks come after it.
+        vars(request).setdefault("outcome", (None, error := _futures().CancelledError()))
         request.is_aborted = True
         for child in self.each_child():
             child.ring()
-        request.end(error=(error := _futures().CancelledError()))
+        request.end()
         return request.outcome[1] is error
 
     def _grow(self, free: int) -> bool:
@@ -11962,7 +11965,7 @@ class _PoolGroup(_Group):
 #    there. `map` ends, and cancels the items that have not begun.
 
 _BATCH_SECONDS, _BATCH_ITEMS, _BATCH_BYTES, _BATCH_FILES = 0.02, 8192, _MIB, 16
-_WINDOW_ITEMS, _WINDOW_BYTES = 65536, 64 << 20  # How far `imap` goes on behind a long item.
+_WINDOW_ITEMS, _WINDOW_BYTES = 65536, 67_108_864  # How far `imap` goes on behind a long item.
 
 
 def _item_size(item: Any) -> Any:
@@ -12204,7 +12207,13 @@ class _Batch(_Request):
             summary, text, _ = unpickle(frame.payload())
             error = RemoteError(summary)
             error.__cause__ = _RemoteTraceback(text)
-        if not (error is None or self._map.unread or self._map.is_closed):
+        # Our exit cancels a daemon thread's items, and that is no failure.
+        if not (
+            error is None
+            or isinstance(error, _futures().CancelledError)
+            or self._map.unread
+            or self._map.is_closed
+        ):
             self._map.unread = _Failure(f"{self.name}, item {position}", error)
 
 
