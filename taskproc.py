@@ -164,7 +164,7 @@ from os import (
     urandom,
     waitstatus_to_exitcode,
 )
-from os.path import abspath, commonprefix, getsize, isdir, normpath, realpath, samestat
+from os.path import abspath, getsize, isdir, normpath, realpath, samestat
 from sys import (
     getfilesystemencoding,
     getrefcount,
@@ -2776,7 +2776,7 @@ class _Scan:
             case "LOAD_GLOBAL" | "LOAD_NAME" | "LOAD_FROM_DICT_OR_GLOBALS", _:
                 self.globals[name] = None
                 return self._use(("global", name)) * copies
-            case "LOAD_CONST" | "LOAD_SMALL_INT", _:
+            case "LOAD_CONST" | "LOAD_SMALL_INT" | "LOAD_COMMON_CONSTANT", _:
                 return [("constant", name)]
             case "LOAD_ATTR" | "LOAD_METHOD", _:
                 if name in _MUTATORS or (name in _SEEDERS and copies > 1):
@@ -6090,7 +6090,8 @@ def _write_filters(warnings: Any, _key: str, old: Any, new: Any) -> None:
     """Take the parent's filters. Our own go behind its new ones, and ahead of its older ones."""
     filters = _warning_filters(warnings)
     present = {_filter_text(*each): each for each in filters}
-    newer = len(new) - len(commonprefix([old[::-1], new[::-1]]))  # noqa: RUF071
+    older = list(takewhile(bool, map(operator.eq, reversed(old), reversed(new))))
+    newer = len(new) - len(older)
     warnings.resetwarnings()  # This also forgets which warnings have been shown.
     for text in *new[:newer], *[text for text in present if text not in old + new], *new[newer:]:
         action, message, names, module, line = text
@@ -7304,7 +7305,8 @@ class _Reach:
         if places and follower.follows(holder, name, stays or (is_slot and follower.is_lasting)):
             self.assigned[id(holder), name] = holder
             stays = (id(holder), name) not in follower.borrowed
-        if stays or self._own.name_of(value, name):
+        # An object that the script has imported is the child's own, but the script's name is not.
+        if stays or (not is_slot and self._own.name_of(value, name)):
             self.marks.add((id(holder), name, how) if is_slot else (id(value), *rest, how))
 
     def _read(self, holder: Any, name: Any, stays: bool = False) -> bool:

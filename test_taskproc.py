@@ -3422,7 +3422,9 @@ def each_way(func):
 
 
 def test_globals_belong_to_the_child_only_if_its_initializer_or_tasks_claim_them(scripts):
+    scripts.write("unrelated.py", "NOTHING = None")  # The same object as LAZY, and no home of it.
     source = """
+        import unrelated
         MODEL, CACHE, LAZY, RATE = None, {}, None, 1
         class Settings: depth = 1
         def init():
