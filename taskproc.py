@@ -3869,13 +3869,12 @@ class _Segment(_Attachable):
         self.file = file
         self.mapping = _Mapping(file, self.size)
         self.__array_interface__ = self.mapping.__array_interface__
+        self.lines: _Dict = {}  # This process's threads at each of its locks. See "Locks".
         self._after_fork()
         _segments[identity] = _on_fork(self)
 
     def _after_fork(self) -> None:
         """Start with no locks held, since those of the parent are not ours."""
-        # The old ones stay, so that whoever follows them is told of the fork too.
-        self._inherited_locks = vars(self).get("locks")
         self.locks = _ByteLocks(self.file)
 
     def view(self, shape: Any, dtype: Any, offset: int = 0, **layout: Any) -> _Array:
@@ -5500,6 +5499,15 @@ class _Line(dict[_Holder, None]):
                 return other
         return next(iter(self.inner_readers.copy()), None) if holder.is_writer else None
 
+    def _after_fork(self) -> None:
+        """For a shared lock only: a forked copy starts with nobody in line."""
+        # A `with` that began before the fork must not release through a descriptor that is closed.
+        for holder in getattr(self.pairs, "holders", ()):
+            del holder.undo[1:]
+        self.clear()
+        self.inner_readers.clear()
+        _ByteLocks.users.clear()
+
 
 class _ExitProperty(property):
     """Gives `with` a C function. ExitStack takes `__exit__` from the class, and calls this."""
@@ -5584,8 +5592,6 @@ class _SharedLockSide(_LockSide):
     """
 
     _is_shared = True
-    # By the segment's locks, which a fork makes anew: it starts with none held.
-    _lines: Any = WeakKeyDictionary()
 
     def __init__(self, segment: _Segment, index: int, write: bool):
         self._segment, self._start, self._write = segment, index * _REGION, write
@@ -5593,11 +5599,10 @@ class _SharedLockSide(_LockSide):
     @property
     def _line(self) -> Any:  # type: ignore[override]
         """This process's line for the lock, which all copies of this side have in common."""
-        if not (lines := self._lines.get(self._segment.locks)):
-            lines = self._lines.setdefault(self._segment.locks, _on_fork(_SharedLines()))
-        if self._start not in lines.by_start:
-            lines.by_start.setdefault(self._start, _Line())  # Another thread may have been quicker.
-        return lines.by_start[self._start]
+        lines = self._segment.lines
+        if self._start not in lines:
+            lines.setdefault(self._start, _on_fork(_Line()))  # Another thread may be quicker.
+        return lines[self._start]
 
     @property
     def _own(self) -> Any:  # type: ignore[override]
@@ -5659,20 +5664,6 @@ class _SharedLockSide(_LockSide):
 
     def __reduce__(self) -> Any:
         return _SharedLockSide, (self._segment, self._start // _REGION, self._write)
-
-
-class _SharedLines:
-    """This process's lines for the locks of one segment."""
-
-    def __init__(self) -> None:
-        self.by_start: _Dict = {}
-
-    def _after_fork(self) -> None:
-        # A `with` that began before the fork must not release through a descriptor that is closed.
-        for line in self.by_start.values():
-            for holder in getattr(line.pairs, "holders", ()):
-                del holder.undo[1:]
-        _ByteLocks.users.clear()
 
 
 class ReadWriteLock:
