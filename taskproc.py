@@ -4840,11 +4840,19 @@ class _Packer(Pickler):
         self._reducers = None
         self._buffered: _List = []  # Arrays with their offsets in the buffer.
         self._array_bytes = 0  # Of all ordinary arrays so far.
-        self.dump(obj)
-        if "spans" in vars(self) and self.spans.have_grown and not self.spans.are_final:
-            self.spans.are_final = True
-        elif not self._buffered or self._fill_buffer():
-            return list(map(_frozen, self._parts))
+        try:
+            self.dump(obj)
+        except PicklingError:
+            if self.imports_all or not self.follower:
+                raise
+            # A library's object that the script imported is the child's own if it cannot travel.
+            self.imports_all = True
+            self._sent = _Inventory()
+        else:
+            if "spans" in vars(self) and self.spans.have_grown and not self.spans.are_final:
+                self.spans.are_final = True
+            elif not self._buffered or self._fill_buffer():
+                return list(map(_frozen, self._parts))
         del self.files[count:]
         self.for_many = for_many
         return self.pack(obj)
@@ -7684,21 +7692,7 @@ class _Follower:
 
     def pack(self, packer: _Packer, obj: object, thorough: bool = False) -> _List:
         """Pickle a call or a part of one, and then its seeds. This sets `packer.settings`."""
-        count = len(packer.files)
-        for_many = packer.for_many
-        try:
-            return packer.pack(
-                _Step(_rebuild_first, obj, _Later(partial(self._conclude, thorough)))
-            )
-        except PicklingError:
-            if packer.imports_all:
-                raise
-        # A library's object that the script has imported is the child's own if it cannot travel.
-        packer.imports_all = True
-        packer.for_many = for_many
-        packer._sent = _Inventory()
-        del packer.files[count:]
-        return self.pack(packer, obj, thorough)
+        return packer.pack(_Step(_rebuild_first, obj, _Later(partial(self._conclude, thorough))))
 
     def imported(self, pickler: _Packer, name: str, value: Any) -> Any:
         """Return what to pickle for a variable of the script's: its value, or its module's."""
