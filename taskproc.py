@@ -2305,6 +2305,14 @@ def _class_dict(cls: type) -> Any:
     return get_referents(vars(cls))[0]
 
 
+def _holder_in(value: Any, name: object) -> Any:
+    """Return what holds `value.name`: a module's globals, or a class. For all else, return None."""
+    if _is_a(value, ModuleType):
+        return object.__getattribute__(value, "__dict__")  # A lazy module stays so.
+    if _is_a(value, type):
+        return next((base for base in value.__mro__ if name in vars(base)), value)
+
+
 def _is_a(obj: object, kinds: Any) -> bool:
     """Like `isinstance`, which may run the object's own code for `__class__`."""
     return issubclass(type(obj), kinds)
@@ -3323,18 +3331,8 @@ def _fill_class(cls: type, attrs: _Names) -> None:
     if _accepts_changes(cls):
         assign = _native(type(cls), "__setattr__")
         for name, value in attrs.items():
-            if (
-                hasattr(
-                    type(
-                        next(
-                            (vars(base)[name] for base in type(cls).__mro__ if name in vars(base)),
-                            None,
-                        )
-                    ),
-                    "__set__",
-                )
-                and name != "__abstractmethods__"
-            ):
+            in_metaclass = vars(_holder_in(type(cls), name)).get(name)
+            if hasattr(type(in_metaclass), "__set__") and name != "__abstractmethods__":
                 # Assigning would call the metaclass's descriptor. The second line clears caches.
                 _class_dict(cls)[name] = value
                 assign(cls, "__qualname__", cls.__qualname__)
@@ -7006,14 +7004,6 @@ def _callers_package() -> str:
         getattr(frame.f_globals.get("__spec__"), "name", None) or frame.f_globals.get("__name__")
     )
     return "" if package in stdlib_module_names else package
-
-
-def _holder_in(value: Any, name: object) -> Any:
-    """Return what holds `value.name`: a module's globals, or a class. For all else, return None."""
-    if _is_a(value, ModuleType):
-        return object.__getattribute__(value, "__dict__")  # A lazy module stays so.
-    if _is_a(value, type):
-        return next((base for base in value.__mro__ if name in vars(base)), value)
 
 
 def _entries_in(holder: Any) -> Any:
