@@ -8862,11 +8862,13 @@ def _pack_logged_error(error: Any, done: _Dict) -> Any:
     """Return an exception with its traceback's places, what led to it, and its group's members."""
     if error is None or id(error) in done:
         return done.get(id(error))
-    done[id(error)], places, entry = [], [], error.__traceback__
-    while entry:
-        code = entry.tb_frame.f_code
-        places.append((code.co_filename, code.co_name, entry.tb_lineno or 0))
-        entry = entry.tb_next
+    import traceback
+
+    done[id(error)] = []
+    places = [
+        (frame.f_code.co_filename, frame.f_code.co_name, line or 0)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
     link = "__cause__" if error.__suppress_context__ else "__context__"
     earlier = _pack_logged_error(getattr(error, link), done)
     done[id(error)] += (
