@@ -2678,7 +2678,9 @@ def _submodules(values: _Items, attributes: _Set) -> _Items:
 
 
 def _words(text: str) -> _Texts:
-    return "".join(c if c.isalnum() or c == "_" else " " for c in text).split()
+    import re
+
+    return re.findall(r"\w+", text)
 
 
 def _annotation_names(annotations: Any, variables: _Names) -> _Items:
