@@ -8720,7 +8720,6 @@ def _begin_forwarding() -> None:
     global _log_placeholder, _logs_are_forwarded
     logging = _rebuild_import("logging")
     _logs_are_forwarded = True
-    _Context._latest = None
     for logger in _all_loggers() if _is_forked else ():
         logger.handlers = []  # They are copies of the parent's.
     if not _log_placeholder:
@@ -10922,7 +10921,6 @@ def forward_logs() -> None:
 
     if is_main_proc():
         _logs_are_forwarded = True
-        _Context._latest = None
     elif not _logs_are_forwarded:
         _begin_forwarding()
 
