@@ -4408,12 +4408,14 @@ def _map_file(file: Any, name: str, mode: Any, start: int, size: int) -> Any:
 
 
 class _Span:
-    """A part of a private storage, and the tensors in one message that lie in it."""
+    """A part of a private storage, in which some tensors of one message lie."""
 
     storage = _NOT_YET  # The part itself, once it has been cut out.
 
-    def __init__(self, start: int, end: int, tensors: _List):
-        self.start, self.end, self.tensors = start, end, tensors
+    def __init__(self, start: int, end: int, tensor: object, is_alone: bool):
+        self.start, self.end = start, end
+        self._tensor = tensor  # While one lives, no other storage gets the same address.
+        self.is_alone = is_alone  # No other tensor has been found in it.
 
 
 class _TensorSpans:
@@ -4444,7 +4446,7 @@ class _TensorSpans:
         end = start + _byte_range(tensor.shape, strides, 1)[1] * width
         span = self._span_of(tensor, start - start % 16, end)  # No item is wider than that.
         if (
-            span.storage is None and len(span.tensors) == 1
+            span.storage is None and span.is_alone
         ) and 2 * tensor.numel() * width < end - start:  # It has gaps, as a column has.
             values = _modules["torch"].empty(0, dtype=tensor.dtype)
             values = values.set_(storage, offset, tensor.shape, strides).clone()
@@ -4467,9 +4469,7 @@ class _TensorSpans:
             self.have_grown = True
             start = min(start, touched[0].start)
             end = max(end, touched[-1].end)
-        spans[first:last] = [
-            _Span(start, end, [tensor, *[each for span in touched for each in span.tensors[:1]]])
-        ]
+        spans[first:last] = [_Span(start, end, tensor, is_alone=not touched)]
         return spans[first]  # type: ignore[no-any-return]
 
 
