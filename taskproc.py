@@ -9427,8 +9427,7 @@ def _call_method(obj: Any, method: Any, args: Any, kwargs: Any) -> Any:
     """Call a method of a worker's object, given by its dotted name or as a function."""
     if not isinstance(method, str):
         return method(obj, *args, **kwargs)
-    for name in method.split("."):
-        obj = getattr(obj, name)
+    obj = attrgetter(method)(obj)
     if not callable(obj):
         raise TypeError(
             f"{method!r} is of type {type(obj).__name__}, not a method; "
