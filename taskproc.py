@@ -4314,7 +4314,7 @@ def _rebuild_snapshot(index: int, *layout: Any) -> _Array:
 # ---- Memory-mapped files, tensors, and the standard library's shared things
 
 # The file of each mapping, for as long as a message holds it: the rows of one table share it.
-_mapped_files: Any = WeakKeyDictionary()
+_mapped_files: Any = WeakValueDictionary()  # By a weak reference to the mapping.
 _file_roots: Any = WeakValueDictionary()
 
 
@@ -4333,10 +4333,13 @@ def _reduce_file_view(pickler: _Packer, array: _Array) -> Any:
     writable = root.mode != "r"
     index = None  # On Windows the name is enough, since a mapped file cannot be replaced.
     if not _WINDOWS:
-        file = _mapped_files[mapping]() if mapping in _mapped_files else None
-        if not (file := file or _reopen_mapped_file(root.filename, mapping, start, writable)):
+        key = weak_ref(mapping)
+        file = _mapped_files.get(key) or _reopen_mapped_file(
+            root.filename, mapping, start, writable
+        )
+        if not file:
             return None
-        _mapped_files[mapping] = weak_ref(file)
+        _mapped_files[key] = file
         index = pickler.attach(file)
     span = root.filename, start, len(mapping), writable
     view = (
