@@ -5203,15 +5203,14 @@ class _Wire(_Attachable):
         """
         if self._send_lock._is_owned():
             raise RuntimeError("a signal handler or finalizer cannot send in the middle of a send")
-        sent = [0]
         with self._send_lock:
             try:
-                (self._send_in_turn if in_turn else self._send_all)(message, sent)
+                (self._send_in_turn if in_turn else self._send_all)(message)
             except BaseException as error:
                 self._explain(error)
                 raise
 
-    def _send_in_turn(self, message: _Message, sent: _Ints) -> None:
+    def _send_in_turn(self, message: _Message) -> None:
         """Send while we own the socket.
 
         Raises ProcConnectionDied after another's half a message.
@@ -5226,7 +5225,7 @@ class _Wire(_Attachable):
                 raise ProcConnectionDied("another process's message on this end was left half-way")
             # Linux takes a small message whole or not at all.
             is_whole = "socket lock" in _linux and message.size <= 2048 and not message.files
-            self._send_all(message, sent, is_flagged=not is_whole)
+            self._send_all(message, is_flagged=not is_whole)
         finally:
             try:
                 give_up_turn()
@@ -5234,8 +5233,9 @@ class _Wire(_Attachable):
                 if _is_interrupt(error):
                     raise
 
-    def _send_all(self, message: _Message, sent: _Ints, is_flagged: bool = False) -> None:
+    def _send_all(self, message: _Message, is_flagged: bool = False) -> None:
         """Send a message, or close the wire if an error leaves it half-sent."""
+        sent = [0]
         try:
             self._send_rest(message, sent, is_flagged)
         except BaseException as error:
