@@ -5297,7 +5297,7 @@ class _Wire(_Attachable):
             self.sock.hang_up()
         self.sock.close()
         self.buffers.close()
-        self.incoming = _Frame(bytearray(self._smallest))
+        self.take()  # Drop what has come of a frame.
         self._mapped = _MappedBuffers()
         self.reserve = _Reserve()
 
