@@ -3134,19 +3134,19 @@ def _reduce_class(pickler: Pickler, cls: type) -> Any:
         (_token_of(cls), _rebuild_class, type(cls), cls.__name__, cls.__bases__, blank),
     )
     steps = _class_steps(pickler, cls, body)
-    if pickler._for_child and (variables := _variables_of(cls)):
-        steps += _global_steps(
-            pickler,
-            variables,
-            [
-                *_annotation_names(
-                    body.get("__annotations__") or body.get("__annotate_func__"), variables
-                ),
-                *_own_global(cls, variables),
-            ],
-            cls.__qualname__,
-        )
     if pickler._for_child:
+        if variables := _variables_of(cls):
+            steps += _global_steps(
+                pickler,
+                variables,
+                [
+                    *_annotation_names(
+                        body.get("__annotations__") or body.get("__annotate_func__"), variables
+                    ),
+                    *_own_global(cls, variables),
+                ],
+                cls.__qualname__,
+            )
         pickler._sent.classes[id(cls)] = cls
         steps += _Step(_fill_lent_class, cls), *_subclass_hook_steps(pickler, cls)
     return pickler._filled(shell, steps, last=_Step(_fill_class_last, cls, _registrations(cls)))
@@ -8936,11 +8936,9 @@ def _unpack_record(packed: _Names, text: Name, packed_error: Any) -> Any:
         *place,
         message,
         args,
-        *(
-            None if error is None else (type(error), error, error.__traceback__),
-            fields["funcName"],
-            fields["stack_info"],
-        ),
+        None if error is None else (type(error), error, error.__traceback__),
+        fields["funcName"],
+        fields["stack_info"],
     )
     fields["relativeCreated"] = record.relativeCreated + 1000 * (fields["created"] - record.created)
     if not record.levelname.startswith("Level "):  # Or else only the child has a name for it.
@@ -8979,9 +8977,9 @@ def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) ->
     if is_enabled and record.name in known:
         filterer = logging.Filterer()
         filterer.filters = [each for each in line[0].filters if _name_of(each) not in filters]
-        verdict = not line[0].disabled and filterer.filter(record)
-        is_enabled = verdict
-        record = verdict if type(verdict) is type(record) else record
+        is_enabled = not line[0].disabled and filterer.filter(record)
+        if type(is_enabled) is type(record):  # Since 3.12, a filter may return another record.
+            record = is_enabled
     if is_enabled and line and (line[0].hasHandlers() or not origins):  # Or it would go to stderr.
         line[0].callHandlers(record)
     ours = {_destination(each, handler) for each in line for handler in each.handlers}
