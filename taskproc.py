@@ -8324,7 +8324,8 @@ class _EventLoop:
     """Runs coroutines to their end, all on one loop that is made for the first."""
 
     # context: Their context variables, once there has been one.
-    _runner = context = _NOT_YET
+    # inherited: In a fork: the parent's. Its finalizer would empty the epoll set that we share.
+    _runner = context = inherited = _NOT_YET
 
     def finish(self, result: Any) -> Any:
         """Return `result`, or if it is a coroutine, what that returns."""
@@ -9604,7 +9605,9 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
     _is_exiting = _has_begun = False
     _serving.own = _surroundings = None
     _kept, _pending, _pinned, _heads, _first_classes, _own_generators = [call], [], (), {}, {}, {}
-    _producers = _Producers(_kept, _EventLoop())
+    inherited, _event_loop = _event_loop, _EventLoop()
+    _event_loop.inherited = inherited
+    _producers = _Producers(_kept, _event_loop)
     _kept_dice.copies.clear()
     status = _serve(_Wire(sock), lifeline, scratch, role)
     if status == 0:

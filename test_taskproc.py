@@ -4777,6 +4777,20 @@ def surroundings():
     return os.getcwd(), os.getenv("PHASE"), mask, is_error, numbers
 
 
+@posix
+def test_fork_of_a_worker_has_an_event_loop_of_its_own_and_leaves_the_workers_alone():
+    async def await_thread():
+        return await asyncio.to_thread(time.sleep, 0.05)
+
+    async def fork():
+        async_call(gc.collect, fork=True)
+        return async_call(await_thread, fork=True)
+
+    with Pool(1, task_timeout=10) as pool:
+        for func in await_thread, fork, await_thread:
+            assert pool.submit(func).result() is None
+
+
 @pytest.mark.filterwarnings("ignore:watch out")
 def test_task_has_its_senders_surroundings_also_in_a_coroutine(tmp_path, monkeypatch):
     async def in_coroutine():
