@@ -548,12 +548,12 @@ def _check_env(update: Env) -> _Dict:
 #
 #   _call_into       call a function and store its result
 #   _transfer        the same for a socket call and a running total
-
 #   _uninterrupted   call some functions in order
 #   _closer          take a descriptor out of a list and close it
 #
 # One more habit follows. No loop stands directly in a `with` or `try` that has to clean up, because
-# in Python 3.13 an interrupt at the end of a round can skip the clean-up. It gets its own function.
+# in 3.13 and 3.14 an interrupt at the end of a round can skip the clean-up.
+# The loop gets its own function.
 
 _WINDOWS = sys.platform == "win32"
 _MIB = 1_048_576
@@ -10260,12 +10260,11 @@ class _Group(_Service):
         try:
             if _exit_takes_on_work():
                 _owed.add(request)
-            if not (self.queue or request.message.files or request.message.size > _SENT_WHOLE):
-                for child in self.each_child():
-                    if child.borrow(request):
-                        return
-            self.queue.append(request)
-            self.dispatch()
+            must_queue = self.queue or request.message.files or request.message.size > _SENT_WHOLE
+            # This is no loop, since an interrupt at the end of a round could skip the clean-up.
+            if must_queue or not any(map(_Child.borrow, self.each_child(), repeat(request))):
+                self.queue.append(request)
+                self.dispatch()
         except BaseException:
             request.cancel()  # Nobody will get its future.
             raise
