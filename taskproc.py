@@ -560,6 +560,8 @@ _MIB = 1_048_576
 _NEVER = float("inf")
 _now = partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
 _LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
+# Objects' ids are above this. Where it can be, it is above a time in milliseconds too.
+_LOWEST_ID = 2 ** (40 if _WINDOWS else 41)
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
 _LARGEST_TRANSFER = 1_000_000_000  # macOS refuses a single call of 2 GiB.
 _SENT_WHOLE = 32768 if sys.platform == "linux" else 4096  # An empty socket takes this at once.
@@ -2068,7 +2070,7 @@ class Pickler(pickle.Pickler):
     _known_globals: _Dict = {}  # By their dict's id, and name.
     _known_classes: Any = ()  # By id.
     _references: _Dict = {}  # By id: (the receiver's key for it, object).
-    _members: _Dict = {}  # By id: the reducer for an object in a global that it follows.
+    _settings = _NOT_YET  # Those that a task's function reads, while its arguments are pickled.
 
     def __init__(
         self, file: SupportsWrite[bytes], protocol: Count = None, *args: Any, **kwargs: Any
@@ -2107,16 +2109,15 @@ class Pickler(pickle.Pickler):
             return _helper, (obj.__name__,)
         if id(obj) in self._references:
             return _rebuild_reference, self._references[id(obj)][:1]
-        if id(obj) in self._members:
-            return self._members[id(obj)](obj)
         if kind is _Step:
             self._trail = self._trail if obj.trail is None else obj.trail
             return obj.call
         self._last = obj
         if kind not in self._reducers:
             self._reducers[kind] = self._choose(kind)
-        reducer = self._reducers[kind]
-        return reducer(self, obj) if reducer else NotImplemented
+        if reducer := self._reducers[kind]:
+            return reducer(self, obj)
+        return self._settings.reduce_argument(obj) if self._settings else NotImplemented
 
     def _prepare(self) -> None:
         """Make the tables, when the first object comes that is not plain data."""
@@ -2721,8 +2722,10 @@ _SEEDERS = {"seed", "setstate", "set_state", "manual_seed"}
 _COMPUTED = {"vars", "globals", "__dict__"}  # Code with such a word may read any attribute.
 # Python calls these only for code that assigns. It may call any other special method.
 _SETTERS = "__setattr__", "__delattr__", "__setitem__", "__delitem__", "__set__"
-# The chains for the result of `+=` and its kin, and for all that we do not follow.
+# The chains for the result of `+=` and its kin, for a new list, set or dict, and for all that we do
+# not follow.
 _SUM = "sum", None
+_NEW = "constant", None
 _OTHER = "other", None
 # The beginnings of the names of the instructions that put no result on the stack.
 _QUIET = tuple(
@@ -2742,11 +2745,12 @@ class _Scan:
         import dis
 
         self.globals: _Dict = {}  # The names of those that it reads, in order.
-        self.words = set(code.co_names)  # Its globals, attributes, imports and short texts.
+        # Its globals, attributes, imports and short texts. `[].append` names nobody's method.
+        self.words = set(code.co_names).difference(_MUTATORS)
         self.changes: _Dict = {}  # Pairs of a chain and what it does to that.
-        self.reads: Any = (
-            Counter()
-        )  # How often each chain is used, other than to make a longer one.
+        # How often each chain is used, other than to make a longer one.
+        self.reads: Any = Counter()
+        self.sets_global = False  # Other than by `+=` and its kin.
         self._aliases = {name: aliases[name] for name in aliases.keys() & code.co_freevars}
         stack: _List = []
         at_targets: _Dict = {}
@@ -2789,6 +2793,8 @@ class _Scan:
             case "LOAD_CONST" | "LOAD_SMALL_INT" | "LOAD_COMMON_CONSTANT", _:
                 return [("constant", name)]
             case "LOAD_ATTR" | "LOAD_METHOD", _:
+                if top is not _NEW:
+                    self.words.add(name)
                 if name in _MUTATORS or (name in _SEEDERS and copies > 1):
                     self.changes[top, _FILLS if name in _MUTATORS else _SEEDS] = None
                 return self._use(self._extend(top, "constant", name)) * copies
@@ -2807,6 +2813,7 @@ class _Scan:
             case "DELETE_GLOBAL", _:
                 self.globals[name] = None
             case "STORE_GLOBAL", _:
+                self.sets_global |= top is not _SUM
                 self._assign(("global", name), top)
             case "STORE_ATTR" | "DELETE_ATTR", _:
                 self._assign(self._extend(top, "constant", name), second)
@@ -2815,22 +2822,25 @@ class _Scan:
                 self._assign(self._extend(second, *top), third)
             case "STORE_SLICE", _:
                 self.changes[third, _STORES] = None
+            case "BUILD_LIST" | "BUILD_SET" | "BUILD_MAP", _:
+                return [_NEW]
+            case "CALL", _ if second == ("global", "set"):
+                return [_NEW]
             case "PRECALL" | "CALL", _:
                 self._note_call(*stack[-name - 2 :], _OTHER, _OTHER)
             case _ if "FAST" in kind or "DEREF" in kind:
-                return self._run_on_locals(kind, name if type(name) is tuple else [name], top)
+                return self._run_on_locals(
+                    kind, name if type(name) is tuple else [name], top, second
+                )
         return [] if kind.startswith(_QUIET) else [_OTHER]
 
-    def _run_on_locals(self, kind: str, names: Any, top: Any) -> _List:
-        """One instruction may store a variable and load another, or load two."""
-        if "STORE" in kind:
-            self._aliases[names[0]] = top
+    def _run_on_locals(self, kind: str, names: Any, *tops: Any) -> _List:
+        """One instruction may store or load two variables, or store one and load another."""
+        self._aliases.update(zip(names, tops[: kind.count("STORE")]))
         if kind == "STORE_DEREF":
-            self._assign(("local", names[0]), top)
-        return [
-            self._use(self._aliases.get(name, ("local", name)))[0]
-            for name in names[len(names) - kind.count("LOAD") :]
-        ]
+            self._assign(("local", names[0]), tops[0])
+        loaded = names[len(names) - kind.count("LOAD") :]
+        return [self._use(self._aliases.get(name, ("local", name)))[0] for name in loaded]
 
     def _assign(self, chain: _Tuple, value: _Tuple) -> None:
         """Note an assignment. One to an unknown key fills a container, and sets no slot."""
@@ -6522,17 +6532,10 @@ def _measure_array(array: Any, step: int, layout: str) -> object:
 @lru_cache(maxsize=4096)
 def _code_digest(code: CodeType) -> Any:
     """A change of the file's name or of the lines' numbers makes no other code."""
-    return _hash(
-        marshal.dumps(
-            (
-                code.co_code,
-                code.co_names,
-                code.co_varnames,
-                [_code_digest(c) if type(c) is CodeType else c for c in code.co_consts],
-            ),
-            2,
-        )
-    )
+    # `marshal` refuses a slice. But a set's text differs between processes.
+    forms: _Dict = {CodeType: _code_digest, frozenset: _marshalled}
+    constants = [forms.get(type(each), ascii)(each) for each in code.co_consts]
+    return _hash(_marshalled((code.co_code, code.co_names, code.co_varnames, constants)))
 
 
 class _Glance:
@@ -6659,7 +6662,8 @@ class _Traits:
         is_value = library.__hash__ not in (None, object.__hash__) or not get_referents(obj)
         text = library.__repr__(obj) if is_known and is_value else ""
         # An address says nothing, and nor does an integer's subclass that holds an id or a hash.
-        return "" if " at 0x" in text or (library is int and text[13:]) else text
+        is_id = " at 0x" in text or (library is int and int.__abs__(obj) > _LOWEST_ID)
+        return "" if is_id else text
 
 
 class _Node:
@@ -7062,6 +7066,7 @@ def _dice_for_fork(*call: Any) -> Any:
 # ---- The parent's side
 
 _UNREAD = "unread"  # The mark of a place that the code assigns, and never reads.
+_BORROWED = "borrowed"  # That of a script's global which stays in a worker since a task assigns it.
 
 
 class _Variable:
@@ -7090,7 +7095,7 @@ class _Variable:
         self.first_versions: _Dict = old.first_versions if old else self.versions
         self.facts: _Dict = {}  # Those of each library's object, or else a digest in a set.
         self.changed: _Dict = {}  # The digests of the leaves that differ from the first look's.
-        self.members: _Dict = {}  # The reducer for each instance that an argument may be.
+        self.members: _Dict = {}  # The attributes of each instance that an argument may be.
         for node in nodes:
             node.serial = id(node.value)
         for node in nodes:
@@ -7106,24 +7111,15 @@ class _Variable:
         serial = node.serial
         value = self.objects[serial] = vars(node).pop("value")
         self.facts[serial] = vars(node).pop("facts", None) or {node.digest}
-        self.versions[serial] = node.digest or hash(
-            marshal.dumps(
-                [(key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()],
-                2,
-            )
-        )
+        held = [(key, getattr(each, "serial", each)) for key, each in (node.parts or {}).items()]
+        self.versions[serial] = node.digest or hash(_marshalled(held))
         node.is_new = serial not in self.first_versions
         if node.digest and node.digest != self.first_versions.get(serial):
             self.changed[serial] = node.digest
         if node.digest and _generator_kind(type(value)):
             node.ticket = _ticket(value, f"the random generator in {self.label}")
         if node.cls and node.base is object:
-            self.members[serial] = _reduce_twin
-
-
-def _reduce_twin(obj: object) -> Any:
-    """Reduce an argument that is a part of a setting too, so that it is one object in the child."""
-    return _rebuild_twin, (id(obj), type(obj)), object.__getstate__(obj), None, None, _fill_twin
+            self.members[serial] = set(node.parts)
 
 
 def _rebuild_twin(serial: int, kind: Any = object) -> Any:
@@ -7153,7 +7149,9 @@ class _Reach:
         self._follower, self._own, self._looking = follower, follower.own_modules(), looking
         self.variables: _Dict = {}  # By their holder's id, and name.
         self.words: _Set = set()  # All names in the code.
-        self.marks: _Set = set()  # Each is an owner, some keys from there on, and a change.
+        # Each is an owner, some keys from there on, a change, and the id of the code that makes it.
+        self.marks: _Set = set()
+        self.changed: _Set = set()  # The attributes and keys that live code changes, in anything.
         # By id: each that it names, whether live code does, and the way to its twin.
         self.generators: _Dict = {}
         self.seeded: _Set = set()  # Those that it seeds. 0 stands for any that we cannot see.
@@ -7168,7 +7166,7 @@ class _Reach:
             self._walk(list(follower.standing.values()))  # What the initializer made may use them.
         for place, holder in self.assigned.copy().items():
             if place not in self.variables and self._read(holder, place[1]):
-                self.marks.add((*place, _UNREAD))
+                self.marks.add((*place, _UNREAD, 0))
         self._plan_checks()
         del self._follower, self._own, self._looking, self._dormant, self._todo
 
@@ -7288,20 +7286,26 @@ class _Reach:
                 self.seeded.add(0)
             return
         is_slot = not rest and how in (_ASSIGNS, _COUNTS)  # It changes a name, and no object.
-        how = id(code) if how == _ASSIGNS else how  # The slots of one function belong together.
+        mark = how, id(code)
         holder, name = places[-1] if places else (func, f"<{chain[1]}>")
         stays = id(func) not in self._travelling
-        if rest and chain[:2] == ("local", *code.co_varnames[:1]):
-            if code.co_name not in _CONSTRUCTORS:
-                owner = _outer_name(code.co_qualname)
-                self.marks.add((f"{func.__module__}.{owner}", *rest, how))
+        is_on_self = rest and chain[:2] == ("local", *code.co_varnames[:1])
+        if is_on_self and code.co_name in _CONSTRUCTORS:
             return
-        if places and follower.follows(holder, name, stays or (is_slot and follower.is_lasting)):
+        self.changed.update(rest)
+        if is_on_self:
+            self.marks.add((f"{func.__module__}.{_outer_name(code.co_qualname)}", *rest, *mark))
+            return
+        # A script's global that a task assigns stays in the worker. It may be a flag, so what the
+        # same function fills must stay too.
+        is_kept = follower.is_lasting and (is_slot or _scan(code).sets_global)
+        if places and follower.follows(holder, name, stays or is_kept):
             self.assigned[id(holder), name] = holder
-            stays = (id(holder), name) not in follower.borrowed
+            if not (stays := (id(holder), name) not in follower.borrowed):
+                self.marks.add((id(holder), name, _BORROWED, 0))
         # An object that the script has imported is the child's own, but the script's name is not.
         if stays or (not is_slot and self._own.name_of(value, name)):
-            self.marks.add((id(holder), name, how) if is_slot else (id(value), *rest, how))
+            self.marks.add(((id(holder), name) if is_slot else (id(value), *rest)) + mark)
 
     def _read(self, holder: Any, name: Any, stays: bool = False) -> bool:
         """Look at a place if it is followed, and tell whether it is."""
@@ -7322,12 +7326,11 @@ class _Reach:
         self.glance.measures.append((_lengths, sized, _lengths(sized)))
         self.restless: _Set = set()
         self.members: _Dict = {}
+        filled = {mark[0] for mark in self.marks if mark[1] == _FILLS}
         for each in self.variables.values():
             self.members |= each.members
-            if (
-                _is_a(each.objects.get(each.root), (list, set, deque))
-                and (each.root, _FILLS) in self.marks
-            ):  # The child has its own.
+            if each.root in filled and _is_a(each.objects.get(each.root), (list, set, deque)):
+                # The child has its own.
                 self.glance.note_name(_entries_in(each.place[0]), each.place[1])
             elif each.glance and not each.is_restless:
                 self.glance.add(each.glance)
@@ -7362,8 +7365,16 @@ class _Settings(_Notice):
             follower.cache.keep(changed, parcel)
             self._captured = changed, parcel
 
-    def members(self) -> Any:
-        return ChainMap(*[each.members for each in self._newer], self.reach.members)
+    def reduce_argument(self, obj: object) -> Any:
+        """Have an argument that is a part of a setting too be that same object in the child.
+
+        If the code changes it, the child's may differ from ours. Then it is left to be copied.
+        """
+        for each in *self._newer, self.reach:
+            if id(obj) in each.members and self.reach.changed.isdisjoint(each.members[id(obj)]):
+                state = object.__getstate__(obj)
+                return _rebuild_twin, (id(obj), type(obj)), state, None, None, _fill_twin
+        return NotImplemented
 
     def _pack(self, serials: _Items) -> _Parcel:
         return _Parcel(self._follower, self._find(serials))
@@ -7820,10 +7831,10 @@ class _Update:
     def __init__(self, own: _OwnModules, marks: Any):
         self._own = own
         self._marks: _Dict = {}  # The changes at each path, and none at its beginnings.
-        for *path, how in marks:
+        for *path, how, function in marks:
             for end in range(len(path)):
                 self._marks.setdefault(tuple(path[: end + 1]), set())
-            self._marks[tuple(path)].add(how)
+            self._marks[tuple(path)].add((how, function))
         self._places: _List = []
         self._fetched: _Dict = {}  # The parent's objects, by serial.
 
@@ -7897,7 +7908,9 @@ class _Update:
             (*path, step) for path in paths for step in (key, None) if (*path, step) in self._marks
         ]
         paths += self._marks.keys() & [(version,)] if _is_node(new) else []
-        hows = {how for path in paths for how in self._marks[path]}
+        marks = [mark for path in paths for mark in self._marks[path]]
+        hows = dict(marks).keys()
+        functions = {function for _, function in marks}
         is_alike = (
             _is_node(new) and _label_of(old) == new.label and not (is_copy or new.is_reference)
         )
@@ -7906,9 +7919,12 @@ class _Update:
             if new.base is not object or "data" in (new.parts or ())
             else _STORES in hows and not new.parts
         )
-        is_ours = (
-            is_filled or (_COUNTS in hows and not is_copy) or self._is_flag(owner, key, new, hows)
-        )
+        # What the parent has filled stays behind, so the slots that it has assigned along with that
+        # would be half of a lazy object.
+        if is_filled and (old.digest, len(old.parts or ())) != (new.digest, len(new.parts or ())):
+            _unsound.update(functions)
+        is_counter = _COUNTS in hows and not is_copy
+        is_ours = is_filled or is_counter or self._is_flag(owner, key, new, hows, functions)
         if is_ours and not is_copy and (_has_begun or not is_filled or new.base is not dict):
             owner.skipped = owner.skipped | {key: version}
         elif key in owner.skipped and not is_copy and self._has_changed(owner, key, old):
@@ -7936,25 +7952,26 @@ class _Update:
                 return {}  # A lock or a connection in place of None is the parent's own.
             raise
         is_same = _is_same(old, part)
+        if _BORROWED in hows:  # We may have rebound it, so a change inside the object counts too.
+            is_same &= self._changes == changes and (part is old or not _is_node(part))
         self._changes = changes if hows - {_FILLS, _STORES} else self._changes + (not is_same)
         return {} if is_same else {key: part}
 
-    def _is_flag(self, owner: _Node, key: Any, new: Any, hows: _Set) -> bool:
+    def _is_flag(self, owner: _Node, key: Any, new: Any, hows: Any, functions: _Set) -> bool:
         """Tell whether the code assigns this key, which is blank, and holds no lazy setting."""
         old = owner.parts.get(key, ...)
-        functions = {how for how in hows if type(how) is int}
-        if key in owner.written or not functions:
+        if key in owner.written or _ASSIGNS not in hows:
             return _UNREAD in hows and not owner.written
         if (
             old is not None
             or type(new) is bool
-            or hows != functions
+            or len(hows) > 1
             # A private cache of an object that has changed. The child makes its own from that.
             or (key in owner.private and self._changes)
             or (_is_node(new) and new.is_foreign and not new.arrays)
         ):
             _unsound.update(functions)
-        is_blank = type(old) is bool or old in (None, ..., 0)
+        is_blank = type(old) is bool or old in (None, ..., 0, -1, "")
         return _UNREAD in hows or (is_blank and not _unsound.isdisjoint(functions))
 
     def _has_changed(self, owner: _Node, key: Any, old: Any) -> bool:
@@ -8165,7 +8182,7 @@ def _overwrite(target: Any, source: Any) -> bool:
 
 def _is_per_process(own: _OwnModules, key: object, old: Any, new: Any) -> Any:
     """Tell whether our import has derived a value from its process, as the parent's has."""
-    if type(old) is type(new) is int and min(abs(old), abs(new)) > 1e12:  # An id or a hash.
+    if type(old) is type(new) is int and min(abs(old), abs(new)) > _LOWEST_ID:  # An id or a hash.
         return True
     ours, theirs = (ascii(_text_of(each))[:999] for each in (old, new))
     if ours != theirs:
@@ -9213,7 +9230,7 @@ class _RequestMaker(_Follower):
         """
         pickler.for_many = False
         if not (self._is_for_life or _is_plain(args)):
-            pickler._members = self.settings_for(pickler._sent.met).members()
+            pickler._settings = self.settings_for(pickler._sent.met)
         return args
 
     def _wrap(self, kind: int, call: Any, packer: _Packer, timeout: Seconds = None) -> _Request:
@@ -12324,7 +12341,7 @@ class _MapInput(_Map):
         # It refers to the head's objects, so that they keep their identity.
         packer._references = head.memo
         packer.head_shells = head.packer._shells
-        packer._members = head.packer.settings.members()
+        packer._settings = head.packer.settings
         data = b"".join(self._maker.pack(packer, item, thorough=True))
         self._add_settings(packer)
         if (classes := packer._sent.classes) and len(self.heads) < 32:

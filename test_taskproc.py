@@ -3784,6 +3784,141 @@ def test_change_that_is_undone_is_undone_under_every_name_of_the_object(library)
             assert pool.submit(module.read).result() == rate
 
 
+def test_argument_that_the_code_changes_is_a_copy_even_if_it_is_a_setting_too(library):
+    module = library("""
+        class Env:
+            def __init__(self): self.time, self.dt, self.lr = 0, 1, 1.0
+            def step(self): self.time += 1; return self.time
+        env = Env()
+        def roll_out(env_): return env_.step() * env.dt
+        def halve(env_): env_.lr /= 2 * env.dt; return env_.lr
+    """)
+    module.env.time = 100
+    with Pool(1) as pool:
+        for func, expected in (module.roll_out, 101), (module.halve, 0.5):
+            assert [pool.submit(func, module.env).result() for _ in range(3)] == [expected] * 3
+            assert list(pool.map(func, [module.env] * 3)) == [expected] * 3
+
+
+def test_modules_code_may_hold_any_constant(library):
+    module = library("""
+        ROWS = {-1: 1, "": 2}
+        def task(x): return x[:2], x[0] in {"a", "b", "c"}, ROWS[-1], ROWS[""], ..., 1j
+    """)
+    with Pool(1) as pool:
+        assert pool.submit(module.task, "abc").result() == module.task("abc")
+
+
+LAZY_LOADERS = {
+    "a slot and a dict": """
+        model, meta = None, {}
+        def task(x):
+            global model
+            if model is None:
+                model = {"w": 2}
+                meta["scale"] = 10
+            return model["w"] * meta.get("scale", 1) * x
+    """,
+    "attributes": """
+        class Data:
+            def __init__(self): self.rows, self.index = None, []
+            def get(self, x):
+                if self.rows is None:
+                    self.rows = [20]
+                    self.index.append(0)
+                return self.rows[self.index[0]] * x
+        data = Data()
+        def task(x): return data.get(x)
+    """,
+    "a key that starts at -1": """
+        last, table = -1, None
+        def task(x):
+            global last, table
+            if last != x:
+                last, table = x, [20 * x]
+            return table[0]
+    """,
+}
+
+
+@cases("source", LAZY_LOADERS.values(), ids=LAZY_LOADERS)
+def test_lazy_loader_that_the_parent_has_run_never_arrives_half_done(library, source):
+    module = library(source)
+    assert module.task(1) == 20
+    with Pool(1) as pool:
+        assert list(pool.map(module.task, [1, 2])) == [20, 40]
+
+
+def test_lazy_setting_follows_beside_a_buffer_that_the_parent_has_left_empty(library):
+    module = library("""
+        cfg, LOG = None, []
+        def task():
+            global cfg
+            if cfg is None:
+                cfg = {"lr": 1}
+            LOG.append(cfg)
+            return cfg["lr"]
+    """)
+    module.cfg = {"lr": 5}
+    assert async_call(module.task) == 5
+
+
+def test_scripts_global_that_a_task_rebinds_gets_our_later_changes_in_place(scripts):
+    source = """
+        import numpy
+        cfg, weights = {"lr": 0}, numpy.zeros(1)
+        def task():
+            global cfg, weights
+            cfg, weights = dict(cfg, seed=0), weights + 0.5
+            return cfg["lr"], weights[0]
+        with taskproc.Pool(1) as pool:
+            for cfg["lr"] in 1, 2, 3:
+                weights += 10
+                print(*pool.submit(task).result())
+    """
+    assert scripts.run(source).splitlines() == ["1 10.5", "2 20.5", "3 30.5"]
+
+
+def test_scripts_table_stays_in_a_worker_with_the_flag_that_guards_it(scripts):
+    source = """
+        is_ready, TABLE = False, {}
+        def task(x):
+            global is_ready
+            if not is_ready:
+                TABLE.update(base=10)
+                is_ready = True
+            return TABLE["base"] + x
+        with taskproc.Pool(1) as pool:
+            print(*pool.map(task, [1, 2]), pool.submit(task, 3).result())
+    """
+    assert scripts.run(source) == "11 12 13"
+
+
+def test_filling_a_new_list_or_set_makes_no_state_of_what_methods_of_that_name_fill(library):
+    module = library("""
+        class Vocab:
+            def __init__(self): self.ids = {}
+            def add(self, word): self.ids[word] = len(self.ids)
+            append = add
+        vocab = Vocab()
+        def task(words):
+            seen, ids = set(), []
+            for word in words:
+                seen.add(word)
+                ids.append(vocab.ids.get(word))
+            return ids
+    """)
+    module.vocab.add("a"), module.vocab.add("b")
+    assert async_call(module.task, "ba") == [1, 0]
+
+
+@posix
+def test_time_in_milliseconds_is_a_setting_and_no_id(library):
+    module = library("START = 1_700_000_000_000\ndef task(): return START")
+    module.START += 1
+    assert async_call(module.task) == 1_700_000_000_001
+
+
 def test_object_that_is_imported_by_name_is_the_modules_own_and_so_are_its_members(library):
     source = """
         class Node: pass
