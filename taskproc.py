@@ -559,7 +559,9 @@ _WINDOWS = sys.platform == "win32"
 _MIB = 1_048_576
 _NEVER = float("inf")
 _now = partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
-_LONGEST_WAIT = 0.2 if _WINDOWS else 86400.0  # Ctrl-C does not end a wait on Windows.
+# Ctrl-C does not end a wait on Windows. And without the GIL, a result that its reader has dropped is
+# freed only when the thread that made it wakes.
+_LONGEST_WAIT = 0.2 if _WINDOWS else 2.0 if "free-threading" in sys.version else 86400.0
 # Objects' ids are above this. Where it can be, it is above a time in milliseconds too.
 _LOWEST_ID = 2 ** (40 if _WINDOWS else 41)
 _FILES_PER_BATCH = 253  # The most that one SCM_RIGHTS message takes.
@@ -622,11 +624,8 @@ def _deadline(timeout: Seconds) -> float:
 
 
 def _seconds(number: float) -> float:
-    """Return a plain float. A numpy float would spread its type, and a huge int overflow."""
-    try:
-        return float(number)
-    except OverflowError:
-        return _NEVER if number > 0 else 0.0
+    """Return a plain, finite float. numpy's would spread its type, and a huge int overflow."""
+    return float(min(max(number, 0), 1e9))
 
 
 def _left(deadline: float) -> float:
@@ -1241,9 +1240,6 @@ class _Mapping:
         import numpy
 
         return numpy.asarray(self)[:8].data
-
-    def __bool__(self) -> bool:
-        return bool(self._mapped)
 
     def replace(self, standby: _Mapping) -> None:
         """Show `standby`'s pages at our address, in one step that other threads cannot see."""
@@ -2056,7 +2052,7 @@ class Pickler(pickle.Pickler):
     """
 
     _trail: _Tuple = ()  # The variables that led to the present object.
-    # _last: The latest object, which an error blames.
+    # _last: The latest object, which an error blames. With _MISSING, errors pass as they are.
     # _reducers: These two are made on first use, which plain data never comes to.
     # _shells: By id: an object, and the step that makes its shell.
     # _home: The token of a receiver that needs no copy of its own globals.
@@ -2084,12 +2080,8 @@ class Pickler(pickle.Pickler):
         try:
             pickle.Pickler.dump(self, obj)
         except (PicklingError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-            # A `_Later` is no object of the user's, and its errors name their own culprits.
-            if (
-                _is_interrupt(error)
-                or type(self._last).__name__ == "_Later"
-                or (self._output and error is self._output.error)
-            ):
+            is_files_error = self._output and error is self._output.error
+            if is_files_error or self._last is _MISSING or _is_interrupt(error):
                 raise
             if isinstance(error, RecursionError):
                 raise PicklingError("cannot pickle an object nested this deeply") from None
@@ -4970,6 +4962,7 @@ class _Later(_Attachable):
         self._make = make
 
     def _reduce_in_message(self, pickler: _Packer) -> Any:
+        pickler._last = _MISSING  # We are no object of the user's, and `make` names its culprits.
         return _rebuild_same, (self._make(pickler),)
 
 
@@ -7810,7 +7803,7 @@ def _value_in(part: Any) -> Any:
 
 
 def _label_of(part: Any) -> Any:
-    return part.label if _is_node(part) else None
+    return getattr(part, "label", None)
 
 
 def _is_same(first: Any, second: Any) -> bool:
@@ -8984,14 +8977,11 @@ def _handle_record(packed: Any, settings: Any, filters: _Texts, origins: Any) ->
     record = _unpack_record(*packed)
     known = {each.name: each for each in _all_loggers()}
     line = _nearest_loggers(known, settings)
-    levels = {each.name: each.level for each in line if each.level or not each.parent}
-    names = sorted({*levels, *(each[0] for each in settings)} - {"root"}, reverse=True)
-    childs_levels = {name: level for name, level, _ in settings}
-    is_enabled = (
-        record.levelno
-        >= _tops_threshold([(n, childs_levels.get(n, 0)) for n in [*names, "root"]], levels)
-        and record.levelno > logging.root.manager.disable
-    )
+    # Each side may have loggers above it that the other lacks. Sorting puts the nearest first.
+    levels = {each.name: 0 for each in line} | {name: level for name, level, _ in settings}
+    root = "root", levels.pop("root")
+    threshold = _tops_threshold([*sorted(levels.items(), reverse=True), root], _tops_levels())
+    is_enabled = record.levelno >= threshold and record.levelno > logging.root.manager.disable
     if is_enabled and record.name in known:
         filterer = logging.Filterer()
         filterer.filters = [each for each in line[0].filters if _name_of(each) not in filters]
@@ -9159,8 +9149,6 @@ class _RequestMaker(_Follower):
         self.buffers = buffers
         self.children = group.children  # The group itself would make a cycle.
         self._queue = group.queue
-        self._timeout = group.timeout
-
         self._misses: Any = WeakKeyDictionary()  # How often each function had no head.
 
     def request(self, kind: int, call: Any) -> _Request:
@@ -9195,7 +9183,7 @@ class _RequestMaker(_Follower):
     def plain_request(self, kind: int, call: Any, notices: Any = (), flags: int = 0) -> Any:
         """Copy a call whose function is a name or a number, or return None if it is not plain."""
         message = _encode_plain(call, kind, _next_number(), flags)
-        return message and _Request(message, call[0], notices, self._timeout)
+        return message and _Request(message, call[0], notices)
 
     def _full_request(
         self, kind: int, packer: _Packer, func: Any, args: Any, kwargs: Any
@@ -9204,7 +9192,7 @@ class _RequestMaker(_Follower):
         # Behind others it will wait too, so it shares its function's globals with them.
         packer.for_many = bool(self._queue)
         arguments = _Later(partial(self._begin_arguments, args))
-        request = self._wrap(kind, (func, arguments, kwargs), packer, self._timeout)
+        request = self._wrap(kind, (func, arguments, kwargs), packer)
         with _Ignoring(IndexError):
             if last := self._queue[-1].message:
                 request.message.share_with(last)
@@ -9233,10 +9221,10 @@ class _RequestMaker(_Follower):
             pickler._settings = self.settings_for(pickler._sent.met)
         return args
 
-    def _wrap(self, kind: int, call: Any, packer: _Packer, timeout: Seconds = None) -> _Request:
+    def _wrap(self, kind: int, call: Any, packer: _Packer) -> _Request:
         """Pickle a call, and return its request with the notices that must go ahead of it."""
         message = _encode(call, packer, kind, _next_number())
-        request = _Request(message, _name_of(call[0]), (_Context.now(), packer.settings), timeout)
+        request = _Request(message, _name_of(call[0]), (_Context.now(), packer.settings))
         request.keeps = packer._sent
         return request
 
@@ -9673,10 +9661,7 @@ class _Request:
     is_awaited = True  # Somebody will be shown its error.
     retries = 0  # How many children have died before they began it.
 
-    def __init__(
-        self, message: Any = None, name: str = "", notices: Any = (), timeout: Seconds = None
-    ):
-        self.timeout = timeout
+    def __init__(self, message: Any = None, name: str = "", notices: Any = ()):
         self.message = message  # Dropped as soon as it cannot be needed again.
         self.name = name  # Its function's, for errors.
         self.notices = notices  # What the child must have been told first.
@@ -9954,7 +9939,8 @@ class _Child:
     def await_reply(self, deadline: float = _NEVER) -> bool:
         """Wait until it has replied or died, or return False at the deadline."""
         self._last_transfer = _now()
-        next_check = _deadline(self.request.timeout)
+        is_building = self.group.maker.is_lasting and not self.served  # That has no timeout.
+        next_check = _NEVER if is_building else _deadline(self.group.timeout)
         while not (self._reply or self.is_dead):
             if self.request.is_aborted:
                 self.stop(_ABORTED, 0)
@@ -9962,7 +9948,7 @@ class _Child:
                 return False
             self._turn(min(deadline, next_check))  # First, since a reply beats a timeout.
             if next_check < _NEVER and not self._reply:
-                next_check = self._check_timeout(_seconds(self.request.timeout))
+                next_check = self._check_timeout(_seconds(self.group.timeout))
         return True
 
     def take_reply(self) -> Any:
@@ -10373,7 +10359,7 @@ class _Group(_Service):
 
     def cancel(self, grace: float = _GRACE) -> None:
         """Drop the queue, interrupt the children, and kill them after `grace`. Does not wait."""
-        self.kill_time = min(self.kill_time, _deadline(min(grace, 1e9)))
+        self.kill_time = min(self.kill_time, _deadline(grace))
         self.close()
 
     def finish(self, *, cancel: object = False, grace: float = _GRACE) -> None:
@@ -11232,9 +11218,7 @@ class _InProcess(_Service):
 
     def produce(self, step: str, *args: Any) -> Any:
         """Take one step of a stream, as a _STREAM request would."""
-        with self._lock:
-            self.check_open()
-            return self._loop.finish(getattr(self._producers, step)(*args))
+        return self.call(lambda _: getattr(self._producers, step)(*args), (), {})
 
     def close(self) -> None:
         """Close the streams and the object. This takes no lock, since finalizers call it."""
@@ -11885,14 +11869,11 @@ class _PoolGroup(_Group):
 
         An OSError costs a request only if no other child could take it.
         """
-        env = self._env_for
-        error = None
-        if callable(env):
-            env, error = _attempt(lambda: _check_env(self._env_for(child.place)))
+        given = self._env_for
+        env, error = _attempt(lambda: _check_env(given(child.place) if callable(given) else given))
         if error is None:
-            _, error = _attempt(
-                child.spawn, self._launch, _thread_caps(self.size, self._launch.environ | env) | env
-            )
+            caps = _thread_caps(self.size, self._launch.environ | env)
+            _, error = _attempt(child.spawn, self._launch, caps | env)
             if isinstance(error, OSError):
                 child.reason = _LOST
                 child.close()
@@ -12084,7 +12065,7 @@ class _Batch(_Request):
     _start = _handed_on = 0  # The latter counts their results that the reader has been given.
 
     def __init__(self, map_: _Map):
-        super().__init__(None, map_.name, (), map_.group.timeout)
+        super().__init__(None, map_.name)
         self._map = map_
 
     def weight(self) -> int:
@@ -12120,7 +12101,7 @@ class _Batch(_Request):
                 map_.is_spread,
                 map_.chunksize,
                 map_.is_afresh,
-                self.timeout is not None,
+                map_.group.timeout is not None,
             ),
             5,
         )
@@ -12145,7 +12126,7 @@ class _Batch(_Request):
         self._journal = process.journal(self.number)
         self._is_finished = (number, phase) == (self.number, _FINISHED)
         # A message's padding tells how much of it is in buffers.
-        self._size = len(marshal.dumps(self._journal)) + (
+        self._size = len(_marshalled(self._journal)) + (
             frame.end << 12 * bool(frame.file_count) if frame else 0
         )
         map_.length = max(
