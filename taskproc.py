@@ -559,8 +559,8 @@ _WINDOWS = sys.platform == "win32"
 _MIB = 1_048_576
 _NEVER = float("inf")
 _now = partial(time.monotonic)  # Libraries that fake the clock do not find it in here.
-# Ctrl-C does not end a wait on Windows. And without the GIL, a result that its reader has dropped is
-# freed only when the thread that made it wakes.
+# Ctrl-C does not end a wait on Windows. And without the GIL, a result that its reader has dropped
+# is freed only when the thread that made it wakes.
 _LONGEST_WAIT = 0.2 if _WINDOWS else 2.0 if "free-threading" in sys.version else 86400.0
 # Objects' ids are above this. Where it can be, it is above a time in milliseconds too.
 _LOWEST_ID = 2 ** (40 if _WINDOWS else 41)

@@ -419,16 +419,17 @@ def interrupt_everywhere(action, check, kind=Alarm):
     def handler(number, frame):
         if not armed:
             return
-        stack = []
+        codes, stack = [], ()
         while frame is not None and frame.f_code is not attempt.__code__:
-            stack.append((frame.f_code, frame.f_lasti))
+            codes.append(frame.f_code)
+            stack += id(frame.f_code), frame.f_lasti  # Hashing the code itself is slow.
             frame = frame.f_back
-        if stack and not any(is_finalizer(code) for code, _ in stack):
-            point = (*stack, tuple(stack) in passed)  # A loop's later rounds count as one more.
-            passed.add(tuple(stack))
-            if point not in tried:
-                tried.add(point)
-                places.extend(f"{code.co_name}+{offset}" for code, offset in stack)
+        point = stack, stack in passed  # A loop's later rounds count as one more.
+        passed.add(stack)
+        if stack and point not in tried:
+            tried.add(point)
+            if not any(map(is_finalizer, codes)):
+                places.extend(f"{code.co_name}+{at}" for code, at in zip(codes, stack[1::2]))
                 raise error
         signals[number]
 
