@@ -3801,6 +3801,50 @@ def test_argument_that_the_code_changes_is_a_copy_even_if_it_is_a_setting_too(li
             assert list(pool.map(func, [module.env] * 3)) == [expected] * 3
 
 
+HELD_SETTINGS = {
+    "a list in a tuple": ("X = (1, [2])", "X[1].append(3)", "X"),
+    "a new tuple round an old list": ("L = [2]; X = (1, L)", "X = (5, L)", "X, X[1] is L"),
+    "a named tuple": (
+        "import collections; P = collections.namedtuple('P', 'a b'); X = P(1, [2])",
+        "X = X._replace(a=3)",
+        "X.a, X.b",
+    ),
+    "an attribute behind a setter": (
+        """
+class C:
+    def __init__(self): self._lr = 1
+    @property
+    def lr(self): return self._lr
+    @lr.setter
+    def lr(self, value): self._lr = value
+X = C()""",
+        "X.lr += 1",
+        "X.lr",
+    ),
+    "an array in a library's object": (
+        "import numpy; X = numpy.poly1d([1.0, 2.0])",
+        "X.coeffs[0] += 1",
+        "X(1)",
+    ),
+    "a large list under two names": ("X = Y = [0.5] * 200_000", "X[-1] += 1", "X[-1], X is Y"),
+    "a large dict of instances": (
+        "class C: pass\nX = {n: C() for n in range(1200)}\n"
+        "for n in X: X[n].text = str(n).ljust(1000)",
+        "X[7].text += '!'",
+        "X[7].text.count('!')",
+    ),
+}
+
+
+@cases("source, change, value", HELD_SETTINGS.values(), ids=HELD_SETTINGS)
+def test_setting_follows_into_each_map_whatever_holds_it(library, source, change, value):
+    module = library(f"{source}\ndef task(_): return {value}")
+    with Pool(1) as pool:
+        for _ in range(3):
+            assert list(pool.map(module.task, [0])) == [module.task(0)]
+            exec(change, vars(module))
+
+
 def test_modules_code_may_hold_any_constant(library):
     module = library("""
         ROWS = {-1: 1, "": 2}
@@ -4951,6 +4995,14 @@ def test_task_has_its_senders_surroundings_also_in_a_coroutine(tmp_path, monkeyp
             check()
             assert async_call(surroundings) == surroundings()
         check()
+
+
+def test_task_has_our_decimal_traps():
+    with Pool(1) as pool, decimal.localcontext() as context:
+        assert pool.submit(operator.truediv, decimal.Decimal(1), 3).exception() is None
+        context.traps[decimal.Inexact] = True
+        with pytest.raises(decimal.Inexact):
+            pool.submit(operator.truediv, decimal.Decimal(1), 3).result()
 
 
 def test_env_update_and_what_the_initializer_set_stay_in_force(tmp_path, monkeypatch):
@@ -7534,6 +7586,21 @@ def test_pool_keeps_the_executor_contract(pipe, caplog):
     assert running.result(0) == 4
 
 
+@cases("end, args", [("cancel", ()), ("set_exception", [KeyError()]), ("set_result", [1])])
+def test_wait_that_has_begun_sees_a_future_ended_from_outside(pipe, end, args):
+    with Pool(1) as pool:
+        running, queued = pool.submit(pipe[1].recv), pool.submit(abs, -1)
+        with pytest.raises(TimeoutError):
+            queued.result(0.01)
+        waiter = thread(cf.wait, [running, queued], PATIENCE, cf.FIRST_COMPLETED)
+        eventually(lambda: queued._request.callbacks)
+        getattr(queued, end)(*args)
+        assert waiter.join() == ({queued}, {running})
+        with pytest.raises(cf.InvalidStateError):
+            queued.set_result(2)
+        pipe[0].send(None)
+
+
 def test_slow_done_callback_neither_puts_off_a_timeout_nor_causes_one(pipe):
     def slow(_):
         pipe[0].send("the callback has begun")
@@ -8115,6 +8182,22 @@ def test_item_among_the_functions_globals_is_the_same_object(method):
             pool, lambda item: [thing is item[0] for thing in things], [[thing] for thing in things]
         )
         assert [place.index(True) for place in places] == list(range(5))
+
+
+@cases("method", [Pool.map, Pool.imap])
+def test_items_of_classes_that_the_function_does_not_name_keep_their_classes(method):
+    kinds = [dataclasses.make_dataclass(f"Kind{n}", ["value"]) for n in range(3)]
+    items = [kinds[n % 3](n) for n in range(60)]
+    with Pool(2) as pool:
+        assert list(method(pool, copy.copy, items)) == items
+
+
+def test_map_of_a_function_that_cannot_travel_fails_when_it_is_read():
+    lock = threading.Lock()
+    with Pool(1) as pool:
+        results = pool.map(lambda _: lock.locked(), [1])
+        with pytest.raises(pickle.PicklingError, match="'lock'"):
+            next(results)
 
 
 @cases("method", [Pool.map, Pool.imap])
