@@ -9990,7 +9990,7 @@ class _Child:
     def _turn(self, deadline: float) -> None:
         """Act on the flags and write; sleep until something happens; then reap and read."""
         group, process, sock = self.group, self.process, self.wire.sock
-        if group.last and not (self.reason or _left(group.patience)):
+        if not (self.reason or _left(group.patience)):
             group.cancel()
         if group.kill_time < _NEVER:
             self.cancel(group.kill_time)
@@ -10004,7 +10004,7 @@ class _Child:
             self.stop(_LOST, _GRACE)
         if not process.killed:
             deadline = min(deadline, self.kill_time)
-        if group.last and not self.reason:
+        if not self.reason:
             deadline = min(deadline, group.patience)
         if not process.exit_watch:
             deadline = min(deadline, _deadline(0.002 if self._is_at_eof else 0.1))
@@ -10218,7 +10218,7 @@ class _Group(_Service):
     # tasks_each: How many requests a child gets after its first.
     # kill_time: Once it is cancelled: when its children are killed.
     # ends_by: When a dismissed child is killed if it has not ended.
-    # patience: When it is cancelled if that has not begun.
+    # patience: When it is cancelled if its last request has not begun.
     tasks_each = kill_time = ends_by = patience = _NEVER
     load_allowance = _ALLOWANCE  # The least time that a timeout leaves for loading a request.
     # last: Follows the queue at an orderly end.
@@ -10511,9 +10511,8 @@ class _SingleGroup(_Group):
         if not self._started.outcome[1]:
             child.serve(self.first)
             if self.last and not (child.reason or self.is_doomed()):
-                last = self.last
-                self.last = None
-                child.run(last)
+                self.patience = _NEVER
+                child.run(self.last)
             child.dismiss()
             if child.reason != _DISMISSED:
                 self.on_death(child, None)
@@ -10564,11 +10563,20 @@ def _finish_work() -> None:
     """Wait until nothing is owed, unless the program is ending with Ctrl-C."""
     global _is_exiting
     _is_exiting = True
-    while _owed and not _was_interrupted():
+    while not _was_interrupted():
+        owed = _owed.copy()
         for group in _groups.copy():
             group.dispatch()  # An interrupt may have come just before that.
-        for request in _owed.copy():
-            request.waiters.wait(lambda: request not in _owed, _deadline(0.1))  # noqa: B023
+            # A worker that has been closed or dropped gets to clean up, if that is its next step.
+            is_closing = group.last and not (
+                group.accepting or group.is_doomed() or group.last.outcome
+            )
+            if is_closing and group.child.request in (None, group.last):
+                owed.add(group.last)
+        if not owed:
+            return
+        for each in owed:
+            each.waiters.wait(lambda: each.outcome and each not in _owed, _deadline(0.1))  # noqa: B023
 
 
 def _before_joining_threads() -> None:
@@ -11506,12 +11514,12 @@ class _Stream(_Results["T"]):
     def _stop(self) -> None:
         """Drop the items that nobody will read, and have the generator closed. Never blocks."""
         group = self._group
-        if self._owns_worker:
+        if self._is_open and self._owns_worker:
             # An item that is being made is interrupted, but `finally` blocks may take their time.
-            group.patience = min(group.patience, _deadline(_GRACE / 2))
+            group.patience = _deadline(_GRACE / 2)
             group.accepting = False
-            group.child.ring()
-        elif self._is_open:
+        elif self._is_open and not group.is_foreign:
+            _owed.add(self._closing)
             group.queue += [self._closing]  # Here, so that no later call can overtake it.
         self._is_open = False
         self._ready.clear()
@@ -11586,7 +11594,8 @@ def stream(
     The child's exception is raised after its earlier items, and `timeout` is for each item. A
     `max_pending` above 1,024 counts as that.
     `close()`, leaving `with` or dropping the iterator runs the generator's `finally` blocks and
-    ends the child. An item that is still being made gets KeyboardInterrupt after half a second.
+    ends the child. An item that is still being made gets KeyboardInterrupt after half a second, and
+    so does a generator that has run ahead to its own end.
     """
     _check_callable("func", func)
     _check_count("max_pending", max_pending)

@@ -8573,6 +8573,31 @@ def test_interrupt_at_any_point_of_a_workers_stream_lets_it_go_on_whole_or_raise
         interrupt_everywhere(action, check)
 
 
+@cases(
+    "leave",
+    [
+        "next(taskproc.stream(items))",
+        "worker = taskproc.Worker(int); next(worker.stream(items))",
+        "taskproc.Worker(Saver).submit(id)",
+        "worker = taskproc.Worker(Saver); worker.wait_ready(); worker.close(wait=False)",
+    ],
+)
+def test_exit_waits_for_the_clean_up_of_what_has_been_closed_or_dropped(scripts, leave):
+    source = f"""
+        class Saver:
+            def close(self):
+                time.sleep(1.3)  # Longer than a cancelled child has.
+                print("saved")
+        def items(*_):
+            try:
+                yield from range(100)
+            finally:
+                Saver().close()
+        {leave}
+    """
+    assert scripts.run(source) == "saved"
+
+
 # ---- PropagatingThread
 
 
