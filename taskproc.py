@@ -9655,10 +9655,9 @@ class _Request:
     # keeps: The classes that its reply may name by their tokens alone.
     runs = outcome = lender = upcalls = keeps = _NOT_YET
     # is_raw: Its value is the reply's frame, which its owner loads.
-    # is_vital: Its failure ends the group.
+    # is_vital: Its failure ends the group. Nobody waits for its own error, unless it is raw.
     # is_aborted: The child that runs it is to be killed.
     is_raw = is_vital = is_aborted = False
-    is_awaited = True  # Somebody will be shown its error.
     retries = 0  # How many children have died before they began it.
 
     def __init__(self, message: Any = None, name: str = "", notices: Any = ()):
@@ -10312,7 +10311,7 @@ class _Group(_Service):
         for request in _popping(self.queue):
             error: BaseException = self._shut_down()
             if self.failure:
-                error = self.failure.take() if request.is_awaited else self.failure.error
+                error = self.failure.error if request.is_vital else self.failure.take()
             elif self.kill_time < _NEVER:
                 vars(request).setdefault("runs", False)
                 error = ProcDied(f"{self.name!r} was cancelled before this call began")
@@ -10381,7 +10380,7 @@ class _Group(_Service):
         """
         with self._settling:
             if error is not None and request.is_vital:
-                self.fail(error, request.is_awaited)
+                self.fail(error, seen=request.is_raw)
             request.end(value, error)
 
     def fail(self, error: BaseException, seen: bool = False) -> None:
@@ -10433,12 +10432,7 @@ class _SingleGroup(_Group):
 
     def start(self, first: _Request, env: _Dict, forked_call: Any = None) -> None:
         """Start the child and give it its first request. After a failure, `cancel` must follow."""
-        self.first, first.name, first.is_vital, first.is_awaited = (
-            first,
-            self.name,
-            True,
-            first.is_raw,
-        )
+        self.first, first.name, first.is_vital = first, self.name, True
         self._spawning = (_new_launch(), env)
         self._started = _Request()
         self.child = _Child(self, 0)
@@ -11312,7 +11306,7 @@ class Worker(_Handle, Generic["T"]):
         else:
             group = _SingleGroup(name, timeout)
             last = group.last = group.maker.plain_request(_STREAM, ("close_all", (), {}))
-            last.name, last.is_vital, last.is_awaited = "close", True, False
+            last.name, last.is_vital = "close", True
             self._start_group(group, group.maker.first_request(factory, args), env)
 
     @property
@@ -11627,7 +11621,6 @@ def _input_request(
             waiters.ring()
 
     request.is_vital = True
-    request.is_awaited = False
     request.callbacks.append([keep])
     return request
 
@@ -11863,7 +11856,6 @@ class _PoolGroup(_Group):
             return
         first = _Request(greeting.message, self.title, greeting.notices)
         first.is_vital = True
-        first.is_awaited = False
         child.serve(first)
         if child.served > self.tasks_each:  # Its threads must not hold up its successor for long.
             child.dismiss(_deadline(_THREAD_GRACE))
