@@ -3904,6 +3904,7 @@ def _new_segment(size: int, label: str = "taskproc") -> _Segment:
 
 def _adopt_segment(file: _File) -> _Segment:
     """Return this process's one segment for `file`, and take the descriptor over."""
+    file = _File(file.fds.pop)
     with _fork_lock:
         if not (segment := _segments.get(_inode(file)[0])):
             return _Segment(file)
@@ -3920,7 +3921,7 @@ def _segment_at(address: int) -> Any:
 
 def _rebuild_segment(index: int) -> _Segment:
     """Return this process's segment for one of the message's descriptors."""
-    return _loading.message.attachments.segment(index)  # type: ignore[no-any-return]
+    return _loading.message.attachments.open_once(index, _adopt_segment)  # type: ignore[no-any-return]
 
 
 def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writable: bool) -> _Array:
@@ -4266,7 +4267,8 @@ def _rebuild_buffered(index: int, offset: int, shape: Any, dtype: Any, order: An
     """Make an ordinary array whose values came in the message's recycled buffer."""
     import numpy
 
-    memory = _loading.message.attachments.buffer(index)
+    attachments = _loading.message.attachments
+    memory = attachments.open_once(index, attachments.mapped.receive)
     array = numpy.ndarray(shape, dtype, memory, offset, order=order)
     # Whoever keeps a small array is not to keep a large buffer with it.
     return array.copy(order) if array.nbytes < min(memory.nbytes // 8, _MIB) else array
@@ -4711,7 +4713,7 @@ class _Attachments:
     places: Any = range(maxsize)  # Where in `files` each index of this pickle is.
 
     def __init__(self, mapped: _MappedBuffers, reserve: _Reserve):
-        self._mapped, self._reserve, self._received = mapped, reserve, _ReceivedFiles()
+        self.mapped, self._reserve, self._received = mapped, reserve, _ReceivedFiles()
         self.files: _List = []
         self._opened: _Dict = {}  # The buffers and segments so far, by their place.
 
@@ -4735,16 +4737,10 @@ class _Attachments:
         file = self.file(index)
         return _File(dup, file.fileno()) if self.is_reusable else _File(file.fds.pop)
 
-    def buffer(self, index: int) -> Any:
-        """Return the bytes in a buffer. It is mapped once, however many arrays lie in it."""
+    def open_once(self, index: int, opener: _Func) -> Any:
+        """Return the buffer or segment that `opener(file)` gives, however many arrays lie in it."""
         if (place := self.places[index]) not in self._opened:
-            self._opened[place] = self._mapped.receive(self.files[place])
-        return self._opened[place]
-
-    def segment(self, index: int) -> Any:
-        """Return the segment for a descriptor, which then belongs to that."""
-        if (place := self.places[index]) not in self._opened:
-            self._opened[place] = _adopt_segment(_File(self.files[place].fds.pop))
+            self._opened[place] = opener(self.files[place])
         return self._opened[place]
 
     def close(self) -> None:
