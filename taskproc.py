@@ -9746,7 +9746,8 @@ class _Child:
         self.place = place  # Its key in `group.children`.
         self.briefing = _Briefing()
         self.to_forget: _Queue = deque()  # The heads that it is to let go of when it is idle.
-        self._outbox: _Queue = deque()  # Messages, each with the running total of its bytes.
+        self._outbox: _Queue = deque()  # Messages, which `_turn` writes as the socket takes them.
+        self._sent = [0]  # The running total of the first one's bytes.
         self._channels: _Dict = {}  # The wires of its upcalls, by their numbers.
         # On offer, this is {what it knows: True}. With a caller's request out, it is {that request:
         # what it knows}. Whoever pops the entry has the socket.
@@ -9894,7 +9895,7 @@ class _Child:
         while not (self.request or self.reason):
             for number in _popping(self.to_forget):
                 if self.briefing.subjects.pop(number, None):
-                    self._post([_Message(_FORGET, number, [b""])])
+                    self._outbox.append(_Message(_FORGET, number, [b""]))
             is_open = group.accepting  # Before the look at the queue, or its last would be missed.
             if group.is_doomed() or self.is_wanted_dead:
                 return False
@@ -9921,15 +9922,10 @@ class _Child:
             del self.request
             request.end()
             return False
-        self._post([*self.briefing.news(notices or request.notices), message])
+        self._outbox += *self.briefing.news(notices or request.notices), message
         if not self.group.retries:
             request.message = None  # It may hold descriptors whose peers wait for EOF.
         return True
-
-    def _post(self, messages: _List) -> None:
-        """Queue some frames, which `_turn` writes as the socket takes them."""
-        for message in messages:
-            self._outbox.append((message, [0]))
 
     def await_reply(self, deadline: float = _NEVER) -> bool:
         """Wait until it has replied or died, or return False at the deadline."""
@@ -9992,8 +9988,9 @@ class _Child:
         if not (process.killed or _left(self.kill_time)):
             process.kill()
         try:
-            while self._outbox and self._outbox[0][0].write(sock, self._outbox[0][1]):
+            while self._outbox and self._outbox[0].write(sock, self._sent):
                 self._outbox.popleft()
+                self._sent = [0]
         except OSError:
             self._outbox.clear()
             self.stop(_LOST, _GRACE)
