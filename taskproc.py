@@ -3944,11 +3944,11 @@ def _segment_of(array: _Array) -> Any:
     """Return the segment that holds the items of a plain `ndarray`, if one does."""
     ndarray = type(array)
     owner: Any = array
-    while type(owner) is memoryview or (type(owner) is ndarray and not owner.flags.owndata):
-        owner = owner.obj if type(owner) is memoryview else owner.base
+    while type(owner) is ndarray and not owner.flags.owndata:
+        owner = owner.base
     if type(owner) in (ndarray, bytes, bytearray, _ReceivedBuffer, _Mapping):
         return None
-    # A tensor, a DLPack capsule or a ctypes pointer does not say whose memory it shows.
+    # A memoryview, a tensor, a DLPack capsule or a ctypes pointer may show anybody's memory.
     return owner if type(owner) is _Segment else _segment_at(_address(array))
 
 
