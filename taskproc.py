@@ -5214,7 +5214,6 @@ class _Wire(_Attachable):
 
         Raises ProcConnectionDied after another's half a message.
         """
-        self.check_open()
         undo = [_do_nothing]
         give_up_turn = _uninterrupted([undo])
         try:
@@ -5372,7 +5371,6 @@ class Connection(_Attachable):
 
     def poll(self, timeout: Seconds = 0.0) -> bool:
         """Wait up to `timeout` seconds; tell whether a message has begun or the peer is gone."""
-        self._wire.check_open()
         return self._for_reading().poll(_deadline(timeout))
 
     def fileno(self) -> int:
@@ -7321,7 +7319,7 @@ class _Reach:
             if each.root in filled and _is_a(each.objects.get(each.root), (list, set, deque)):
                 # The child has its own.
                 self.glance.note_name(_entries_in(each.place[0]), each.place[1])
-            elif each.glance and not each.is_restless:
+            elif not each.is_restless:
                 self.glance.add(each.glance)
             else:
                 self.restless.add(each)
@@ -8615,7 +8613,7 @@ def _ask_parent(func: _Func, *args: Any) -> Any:
 
 def _upcall(func: _Func, args: Any) -> _Frame:
     """Have the parent call `func(*args)`, and return the frame of its reply."""
-    if not _parent or _parent.closed:
+    if _parent.closed:
         raise ProcConnectionDied("a plain fork of a child cannot call the top process")
     # A few wires are used again, because on Windows each takes two TCP ports for minutes.
     number, wire = _attempt(_upcall_wires.popitem)[0] or (0, None)
