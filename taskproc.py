@@ -2683,8 +2683,6 @@ def _annotation_names(annotations: Any, variables: _Names) -> _Items:
     elif isinstance(annotations, FunctionType):  # They are lazy.
         annotations = annotations.__code__.co_consts
     for annotation in annotations if isinstance(annotations, tuple) else ():
-        if type(annotation) is type:
-            continue
         text = getattr(annotation, "__forward_arg__", annotation)
         if isinstance(text, str):
             for name in _words(text):
@@ -2952,9 +2950,7 @@ def _reduce_function(pickler: Pickler, func: FunctionType) -> Any:
     steps = _function_global_steps(pickler, func, annotations)
     steps += _closure_steps(pickler, func, owner)
     for name in "__defaults__", "__kwdefaults__", "__dict__", "__type_params__":
-        if (value := getattr(func, name, None)) and _is_plain(value):
-            attrs[name] = value
-        elif value:
+        if value := getattr(func, name, None):
             steps.append(
                 pickler._step(f"the {name} of {owner}", _fill_attributes, shell, {name: value})
             )
