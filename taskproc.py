@@ -5706,7 +5706,6 @@ class _Slot:
 
     def __init__(self, segment: _Segment, index: int, name: str, layout: _Tuple):
         shape, self.dtype, stored_dtype, offset = layout  # Reads return the first dtype.
-        self.index = index
         self.name = name
         self.stored = segment.view(shape, stored_dtype, offset + _ALIGNMENT)
         self.torn = segment.view(1, "u1", offset).data
@@ -5791,7 +5790,7 @@ def _store_all(values: _Dict) -> None:
 
 def _holding(slots: _Items, action: Callable[[], T], *, write: bool) -> T:
     """Return `action()` under the locks of all the slots. Their fixed order prevents deadlocks."""
-    sides = [slot.sides[write] for slot in sorted(slots, key=attrgetter("index"))]
+    sides = sorted((slot.sides[write] for slot in slots), key=attrgetter("_start"))
     holders = [side._own.holders[0] for side in sides]
     depths = [len(holder.undo) for holder in holders]
 
