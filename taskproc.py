@@ -2127,12 +2127,7 @@ class Pickler(pickle.Pickler):
             return None
         if hasattr(kind, "flush") and kind in map(type, _streams().values()):
             return _reduce_stream
-        # Other classes may be short-lived, and the cache would keep them.
-        return (
-            _reducer_for(kind)
-            if kind.__module__ in stdlib_module_names or kind.__module__ == "numpy"
-            else _reducer_for.__wrapped__(kind)
-        )
+        return _reducer_for(kind)
 
     def _shell(self, obj: object, make: Callable[[Any, Any], T]) -> T:
         """Return the one step that makes `obj`'s shell, however often it is asked for."""
@@ -3798,7 +3793,6 @@ def _short_name(kind: type) -> str:
     return f"{_top_package(kind.__module__)}.{kind.__name__}"
 
 
-@lru_cache(maxsize=256)
 def _reducer_for(kind: type) -> Any:
     """Find the reducer for a type that `_EXACT_REDUCERS` lacks. None leaves it to `pickle`."""
     if issubclass(kind, type):
