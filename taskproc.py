@@ -8988,7 +8988,6 @@ class _Context(_Notice):
     """The state of this process that its pickles count on, and that can change as children run."""
 
     _latest = _NOT_YET
-    _reducers: _Tuple = {}, {}  # Ours, and them pickled.
 
     @classmethod
     def now(cls) -> _Context:
@@ -9020,25 +9019,22 @@ class _Context(_Notice):
         step = _Step(
             _adopt_context,
             _absolute_path(),
-            self._pickled(),
+            _pickled_reducers(),
             (_PROCESS_TOKEN, _next_number(), {each.serial for each in _origins.copy().values()}),
             _logs_are_forwarded and (_tops_levels(), bool(_modules["logging"].root.handlers)),
             _as_dicts(self._readings[2:]),
         )
         super().__init__("context", _encode(step, _Packer(), _NOTICE))
 
-    @classmethod
-    def _pickled(cls) -> _Dict:
-        """Return `copyreg`'s reducers. A child loads one only when it meets that class."""
-        table = dispatch_table.copy()
-        if table != cls._reducers[0]:
-            pickled: _Dict = {}
-            for kind, reducer in table.items():
-                with _ignoring_errors:  # Then the child does without it.
-                    if _is_users_reducer(reducer):
-                        pickled.setdefault(_full_name(kind), []).append(dumps((kind, reducer)))
-            cls._reducers = table, pickled
-        return {**_Packer.lent_reducers, **cls._reducers[1]}
+
+def _pickled_reducers() -> _Dict:
+    """Return `copyreg`'s reducers. A child loads one only when it meets that class."""
+    pickled: _Dict = {}
+    for kind, reducer in dispatch_table.copy().items():
+        with _ignoring_errors:  # Then the child does without it.
+            if _is_users_reducer(reducer):
+                pickled.setdefault(_full_name(kind), []).append(dumps((kind, reducer)))
+    return _Packer.lent_reducers | pickled
 
 
 def _adopt_context(path: _Texts, reducers: Any, lives: Any, levels: Any, surroundings: Any) -> None:
