@@ -9964,12 +9964,12 @@ class _Child:
     def _turn(self, deadline: float) -> None:
         """Act on the flags and write; sleep until something happens; then reap and read."""
         group, process, sock = self.group, self.process, self.wire.sock
-        if not (self.reason or _left(group.patience)):
-            group.cancel()
+        if not self.reason:
+            deadline = min(deadline, group.patience)
+            if not _left(group.patience):
+                group.cancel()
         if group.kill_time < _NEVER:
             self.cancel(group.kill_time)
-        if not (process.killed or _left(self.kill_time)):
-            process.kill()
         try:
             while self._outbox and self._outbox[0].write(sock, self._sent):
                 self._outbox.popleft()
@@ -9979,8 +9979,8 @@ class _Child:
             self.stop(_LOST, _GRACE)
         if not process.killed:
             deadline = min(deadline, self.kill_time)
-        if not self.reason:
-            deadline = min(deadline, group.patience)
+            if not _left(self.kill_time):
+                process.kill()
         if not process.exit_watch:
             deadline = min(deadline, _deadline(0.002 if self._is_at_eof else 0.1))
         ready = self._poll(
@@ -11938,9 +11938,8 @@ class _Map:
     heads: Any = ()  # The function's, then those of the items' classes.
     notices: Any = ()  # All that a child needs for the items so far.
     # is_afresh: Each chunk needs its own copy of the heads.
-    # has_sizes: Some item is more than a scalar.
     # is_closed: The reader wants no more.
-    is_afresh = has_sizes = is_closed = False
+    is_afresh = is_closed = False
     length = 1  # Of the next batch.
     # wanted: The position that the reader needs next.
     # bytes_drawn, bytes_cut, bytes_finished, bytes_read: Each total has one writer at a time, so
@@ -11999,7 +11998,7 @@ class _Map:
         items = list(map(deque.popleft, repeat(source, self._count(start, source))))
         if returned is None:
             self._next_position += len(items)
-            self.bytes_cut += sum(map(_item_size, items)) if self.has_sizes else 0
+            self.bytes_cut += sum(map(_item_size, items)) if self.bytes_drawn else 0
         elif returned:
             self.returned[start + len(items)] = returned
         self.offer(is_urgent=not self.is_lazy)  # An `imap` may be endless, so it takes turns.
@@ -12016,7 +12015,7 @@ class _Map:
         )
         size = 0
         files: _Set = set()
-        for index in range(count if self.has_sizes else 0):
+        for index in range(count if self.bytes_drawn else 0):  # Scalars count as nothing.
             size += _item_size(item := items[index])
             files.update(item[1] if type(item) is list else ())
             if size > _BATCH_BYTES or len(files) >= _BATCH_FILES:
@@ -12063,7 +12062,7 @@ class _Batch(_Request):
         places: _Dict = {}
         self.notices = (*map_.notices, *heads)
         self.number = _next_number()
-        if map_.has_sizes:  # A pickled item names its descriptors by their places in the batch.
+        if map_.bytes_drawn:  # A pickled item names its descriptors by their places in the batch.
             items = [
                 [each[0], [places.setdefault(file, len(places)) for file in each[1]]]
                 if type(each) is list
@@ -12281,7 +12280,6 @@ class _MapInput(_Map):
 
     def _copy(self, item: Any) -> Any:
         """Return an item as it travels. If it cannot be pickled, loading it raises that."""
-        self.has_sizes = True
         if _size_if_immutable(item) is None:
             item, error = _attempt(self._pickle, item)
             item = item or self._pickle(_Step(_rebuild_error, error))
