@@ -84,7 +84,7 @@ What a task changes in its copies never comes back.
 #   functools._lru_cache_wrapper            the name of a cached function's type
 #   resource_tracker._resource_tracker, `_fd`       all children use the top process's tracker
 #   BaseProxy._authkey, SharedMemory._track         their own pickling leaves these out
-#   numpy.memmap._mmap          a received one has it too, for programs that close it
+#   numpy.memmap._mmap          where a view starts; a received one has it, for those who close it
 #   torch's storages: _get_shared_fd, _share_filename_cpu_, _shared_incref, _untyped_storage,
 #       `_internal`; and _rebuild_tensor_v2, _rebuild_tensor_v3, _rebuild_from_type_v2
 #                               a shared tensor stays shared, and a view leaves the rest behind
@@ -2066,6 +2066,7 @@ class Pickler(pickle.Pickler):
     _known_globals: _Dict = {}  # By their dict's id, and name.
     _known_classes: Any = ()  # By id.
     _references: _Dict = {}  # By id: (the receiver's key for it, object).
+    _by_value: Any = ()  # The ids of objects whose names lead to other ones there.
     _settings = _NOT_YET  # Those that a task's function reads, while its arguments are pickled.
 
     def __init__(
@@ -2153,7 +2154,7 @@ class Pickler(pickle.Pickler):
 
     def _finds(self, obj: Any) -> bool:
         """Tell whether a function travels by its name, and if so, note that."""
-        if is_found := _findable(obj):
+        if is_found := id(obj) not in self._by_value and _findable(obj):
             path = obj.__qualname__.split(".")
             self._meet((obj.__module__, path[0]), path[-1])
         return is_found
@@ -3009,7 +3010,8 @@ def _reduce_method(pickler: Pickler, method: Any) -> Any:
     name = getattr(method, "__name__", "")
     owner = obj if isinstance(obj, type) else type(obj)
     # A copy of `random.randint` would take the generator along, and repeat its numbers.
-    if _variables_of(owner).get(name) is method and _importable(owner.__module__):
+    is_global = _variables_of(owner).get(name) is method and _importable(owner.__module__)
+    if is_global and id(method) not in pickler._by_value:
         pickler._meet(method)
         return _rebuild_constant, (owner.__module__, name)
     if type(method) is BuiltinFunctionType:
@@ -6495,7 +6497,8 @@ def _measure_array(array: Any, step: int, layout: str) -> object:
         # As bytes, since numpy lacks some of torch's types.
         return layout, array.requires_grad, _hash(values.view(_modules["torch"].uint8).numpy())
     if type(array) is numpy.memmap and array.filename and array.mode != "c":
-        return f"{array.filename} {array.offset} {array.mode} {layout} {array.flat[:8]}"
+        start = _address(array) - _address(numpy.frombuffer(array._mmap, "u1"))  # type: ignore[attr-defined]
+        return repr((array.filename, array.offset, start, array.mode, layout, array.flat[:8]))
     if _segment_of(array := numpy.asarray(array)):
         return f"{_PROCESS_TOKEN} {_address(array)} {array.strides} {layout}"
     values = array.flat[::step] if step > 1 else array
@@ -6839,6 +6842,8 @@ class _Look:
         if node.base is not object:
             items = _items_of(value, node.base)
             parts.pop("default_factory", None)
+            if node.base is deque:  # One with another bound could not take its items.
+                node.label += str(value.maxlen)
             # Only keys and members that are simple can be found again in another process.
             node.is_whole |= bool(parts) or not all(
                 map(
@@ -6851,6 +6856,9 @@ class _Look:
             # It may hold arrays. But what running code or a thread holds is no part of a value.
             is_running = "gi_code" in traits.members or traits.base in (FrameType, threading.local)
             parts["_held"] = is_running or self.glance.note_contents(value)
+            # The collector sees nothing in C memory, where a fitted tree has its arrays.
+            if "__getstate__" in traits.members and not traits.has_hooks:
+                parts["_held"] = _attempt(traits.members["__getstate__"], value)[0]
             node.private.add("_held")
             self.is_exact = False
         if kind is FunctionType:
@@ -6889,7 +6897,8 @@ class _Look:
         parts = {
             key: parts[key]
             for key in parts
-            if key[:2] != "__" or key in ("__func__", "__self__", "__wrapped__")
+            if type(key) is str
+            and (key[:2] != "__" or key in ("__func__", "__self__", "__wrapped__"))
         }
         if type(obj) is FunctionType:
             for holder in *(obj.__closure__ or ()), obj.__kwdefaults__:
@@ -7277,6 +7286,8 @@ class _Reach:
         is_kept = follower.is_lasting and (is_slot or _scan(code).sets_global)
         if places and follower.follows(holder, name, stays or is_kept):
             self.assigned[id(holder), name] = holder
+            if not is_slot:  # To write into an object, the code has to get it first.
+                self._read(holder, name)
             if not (stays := (id(holder), name) not in follower.borrowed):
                 self.marks.add((id(holder), name, _BORROWED, 0))
         # An object that the script has imported is the child's own, but the script's name is not.
@@ -7441,15 +7452,10 @@ class _Settings(_Notice):
 class _ParcelPickler(_Packer):
     """Pickles the objects that a child has found to differ from its own."""
 
-    by_value: _Dict  # Their ids are its keys.
-
-    def _finds(self, obj: Any) -> bool:
-        return id(obj) not in self.by_value and super()._finds(obj)
-
     def _reduce_values(self, array: _Array) -> Any:
         """A view of another array in the parcel stays one."""
         base: Any = array.base
-        if id(base) in self.by_value and type(base) is type(array) and base.flags.forc:
+        if id(base) in self._by_value and type(base) is type(array) and base.flags.forc:
             return type(array), (
                 array.shape,
                 array.dtype,
@@ -7468,7 +7474,7 @@ class _ParcelPickler(_Packer):
         # A copy is to refer to a library's sentinels, since code compares those by identity.
         names = {id(value): name for name, value in variables.copy().items() if type(value) is kind}
         if reducer or not (
-            names and _is_library(variables) and names.keys().isdisjoint(self.by_value)
+            names and _is_library(variables) and names.keys().isdisjoint(self._by_value)
         ):
             return reducer
         return lambda _, obj: (
@@ -7498,7 +7504,7 @@ class _Parcel(_Attachable):
         packer = follower.packer(None, _ParcelPickler)
         packer.follower = None
         packer.for_many = True
-        packer.by_value = by_value
+        packer._by_value = by_value
         parts, error = _attempt(packer.pack, obj)
         if parts:
             self._contents = b"".join(parts), packer.files, packer._sent
@@ -7983,7 +7989,8 @@ class _Update:
                 twin and twin.digest == new.digest and self._replaced_arrays.isdisjoint(new.arrays)
             )
             return self._pair(twin, new) if is_same else self._replace(old, model, new)
-        if not (twin or new.cls):
+        # The parts of a new object that has come whole must be paired with those of that copy.
+        if not (twin or new.cls) or (new.is_new and new.serial in self._fetched):
             return self._replace(old, None, new)
         cls: Any = (
             new.cls and (not twin or new.base is tuple) and self._compare(None, new.cls, []).value

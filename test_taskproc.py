@@ -3826,6 +3826,28 @@ X = C()""",
         "X.coeffs[0] += 1",
         "X(1)",
     ),
+    "a dict in a new frozen object": (
+        "import dataclasses; C = dataclasses.make_dataclass('C', ['a', 'd'], frozen=True)\n"
+        "C.__module__ = __name__; X = C(0, {})",
+        "X.d.update(k=1) if X.a else globals().update(X=C(1, {}))",
+        "X.a, X.d",
+    ),
+    "a bound method under its own name": (
+        "class C:\n  def __init__(self, n): self.n = n\n  def get(self): return self.n\n"
+        "get = C(1).get",
+        "get = C(get() + 1).get",
+        "get()",
+    ),
+    "a deque with another bound": (
+        "from collections import deque; X = deque([1], 1)",
+        "X = deque([*X, 1], X.maxlen + 1)",
+        "list(X)",
+    ),
+    "an instance with a number among its names": (
+        "class C: pass\nX = C(); vars(X).update({0: 0, 'a': 1})",
+        "X.a += 1",
+        "X.a",
+    ),
     "a large list under two names": ("X = Y = [0.5] * 200_000", "X[-1] += 1", "X[-1], X is Y"),
     "a large dict of instances": (
         "class C: pass\nX = {n: C() for n in range(1200)}\n"
@@ -3843,6 +3865,52 @@ def test_setting_follows_into_each_map_whatever_holds_it(library, source, change
         for _ in range(3):
             assert list(pool.map(module.task, [0])) == [module.task(0)]
             exec(change, vars(module))
+
+
+def test_modules_view_of_a_memmap_follows_to_other_rows_with_the_same_values(scripts):
+    np.zeros(20).tofile(scripts.folder / "rows")
+    source = """
+        import numpy
+        ALL = numpy.memmap("rows", float, "r+")
+        PART = ALL[:10]
+        def task(): PART[-1] = 1
+    """
+    scripts.write("lib.py", source)
+    source = """
+        import lib
+        lib.PART = lib.ALL[10:]
+        taskproc.async_call(lib.task)
+        print(*lib.ALL.nonzero()[0])
+    """
+    assert scripts.run(source) == "19"
+
+
+@posix
+@cases("at_import", ["None", "numpy.zeros(3)"])
+def test_modules_shared_array_follows_though_tasks_only_write_into_it(library, at_import):
+    module = library(f"import numpy\nOUT = {at_import}\ndef task(n): OUT[n] = n + 1")
+    module.OUT = shared_zeros(3)
+    with Pool(2) as pool:
+        list(pool.map(module.task, range(3)))
+    assert vars(module).pop("OUT").tolist() == [1, 2, 3]
+
+
+@requires("sklearn")
+def test_modules_tree_follows_when_it_is_fitted_again(scripts):
+    source = """
+        from sklearn.tree import DecisionTreeRegressor
+        MODEL = DecisionTreeRegressor().fit([[0], [1]], [0, 1])
+        def predict(): return MODEL.predict([[1]])[0]
+    """
+    scripts.write("lib.py", source)
+    source = """
+        import lib
+        with taskproc.Pool(1) as pool:
+            for y in 2, 3:
+                lib.MODEL.fit([[0], [1]], [0, y])
+                print(pool.submit(lib.predict).result())
+    """
+    assert scripts.run(source).split() == ["2.0", "3.0"]
 
 
 def test_modules_code_may_hold_any_constant(library):
