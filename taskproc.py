@@ -809,7 +809,10 @@ class _File(IOBase):
 class _Socket(socket.socket):
     """A non-blocking stream socket that closes quietly when dropped."""
 
-    _was_quick = False  # Its last wait was over at once.
+    # How long `wait` polls before it sleeps, since a wake-up costs as much as a whole small call.
+    # After a long wait it is 0, or it would only take the CPU from those who have work. On Windows
+    # it always is, since the clock there is too coarse.
+    _spin = 0.0
 
     def __init__(self, fd: Any):
         super().__init__(fileno=_above_streams(fd))
@@ -832,16 +835,19 @@ class _Socket(socket.socket):
             return True
         poller = _new_poller()
         poller.register(fd, _WRITABLE if write else _READABLE)
-        # Poll for 100 µs before sleeping, since a wake-up costs as much as a whole small call.
-        # After a long wait, the next would only take the CPU from those who have work.
         began = _now()
-        while not poller.poll(
-            _now() >= began + self._was_quick * 0.0001 and _left(deadline) * 1000
-        ):
-            if _now() >= deadline:
-                return False
-            _yield_cpu()
-        self._was_quick = not _WINDOWS and _now() < began + 0.00015  # Its clock is too coarse.
+        sleep_at = began + self._spin
+        try:
+            while not operator.call(
+                poller.poll, 0 if _now() < sleep_at else _left(deadline) * 1000
+            ):
+                if _now() >= deadline:
+                    return False
+                _yield_cpu()
+        except SystemError as error:
+            # Without the GIL, `poll` may return with a handler's error set. `call` notices that.
+            raise error.__cause__ or error from None
+        self._spin = 0.0001 if _now() < began + 0.00015 and not _WINDOWS else 0
         return True
 
 
