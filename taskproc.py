@@ -420,26 +420,24 @@ def _is_interrupt(error: BaseException) -> bool:
     """Tell whether a signal handler raised `error`, which then belongs to our caller.
 
     Its type does not tell: an alarm's TimeoutError is an OSError, like a broken socket's. But a
-    handler leaves a frame in the traceback whose arguments hold a signal's number and a frame.
+    handler leaves its frame in the traceback.
     """
     entry = error.__traceback__
     while entry:
-        if entry.tb_frame.f_globals is not globals() and {int, FrameType} <= _argument_types(
-            entry.tb_frame
-        ):
+        if _is_handlers_frame(entry.tb_frame):
             return True
         entry = entry.tb_next
     return current_thread() is threading.main_thread() and isinstance(error, KeyboardInterrupt)
 
 
-def _argument_types(frame: FrameType) -> _Set:
-    """Return the types of the positional arguments with which a frame was called."""
+def _is_handlers_frame(frame: FrameType) -> bool:
+    """Tell whether a function of somebody else's was called with a signal's number and a frame."""
     code = frame.f_code
     values = list(map(frame.f_locals.get, code.co_varnames[: code.co_argcount]))
     if code.co_flags & 4:  # It has `*args`.
         rest = frame.f_locals.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
         values += rest if type(rest) is tuple else ()
-    return set(map(type, values))
+    return frame.f_globals is not globals() and {int, FrameType} <= set(map(type, values))
 
 
 class _Ignoring:
@@ -549,6 +547,7 @@ def _check_env(update: Env) -> _Dict:
 #   _call_into       call a function and store its result
 #   _transfer        the same for a socket call and a running total
 #   _uninterrupted   call some functions in order
+#   _attempt_all     the same until one returns something false
 #   _closer          take a descriptor out of a list and close it
 #
 # One more habit follows. No loop stands directly in a `with` or `try` that has to clean up, because
@@ -601,6 +600,11 @@ def _uninterrupted(step_lists: _Items) -> _Func:
     return partial(next, map(discard.extend, calls))
 
 
+def _attempt_all(*steps: _Func) -> Any:
+    """Return the outcome of `all(step() for step in steps)`, as one C call."""
+    return _attempt(all, map(operator.call, steps))
+
+
 _do_nothing: _Func = int  # As a C function, and so as such a step.
 
 
@@ -645,17 +649,11 @@ def _start_thread_if(claim: _Func, target: _Func, name: str) -> None:
     """Do `if claim(): _start_thread(target)`. Never blocks, and may raise RuntimeError."""
     # `Thread.start` is Python code that an interrupt can break. So a bare thread, which gets no
     # interrupts, calls it for us. Claiming and starting that are one C call.
-    any(
-        starmap(
-            _thread.start_new_thread,
-            compress(
-                [(lambda: _start_thread(target, name=name) or target(), ())], iter(claim, None)
-            ),
-        )
-    )
+    arguments = lambda: _start_thread(target, name=name) or target(), ()
+    any(starmap(_thread.start_new_thread, compress([arguments], iter(claim, None))))
 
 
-def _popping(items: deque[T]) -> Iterator[T]:
+def _popping(items: _Queue) -> _Items:
     """Take items from the left until there are none, though other threads take some too."""
     while items:
         try:
@@ -1028,16 +1026,9 @@ class _Selector(dict[int, int]):
     register = dict.__setitem__
 
     def poll(self, milliseconds: float) -> _List:
-        return [
-            (fd, 0)
-            for fds in select.select(
-                [fd for fd in self if self[fd] & _READABLE],
-                [fd for fd in self if self[fd] & _WRITABLE],
-                [],
-                milliseconds / 1000,
-            )
-            for fd in fds
-        ]
+        reads, writes = ([fd for fd in self if self[fd] & kind] for kind in (_READABLE, _WRITABLE))
+        ready = select.select(reads, writes, [], milliseconds / 1000)
+        return [(fd, 0) for fds in ready for fd in fds]
 
 
 _new_poller: _Func = getattr(select, "poll", _Selector)
@@ -1599,7 +1590,7 @@ if sys.platform != "win32":
         return _lend_file(sock.fileno(), attach)
 
     def _claim_socket(ticket: Any, attached: _Func) -> _Socket:
-        return _Socket(attached(ticket).detach())
+        return _Socket(attached(ticket))
 
     _inherit_socket = _Socket
 
@@ -1644,9 +1635,7 @@ if sys.platform != "win32":
                         self._run_forked(main)
 
         def _run_forked(self, main: _Func) -> NoReturn:
-            """In the copy: tie it to the parent, run `main`, and never return into the caller's
-            code.
-            """
+            """In the copy: tie it to the parent, run `main`, and never return to the caller."""
             status = 1
             try:
                 setsid()
@@ -1977,13 +1966,8 @@ _SCALARS = _ATOMS - {str, bytes}
 _IMMUTABLE_TYPE = 0x100  # A flag of classes that are written in C.
 _MISSING: Any = object()
 _STAND_IN = "__taskproc_stand_in__"
-_MACHINERY = (
-    "__builtins__",
-    "__loader__",
-    "__spec__",
-    "__path__",
-    _STAND_IN,
-)  # No module's settings.
+# These are no module's settings.
+_MACHINERY = "__builtins__", "__loader__", "__spec__", "__path__", _STAND_IN
 _MOCK_ADVICE = (
     "a mock cannot travel. Patch with a plain function or object, or in the pool's initializer, or "
     "use Worker(in_process=True)"
@@ -2136,7 +2120,7 @@ class Pickler(pickle.Pickler):
             return _reduce_stream
         return _reducer_for(kind)
 
-    def _shell(self, obj: object, make: Callable[[Any, Any], T]) -> T:
+    def _shell(self, obj: object, make: _Func) -> _Step:
         """Return the one step that makes `obj`'s shell, however often it is asked for."""
         if not (entry := self._shells.get(id(obj))):
             entry = self._shells[id(obj)] = obj, make(self, obj)
@@ -2556,7 +2540,7 @@ def _anchored_namespace(pickler: Pickler, variables: _Names, anchor: object) -> 
 
 def _rebuild_namespace(key: Any, basics: _Names, _package: object) -> ModuleType:
     """Make the stand-in module for the sender's globals, or find the one that we have."""
-    (process, name, _, listed) = key
+    process, name, _, listed = key
     mode = _loading.message.mode
     if mode == "home" and process == _PROCESS_TOKEN and listed and name in _modules:
         return _modules[name]
@@ -3114,9 +3098,8 @@ _type_names = {kind: name for name, kind in vars(types).items() if type(kind) is
 def _reduce_class(pickler: Pickler, cls: type) -> Any:
     """Reduce a class to its name, its token, or else a shell and the steps that fill it."""
     if cls.__flags__ & _IMMUTABLE_TYPE:
-        name = type(cls) is type and _type_names.get(
-            cls
-        )  # `pickle` would look for these among the built-in names.
+        # `pickle` would look for these among the built-in names.
+        name = type(cls) is type and _type_names.get(cls)
         return (_rebuild_constant, ("types", name)) if name else NotImplemented
     pickler._meet(cls)
     for known in pickler._known_classes:
@@ -3266,9 +3249,8 @@ def _class_steps(pickler: Pickler, cls: type, body: _Names) -> _List:
             # A method's globals may hold an instance, whose loading calls other methods.
             shell = pickler._shell(func, _function_shell)
             shells[name] = shell if func is value else _Step(staticmethod, shell)
-            (hooks if name in ("__new__", "__setstate__", "__hash__", "__eq__") else methods)[
-                name
-            ] = value
+            is_hook = name in ("__new__", "__setstate__", "__hash__", "__eq__")
+            (hooks if is_hook else methods)[name] = value
         elif name == "__parameters__" or _is_plain(value):  # `cls[T]` needs the former.
             plain[name] = value
         elif name.startswith("__"):
@@ -3306,9 +3288,7 @@ def _cannot_rebuild(name: str, reason: object) -> Exception:
 def _rebuild_class(meta: type, name: str, bases: _Tuple, blank: _Names) -> Any:
     """Make the shell of a class, with None for each attribute, and without running its hooks."""
     catcher = _ClassCatcher()
-    error = _attempt(_native(meta, "__new__"), meta, name, bases, {**blank, "<catcher>": catcher})[
-        1
-    ]
+    _, error = _attempt(_native(meta, "__new__"), meta, name, bases, blank | {"<catcher>": catcher})
     if (cls := vars(catcher).pop("caught", None)) is None:
         raise _cannot_rebuild(name, error) from error
     del error  # Its traceback would keep the class alive.
@@ -3509,13 +3489,10 @@ def _reduce_array(pickler: Pickler, array: _Array) -> Any:
 
     if type(array) not in (numpy.ndarray, numpy.memmap):
         hook = type(array).__setstate__
-        # It would copy.
+        # A masked array's own pickling is right, but would copy a shared one.
+        is_masked = getattr(hook, "__qualname__", "") == "MaskedArray.__setstate__"
         if not (
-            hook is numpy.ndarray.__setstate__
-            or (
-                getattr(hook, "__qualname__", "") == "MaskedArray.__setstate__"
-                and pickler._sends_reference(array)
-            )
+            hook is numpy.ndarray.__setstate__ or (is_masked and pickler._sends_reference(array))
         ):
             return NotImplemented
         return (
@@ -3930,7 +3907,6 @@ def _rebuild_view(segment: _Segment, shape: Any, dtype: Any, place: Any, writabl
 
 
 def _out_of_descriptors() -> OSError:
-
     return OSError(
         EMFILE,
         "this process is at its limit of file descriptors: each shared array and connection "
@@ -4124,7 +4100,8 @@ class _BufferPool:
         for buffer in reversed(self.kept.copy()):
             # The second look is for a thread that has used it in between.
             if (
-                (type(buffer) is _SendBuffer and size <= buffer.capacity <= 2 * size)
+                type(buffer) is _SendBuffer
+                and size <= buffer.capacity <= 2 * size
                 and not buffer.flags[buffer.IN_USE]
                 and self.kept.pop(buffer, None)
                 and not buffer.flags[buffer.IN_USE]
@@ -4358,8 +4335,8 @@ def _rebuild_file_view(index: Count, span: Any, view: Any, writable: bool) -> _A
     """Make a view of a mapped file: shared if the sender could write to it, else copy-on-write."""
     import numpy
 
-    (name, start, size, is_shared) = span
-    (kind, shape, dtype, offset, strides, own_offset) = view
+    name, start, size, is_shared = span
+    kind, shape, dtype, offset, strides, own_offset = view
     file = None if index is None else _loading.message.attachments.file(index)
     memory = None
     mode = "r+" if is_shared else "c"
@@ -4450,9 +4427,8 @@ class _TensorSpans:
         start = offset * width
         end = start + _byte_range(tensor.shape, strides, 1)[1] * width
         span = self._span_of(tensor, start - start % 16, end)  # No item is wider than that.
-        if (
-            span.storage is None and span.is_alone
-        ) and 2 * tensor.numel() * width < end - start:  # It has gaps, as a column has.
+        # If it has gaps, as a column has, only its values travel.
+        if span.storage is None and span.is_alone and 2 * tensor.numel() * width < end - start:
             values = _modules["torch"].empty(0, dtype=tensor.dtype)
             values = values.set_(storage, offset, tensor.shape, strides).clone()
             return values.untyped_storage(), 0, values.stride()
@@ -4619,17 +4595,8 @@ def _rebuild_file_storage(kind: Any, path: str, size: int) -> Any:
 
 
 def _reduce_pipe_end(pickler: _Packer, conn: Any) -> Any:
-    return _rebuild_pipe_end, (
-        type(conn),
-        _lend_file(conn.fileno(), pickler.attach),
-        conn.readable,
-        conn.writable,
-    )
-
-
-def _rebuild_pipe_end(kind: type, index: int, readable: bool, writable: bool) -> Any:
-    """Make an end of a `multiprocessing.Pipe` from one of the message's descriptors."""
-    return kind(_attached(index).detach(), readable, writable)
+    fd = _Step(_attached, _lend_file(conn.fileno(), pickler.attach))
+    return type(conn), (fd, conn.readable, conn.writable)
 
 
 def _reduce_socket(pickler: _Packer, sock: Any) -> Any:
@@ -4642,7 +4609,7 @@ def _reduce_socket(pickler: _Packer, sock: Any) -> Any:
 
 def _rebuild_socket(kind: type, index: int, timeout: Seconds) -> Any:
     """Make a socket from one of the message's descriptors."""
-    sock = kind(fileno=_attached(index).detach())
+    sock = kind(fileno=_attached(index))
     sock.settimeout(timeout)
     return sock
 
@@ -4660,7 +4627,7 @@ def _reduce_manager_proxy(pickler: _Packer, proxy: Any) -> Any:
     )
 
 
-def _rebuild_manager_proxy(key: bytes, func: Callable[..., T], *args: Any) -> T:
+def _rebuild_manager_proxy(key: bytes, func: _Func, *args: Any) -> Any:
     """Make a proxy of a `multiprocessing` manager, which needs the sender's key."""
     if _loading.message.mode == "task":  # Proxies that are stored in the manager will need it.
         _modules["multiprocessing"].current_process().authkey = key
@@ -4730,11 +4697,6 @@ class _Attachments:
         """Return a descriptor that stays the message's."""
         return self.files[self.places[index]]  # type: ignore[no-any-return]
 
-    def take(self, index: int) -> _File:
-        """Return a descriptor that is the caller's."""
-        file = self.file(index)
-        return _File(dup, file.fileno()) if self.is_reusable else _File(file.fds.pop)
-
     def open_once(self, index: int, opener: _Func) -> Any:
         """Return the buffer or segment that `opener(file)` gives, however many arrays lie in it."""
         if (place := self.places[index]) not in self._opened:
@@ -4747,9 +4709,11 @@ class _Attachments:
         self._reserve.refill()
 
 
-def _attached(index: int) -> _File:
-    """Take a descriptor out of the message that is being loaded."""
-    return _loading.message.attachments.take(index)  # type: ignore[no-any-return]
+def _attached(index: int) -> Any:
+    """Take a descriptor out of the message that is being loaded. It is the caller's to close."""
+    attachments = _loading.message.attachments
+    file = attachments.file(index)
+    return dup(file.fileno()) if attachments.is_reusable else file.detach()
 
 
 class _Parts(list["Any"]):
@@ -4823,12 +4787,9 @@ class _Packer(Pickler):
     def __init__(self, buffers: Any = None):
         self.buffers: Any = not _WINDOWS and buffers  # Windows passes no descriptors.
         self.files: _List = []
+        self.spans = _TensorSpans()
         self._parts = _Parts()
         pickle.Pickler.__init__(self, self._parts, 5)  # Ours would double a small message's cost.
-
-    @cached_property
-    def spans(self) -> _TensorSpans:
-        return _TensorSpans()
 
     def pack(self, obj: object) -> _List:
         """Return a pickle of `obj`, in parts. Nothing that happens to `obj` later changes it."""
@@ -4848,7 +4809,7 @@ class _Packer(Pickler):
             self.imports_all = True
             self._sent = _Inventory()
         else:
-            if "spans" in vars(self) and self.spans.have_grown and not self.spans.are_final:
+            if self.spans.have_grown and not self.spans.are_final:
                 self.spans.are_final = True
             elif not self._buffered or self._fill_buffer():
                 return list(map(_frozen, self._parts))
@@ -4979,6 +4940,7 @@ _DATA, _NOTICE = 0, 1  # The kinds of a user's message and of a `_Notice`. Other
 # less padding than others, since they may pile up in the socket.
 _SMALLEST_DATA = 192
 _SMALLEST_OTHER = 512
+_JOINED = 65536  # Up to this size, a frame's parts are sent as one piece.
 
 
 class _Message:
@@ -4989,7 +4951,7 @@ class _Message:
         self.parts = [_HEADER.pack(kind, flags, len(files), number, end), *parts]
         self.size = max(end, _SMALLEST_OTHER if kind else _SMALLEST_DATA)
         self.files, self.flags, self.number = files, flags, number
-        if end > 65536:
+        if end > _JOINED:
             self._ends = list(accumulate(map(len, self.parts)))
 
     def write(self, sock: _Socket, sent: _Ints) -> bool:
@@ -5003,11 +4965,8 @@ class _Message:
         return False
 
     def rest(self, done: int) -> ReadableBuffer:
-        """Return the next bytes to send.
-
-        A short frame is one piece, and a long one is not joined.
-        """
-        if self.size <= 65536:
+        """Return the next bytes to send, once `done` of them are out."""
+        if self.size <= _JOINED:
             return b"".join(self.parts).ljust(self.size)[done:]
         index = bisect_right(self._ends, done)
         return memoryview(self.parts[index])[done - self._ends[index] :][:_LARGEST_TRANSFER]
@@ -5583,8 +5542,8 @@ class _LockSide:
         return f"<{'write' if self._write else 'read'} lock, threads in line: {len(self._line)}>"
 
 
-_REGION = 0x800_0000_0000  # The bytes of one lock, which hold 18 years of tickets.
-_FIRST_TICKET = 0x1_0000_0000  # The readers' own bytes come before it.
+_REGION = 2**43  # The bytes of one lock, which hold 18 years of tickets.
+_FIRST_TICKET = 2**32  # The readers' own bytes come before it.
 
 
 @_shown_plainly
@@ -6256,11 +6215,8 @@ def _seed_legacy(generator: Any, key: int) -> None:
     try:
         generator.seed(list(_integers(key.to_bytes(24), "I")))
     except TypeError:  # That works only for a Mersenne Twister.
-        generator.set_state(
-            _rebuild_constant("numpy.random", generator.get_state(legacy=False)["bit_generator"])(
-                key
-            ).state
-        )
+        name = generator.get_state(legacy=False)["bit_generator"]
+        generator.set_state(_rebuild_constant("numpy.random", name)(key).state)
 
 
 # For each kind, by its package and name: draw two numbers, seed with an integer, get the state.
@@ -7044,14 +7000,12 @@ def _dice_for_fork(*call: Any) -> Any:
                 values = [_resolve(obj, chain)[1] for chain in _scan(obj.__code__).reads]
             named |= {id(each): each for each in map(_generator_in, values) if each}
             look.add(values)
-    return [(each, _draw_seed(each), False) for each in named.values()], [
-        (each, _ticket(each, "a generator"))
-        for each in [
-            node.value
-            for key, node in look.met.items()
-            if key not in named and _generator_kind(type(node.value))
-        ]
+    copies = [
+        (node.value, _ticket(node.value, "a generator"))
+        for key, node in look.met.items()
+        if key not in named and _generator_kind(type(node.value))
     ]
+    return [(each, _draw_seed(each), False) for each in named.values()], copies
 
 
 # ---- The parent's side
@@ -7387,9 +7341,7 @@ class _Settings(_Notice):
         }
 
     def brief(self, briefing: _Briefing) -> _List:
-        """Return a message for each stage, with the variables of which the child has other
-        versions.
-        """
+        """Return a message for each stage, with the variables that are news to the child."""
         if self.serial in briefing.reaches:
             return []
         told = briefing.versions
@@ -7434,9 +7386,8 @@ class _Settings(_Notice):
         if (self := cls._sent[key])._captured[0] >= digests.items():
             return self._captured[1]
         parcel = self._pack(digests)
-        for variable in (
-            () if self.is_lenient else self._variables()
-        ):  # Only now, to cover that too.
+        # The check comes after the pickling, to cover a change during that too.
+        for variable in () if self.is_lenient else self._variables():
             if any(map(digests.get, variable.facts)):
                 self._check_unchanged(variable, digests)
         return parcel
@@ -8413,7 +8364,6 @@ class _Producers:
 # _child_number: How many children its group had started before it.
 _depth = _child_number = 0
 _top_token = _PROCESS_TOKEN  # That of the top process.
-_hash_seed = str(int(_PROCESS_TOKEN[:7], 16) + 1)  # All children of one top agree on `hash()`.
 _log_title = ""  # Its name in logs.
 _is_forked = False  # It was started with `fork=True`.
 # _parent: The wire on which its requests come.
@@ -8540,9 +8490,8 @@ def _unpack_error(frame: _Frame, summary: str, text: str, pickles: _List) -> Bas
     with _ignoring_errors:
         for data in pickles:
             rebuilt.append(frame.load(data))
-    error, *causes = list(takewhile(lambda link: isinstance(link, BaseException), rebuilt)) or [
-        RemoteError(summary)
-    ]
+    rebuilt = list(takewhile(lambda link: isinstance(link, BaseException), rebuilt))
+    error, *causes = rebuilt or [RemoteError(summary)]
     for effect, cause in pairwise([error, _RemoteTraceback(text), *causes]):
         BaseException.__setattr__(effect, "__cause__", cause)
     return error  # type: ignore[no-any-return]
@@ -8600,11 +8549,11 @@ def _answer(wire: _Wire, frame: _Frame, run: _Func) -> None:
 # ---- Calls to the top process
 
 
-def _call_top(func: Callable[..., T], args: Any, kwargs: _Names) -> T:
+def _call_top(func: _Func, args: Any, kwargs: _Names) -> Any:
     """Have the parent make this same call, unless we are the top."""
     if not _parent:
         return func(*args, **kwargs)
-    return _unwrap(_load_reply(_upcall(_call_top, (func, args, kwargs))))  # type: ignore[no-any-return]
+    return _unwrap(_load_reply(_upcall(_call_top, (func, args, kwargs))))
 
 
 def _ask_parent(func: _Func, *args: Any) -> Any:
@@ -8681,7 +8630,7 @@ def _adapt_tracker(module: Any) -> None:
 def _fetch_tracker(_tracker: object) -> Any:
     """Return the descriptor of the parent's tracker, which asks its own parent in turn."""
     with _Ignoring(ProcConnectionDied):  # A plain fork starts its own.
-        return _ask_parent(_lend_tracker).detach()
+        return _ask_parent(_lend_tracker)
 
 
 def _lend_tracker() -> _Later:
@@ -8907,17 +8856,8 @@ def _unpack_logged_error(packed: Any, done: _Dict, error: Any = None) -> Any:
         error = RemoteError(summary)
     done[id(packed)] = error
     for file, name, line in reversed(places):  # A generator has a frame that need never run.
-        entry = TracebackType(
-            entry,
-            FunctionType(
-                (lambda: (yield)).__code__.replace(
-                    co_filename=file, co_name=name, co_qualname=name
-                ),
-                {},
-            )().gi_frame,
-            -1,
-            line,
-        )
+        code = (lambda: (yield)).__code__.replace(co_filename=file, co_name=name, co_qualname=name)
+        entry = TracebackType(entry, FunctionType(code, {})().gi_frame, -1, line)
     for packed_member, member in zip(members, getattr(error, "exceptions", ())):
         _unpack_logged_error(packed_member, done, member)
     BaseException.__setattr__(error, link, _unpack_logged_error(earlier, done))
@@ -9073,6 +9013,8 @@ def _adopt_context(path: _Texts, reducers: Any, lives: Any, levels: Any, surroun
 # A function travels in its request, unless it serves a map or is submitted again and again. Then
 # each child gets it once, as a "head".
 
+_SMALL_HEAD = 250_000  # Above this size, we do not look whether a function has changed.
+
 
 def _look_at_pickle(own: _OwnModules, func: object, places: Any, classes: Any) -> _Look:
     """Look at a function, and at the script's globals and classes that have travelled with it."""
@@ -9114,7 +9056,7 @@ class _Head(_Notice):
         self.func, self.packer, self.sent = func, packer, packer._sent
         self.conditions = _Context.now(), len(_ever_sent)
         finalize(self, _forget_head, maker.children, number)
-        if self.message.size < 250_000 and not packer.files:
+        if self.message.size < _SMALL_HEAD and not packer.files:
             look = _look_at_pickle(
                 maker.own_modules(),
                 func,
@@ -9194,7 +9136,7 @@ class _RequestMaker(_Follower):
             type(func) in (FunctionType, BuiltinFunctionType)
             and not packer.has_dice
             and id(func) not in self.cache.kept
-            and request.message.size < 250_000
+            and request.message.size < _SMALL_HEAD
         ):
             misses = self._misses[func] = self._misses.get(func, 0) + 1
             if (
@@ -9205,9 +9147,7 @@ class _RequestMaker(_Follower):
         return request
 
     def _begin_arguments(self, args: object, pickler: _Packer) -> object:
-        """Come between a function and its arguments, which are for one task and may be settings
-        too.
-        """
+        """Come before a function's arguments, which are for one task and may be settings too."""
         pickler.for_many = False
         if not (self._is_for_life or _is_plain(args)):
             pickler._settings = self.settings_for(pickler._sent.met)
@@ -9583,20 +9523,8 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
 
 def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratch: _File) -> int:
     """Be the child of `fork=True`, which first drops its copy of the parent's state."""
-    global \
-        _depth, \
-        _event_loop, \
-        _first_classes, \
-        _has_begun, \
-        _heads, \
-        _is_exiting, \
-        _is_forked, \
-        _kept, \
-        _own_generators, \
-        _pending, \
-        _pinned, \
-        _producers, \
-        _surroundings
+    global _depth, _event_loop, _first_classes, _has_begun, _heads, _is_exiting, _is_forked
+    global _kept, _own_generators, _pending, _pinned, _producers, _surroundings
     _depth += 1
     _is_forked = True
     _is_exiting = _has_begun = False
@@ -9877,7 +9805,7 @@ class _Child:
         process, self.wire, self._bell, self.request = self.process, None, None, None
         self._outbox.clear()
         self._channels.clear()
-        vars(self).pop("_theirs", None)
+        self._theirs = _NOT_YET
         if process and not process.is_closed:
             process.close()
 
@@ -9939,8 +9867,9 @@ class _Child:
         return True
 
     def take_reply(self) -> Any:
-        """Return the reply, if there is one. The child is free before its request ends, or else
-        one call after another would make a pool grow.
+        """Return the reply, if there is one.
+
+        The child is free before its request ends, or one call after another would make a pool grow.
         """
         frame = self._reply
         self._reply = None
@@ -10036,9 +9965,8 @@ class _Child:
         if (frame := self.wire.take()).kind == _AGAIN:
             self.briefing.start_over()
         elif frame.kind == _UPCALL:
-            with _Ignoring(
-                OSError, KeyError
-            ):  # Then its wire is closed, and the child's call fails.
+            # After an error its wire is closed, and the child's call fails.
+            with _Ignoring(OSError, KeyError):
                 self._pass_on(frame.decode() or self._channels[frame.number], frame.number)
         elif frame.kind == _EXIT:
             self._declared = frame.number
@@ -10082,18 +10010,12 @@ class _Child:
             wire and knows in self._loan and knows.issuperset(map(_serial_of, request.notices))
         ):
             return False
-        is_sent, error = _attempt(
-            all,
-            map(
-                operator.call,
-                [
-                    partial(self._loan.pop, knows, False),
-                    partial(vars(self).setdefault, "request", request),
-                    partial(self._loan.setdefault, request, knows),
-                    partial(wire.sock.send, request.message.rest(0), _SEND_FLAGS),
-                ],
-            ),
-        )  # In one C call.
+        is_sent, error = _attempt_all(
+            partial(self._loan.pop, knows, False),
+            partial(vars(self).setdefault, "request", request),
+            partial(self._loan.setdefault, request, knows),
+            partial(wire.sock.send, request.message.rest(0), _SEND_FLAGS),
+        )
         if error:
             wire.sock.hang_up()  # Its thread takes that for the child's loss.
         elif not is_sent:
@@ -10113,27 +10035,16 @@ class _Child:
         if not (data and len(data) >= _SMALLEST_OTHER and (knows := self._loan.get(request))):
             return False
         frame = _Frame(data).read_header()
-        if (
-            frame.kind != _VALUE
-            or frame.end > len(data)
-            or frame.file_count
-            or not (
-                request.is_raw or frame.flags <= ("numpy" in _modules)  # That is 0 or _NEEDS_NUMPY.
-            )
-        ):
+        # Loading it here must import nothing. So its flags are 0, or _NEEDS_NUMPY, which is 1.
+        is_simple = request.is_raw or frame.flags <= ("numpy" in _modules)
+        if frame.kind != _VALUE or frame.end > len(data) or frame.file_count or not is_simple:
             return False
         request.end(frame if request.is_raw else frame.decode())
-        is_done, error = _attempt(
-            all,
-            map(
-                operator.call,
-                [
-                    partial(self._loan.pop, request, False),
-                    partial(wire.sock.recv, max(frame.end, _SMALLEST_OTHER)),
-                    partial(vars(self).pop, "request"),
-                    partial(self._loan.setdefault, knows, True),
-                ],
-            ),
+        is_done, error = _attempt_all(
+            partial(self._loan.pop, request, False),
+            partial(wire.sock.recv, max(frame.end, _SMALLEST_OTHER)),
+            partial(vars(self).pop, "request"),
+            partial(self._loan.setdefault, knows, True),
         )
         if error:  # The child has died, and its thread waits for the loan.
             self._loan[request] = knows
@@ -10302,7 +10213,7 @@ class _Group(_Service):
             if self.failure:
                 error = self.failure.error if request.is_vital else self.failure.take()
             elif self.kill_time < _NEVER:
-                vars(request).setdefault("runs", False)
+                request.__dict__.setdefault("runs", False)
                 error = ProcDied(f"{self.name!r} was cancelled before this call began")
             request.end(error=error)
 
@@ -10390,7 +10301,7 @@ def _new_launch() -> _Launch:
             "argv": list(map(str, sys.argv)),
             "recursion limit": sys.getrecursionlimit(),
             "family": (_depth + 1, _top_token),
-            "hash seed": _hash_seed,
+            "hash seed": str(int(_top_token[:7], 16) + 1),  # All of one family agree on `hash()`.
         }
     )
 
@@ -10833,7 +10744,7 @@ class _Task:
         self.name, self.conn, self.put, self.get = name, conn, conn.send, conn.recv
 
 
-def _run_task(func: Callable[[_Task], T], name: str, wire: _Wire) -> T:
+def _run_task(func: _Func, name: str, wire: _Wire) -> Any:
     """In the child of an AsyncTask.
 
     Its wire stays open until the exit, so EOF comes after the result.
@@ -10901,7 +10812,7 @@ def exec_in_main_proc(func: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     `os.fork` of a child, which has no way up, it raises ProcConnectionDied.
     """
     _check_callable("func", func)
-    return _call_top(func, args, kwargs)
+    return _call_top(func, args, kwargs)  # type: ignore[no-any-return]
 
 
 def forward_logs() -> None:
@@ -11143,14 +11054,10 @@ class _FutureMethods:
     @property
     def _state(self) -> Any:
         """The standard future's name for its state."""
-        return self._seen.get(
-            get_ident(),
-            "FINISHED"
-            if self._request.outcome and self._request.runs
-            else {None: "PENDING", False: "CANCELLED_AND_NOTIFIED", True: "RUNNING"}[
-                self._request.runs
-            ],
-        )
+        request = self._request
+        names = {None: "PENDING", False: "CANCELLED_AND_NOTIFIED", True: "RUNNING"}
+        state = "FINISHED" if request.outcome and request.runs else names[request.runs]
+        return self._seen.get(get_ident(), state)
 
 
 # It would add half to a child's start-up if we imported it at the top.
@@ -11243,7 +11150,6 @@ class _Proxy:
         return worker._group.call(path or "__call__", args, kwargs)
 
     def __bool__(self) -> NoReturn:
-
         raise TypeError(
             f"a proxy only calls methods; "
             f"read the value with worker.call(lambda obj: obj.{_target_of(self)[1]})"
@@ -11797,9 +11703,7 @@ class _PoolGroup(_Group):
         return request.outcome[1] is error
 
     def _grow(self, free: int) -> bool:
-        """Add a child if the queue has more work than `free` children can take, and a place is
-        open.
-        """
+        """Add a child if a place is open, and the queue has more work than `free` can take."""
         children = self.children.copy()
         if self._warm_ups and (
             len([child for child in children.values() if child.served and not child.reason])
@@ -12111,23 +12015,16 @@ class _Batch(_Request):
             )
         child.await_reply()
         frame = child.take_reply()
-        (number, phase, ended) = process.progress()
+        number, phase, ended = process.progress()
         self._journal = process.journal(self.number)
         self._is_finished = (number, phase) == (self.number, _FINISHED)
         # A message's padding tells how much of it is in buffers.
         self._size = len(_marshalled(self._journal)) + (
             frame.end << 12 * bool(frame.file_count) if frame else 0
         )
-        map_.length = max(
-            1,
-            min(
-                _BATCH_ITEMS,
-                int(
-                    len(self._journal)
-                    / max((ended - began) / _BATCH_SECONDS, 2 * self._size / _JOURNAL_BYTES, 1 / 32)
-                ),
-            ),
-        )
+        # The next is to fill its time or half of the journal, and be at most 32 times as long.
+        used = max((ended - began) / _BATCH_SECONDS, 2 * self._size / _JOURNAL_BYTES, 1 / 32)
+        map_.length = max(1, min(_BATCH_ITEMS, int(len(self._journal) / used)))
         if not frame:
             child.group.on_death(child, self)
         else:  # Unread results must not use up our descriptors.
@@ -12335,8 +12232,6 @@ class _MapResults(_Results["T"]):
         self._unloaded: _Queue = deque()
         self._map = _MapInput(pool._group, *args)
         self._name = self._map.name
-        self._frame = _Frame(b"")  # To load the results in a journal.
-        self._frame.flags = _NEEDS_CODE
 
     def _refill(self) -> None:
         """Wait for more results, and load the next if it needs that."""
@@ -12346,7 +12241,7 @@ class _MapResults(_Results["T"]):
         entry = unloaded[0]
         value, error = entry.load() if type(entry) is _Request else (entry, None)
         if type(entry) is list:
-            value, error = _load_result(self._frame.load, entry[0])
+            value, error = _load_result(unpickle, entry[0])
         if error is not None:
             _add_note(error, f"It came from item {self._position} of the map.")
             if self._map.unread:
@@ -12385,9 +12280,8 @@ class _MapResults(_Results["T"]):
                     self._deadline,
                 ):
                     raise TimeoutError
-        results, size, is_loaded = map_.finished.get(
-            starts[0], ((), 0, True)
-        )  # Unless it is closed.
+        # Another thread may have closed the map.
+        results, size, is_loaded = map_.finished.get(starts[0], ((), 0, True))
         target = self._ready if is_loaded else self._unloaded
         count = len(results)
         # No call until the last line, so no interrupt can split these steps.
@@ -12426,15 +12320,8 @@ class _MapResults(_Results["T"]):
             or map_.failure
         ):
             return 0
-        return max(
-            0,
-            min(
-                enough - map_.backlog(),
-                (_WINDOW_ITEMS if is_waiting else min(2 * enough, _WINDOW_ITEMS))
-                - map_.count
-                + self._taken,
-            ),
-        )
+        window = _WINDOW_ITEMS if is_waiting else min(2 * enough, _WINDOW_ITEMS)
+        return max(0, min(enough - map_.backlog(), window - map_.count + self._taken))
 
     def close(self) -> None:
         """Cancel the items that have not begun."""
@@ -12682,7 +12569,7 @@ def _hide_annotations() -> None:
 
 def _main() -> None:
     """Become the parent's copy of this module, in a process that looks like the parent."""
-    global _depth, _hash_seed, _pinned, _top_token
+    global _depth, _pinned, _top_token
     sys.argv = sys.argv[sys.argv[0] == "-c" :]
     boot = (
         len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc" and _attempt(_boot_settings)[0]
@@ -12699,7 +12586,6 @@ def _main() -> None:
     sys.path[:] = settings["path"]
     sys.argv = settings["argv"]
     _depth, _top_token = settings["family"]
-    _hash_seed = settings["hash seed"]
     _pinned = settings["pinned"]
     sys.setrecursionlimit(settings["recursion limit"])
     module = _modules["__main__"]
