@@ -1257,7 +1257,6 @@ class _ByteLocks:
     users: _Dict = {}  # The segments whose locks are in use, which must stay open.
     # F_OFD_SETLK, whose name some builds lack. The next number is F_OFD_SETLKW, which waits.
     _SET = 37
-    _probed = False  # We have tried to open `_own`.
 
     def __init__(self, file: _File):
         self._file = file
@@ -1268,9 +1267,8 @@ class _ByteLocks:
     def enter(self, user: object, segment: object) -> None:
         """Come before a user's other calls. It leaves with `users.pop(user)`."""
         with self._mutex:
-            if not self._probed and "ofd" in _linux:
+            if not self._own and "ofd" in _linux:
                 self._own = self._reopen()
-            self._probed = True
             self.users[user] = segment
 
     def _reopen(self) -> Any:
@@ -2736,7 +2734,8 @@ class _Scan:
             result = self._run(step, stack, *stack[-3:])
             stack = (stack + [_OTHER] * size)[: size - len(result)] + result
             if "JUMP" in step.opname:
-                at_targets[step.argval] = stack
+                # In 3.11, `a or b` keeps `a` only if it jumps.
+                at_targets[step.argval] = stack + [_OTHER] * ("OR_POP" in step.opname)
         self.reads = +self.reads
         for constant in code.co_consts:
             if type(constant) is CodeType:
@@ -2783,9 +2782,10 @@ class _Scan:
             case "SWAP", _:
                 return [top, *stack[1 - name : -1], stack[-name]]
             case "IMPORT_NAME", _:  # The top is the names to import from it.
-                return [(second[1], name if top[1] else _top_package(name))]
+                # An import counts as a read, since another branch may bind its name again.
+                return [(second[1], name)] if top[1] else self._use((0, _top_package(name)))
             case "IMPORT_FROM", _:
-                return [(*top, name)]
+                return self._use((*top, name))
             case "DELETE_GLOBAL", _:
                 self.globals[name] = None
             case "STORE_GLOBAL", _:
@@ -2829,7 +2829,7 @@ class _Scan:
         name = (below if callee is _OTHER else callee)[-1]  # Their order depends on the version.
         if name in _ARRANGERS:
             self.changes[first, _FILLS] = None
-        elif name == "getattr" and second[0] != "constant":
+        elif name in ("getattr", "setattr") and second[0] != "constant":
             self.words.add("vars")
 
 
@@ -7794,7 +7794,7 @@ class _Update:
             if address[0] == _AFTER_LOAD and not _has_begun and name in entries:
                 owner.serial = 0
                 self._adopt(entries[name], new)  # It has just come by value.
-            else:
+            elif new is not ...:  # What the parent never had, an initializer may have made.
                 owner.parts[name] = self._describe(entries.get(name, _MISSING))
         if _STAND_IN in entries:
             entries[_STAND_IN].owned.add(name)
@@ -7862,7 +7862,8 @@ class _Update:
         # would be half of a lazy object.
         if is_filled and (old.digest, len(old.parts or ())) != (new.digest, len(new.parts or ())):
             _unsound.update(functions)
-        is_counter = _COUNTS in hows and not is_copy
+        # `+=` on a shared array is a write for all to see.
+        is_counter = _COUNTS in hows and not (is_copy or getattr(new, "is_reference", False))
         is_ours = is_filled or is_counter or self._is_flag(owner, key, new, hows, functions)
         if is_ours and not is_copy and (_has_begun or not is_filled or new.base is not dict):
             owner.skipped = owner.skipped | {key: version}
@@ -9258,8 +9259,7 @@ class _BatchRun:
     the item after those: an error, a death, or a result that the journal cannot take.
     """
 
-    def __init__(self, wire: _Wire, frame: _Frame):
-        self._wire = wire
+    def __init__(self, frame: _Frame):
         self._frame = frame
         # `_Batch.begin` has made all these, and `_Map` explains them.
         (
@@ -9335,7 +9335,7 @@ class _BatchRun:
         _note_progress(self._frame.number, _REPLYING)
         if plain := _pack_plain(result):
             return [plain[0]]
-        packer = _Packer(self._wire.buffers)
+        packer = _Packer(_parent.buffers)
         packer._known_classes = _first_classes, *(head.frame.classes for head in self._heads)
         message = _encode(result, packer, _VALUE, self._frame.number)
         return (
@@ -9426,7 +9426,7 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
         if _pending:
             _catch_up(_BEFORE_LOAD, _AFTER_LOAD)
         if frame.kind == _BATCH:
-            return _BatchRun(wire, frame).run()
+            return _BatchRun(frame).run()
         result = _load_and_call(frame)
     _note_progress(frame.number, _REPLYING)
     return _encode_plain(result, _VALUE, frame.number) or _encode(
@@ -10461,11 +10461,14 @@ def _finish_work() -> None:
         owed = _owed.copy()
         for group in _groups.copy():
             group.dispatch()  # An interrupt may have come just before that.
-            # A worker that has been closed or dropped gets to clean up, if that is its next step.
+            # A worker that has been closed or dropped gets to clean up, unless it is in a call that
+            # nobody waits for and that may never end.
             is_closing = group.last and not (
                 group.accepting or group.is_doomed() or group.last.outcome
             )
-            if is_closing and group.child.request in (None, group.last):
+            if is_closing and (
+                group.child.request in (None, group.last) or group.patience < _NEVER
+            ):
                 owed.add(group.last)
         if not owed:
             return
@@ -10526,7 +10529,7 @@ class _Handle:
             self.start()
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: Any, *_: object) -> None:
         if self._group:
             self._group.conclude(cancel=kind is not None)
 
@@ -10838,10 +10841,10 @@ class _MainFunction(_Attachable):
     known: _Dict = {}  # A child may call them at any time.
 
     def __init__(self, func: Any, token: Name = None):
-        if token is None and func is not None and is_main_proc():
+        if token is None and is_main_proc():
             token = urandom(16).hex()
             self.known[token] = func
-        self.func = func or self.known.get(token or "")
+        self.func = func or self.known.get(token)
         self._token = token
         if self.func is not None:
             self.__wrapped__ = self.func
@@ -11435,7 +11438,7 @@ class _Stream(_Results["T"]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: Any, *_: object) -> None:
         self._stop()
         # After Ctrl-C, a worker that lives on is not waited for.
         if self._owns_worker or kind is None or issubclass(kind, Exception):
@@ -12492,7 +12495,7 @@ class _PoolMethods(_Handle):
         if wait:
             self._group.finish()
 
-    def __exit__(self, exc_type: type[BaseException] | None, *_: object, **__: object) -> None:
+    def __exit__(self, exc_type: Any, *_: object, **__: object) -> None:
         self._group.finish(cancel=exc_type and issubclass(exc_type, KeyboardInterrupt))
 
     def __repr__(self) -> str:

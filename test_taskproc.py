@@ -3886,11 +3886,12 @@ def test_modules_view_of_a_memmap_follows_to_other_rows_with_the_same_values(scr
 
 
 @posix
+@cases("write", ["OUT[n] = n + 1", "global OUT; OUT += numpy.arange(3) >= n"])
 @cases("at_import", ["None", "numpy.zeros(3)"])
-def test_modules_shared_array_follows_though_tasks_only_write_into_it(library, at_import):
-    module = library(f"import numpy\nOUT = {at_import}\ndef task(n): OUT[n] = n + 1")
+def test_modules_shared_array_follows_though_tasks_only_write_into_it(library, at_import, write):
+    module = library(f"import numpy\nOUT = {at_import}\ndef task(n): {write}")
     module.OUT = shared_zeros(3)
-    with Pool(2) as pool:
+    with Pool(1) as pool:
         list(pool.map(module.task, range(3)))
     assert vars(module).pop("OUT").tolist() == [1, 2, 3]
 
@@ -3911,6 +3912,44 @@ def test_modules_tree_follows_when_it_is_fitted_again(scripts):
                 print(pool.submit(lib.predict).result())
     """
     assert scripts.run(source).split() == ["2.0", "3.0"]
+
+
+@cases(
+    "init, read",
+    [
+        ("[setattr(library_0, key, 5) for key in ['N']]", "library_0.N"),
+        ("Config.setup(5)", "Config.made"),
+    ],
+)
+def test_what_an_initializer_sets_by_a_computed_name_or_through_cls_stays(library, init, read):
+    library("N = 1")
+    module = library(f"""
+        import library_0
+        class Config:
+            @classmethod
+            def setup(cls, value): cls.made = value
+        def init(): {init}
+        def task(): return {read}
+    """)
+    with Pool(1, initializer=module.init) as pool:
+        assert pool.submit(module.task).result() == 5
+
+
+def test_setting_follows_through_an_optional_import_and_beside_an_or(library):
+    config = library("N = 1")
+    module = library("""
+        SIZES = [1]
+        def task(key=None):
+            try:
+                import library_0 as config
+            except ImportError:
+                config = None
+            found = {}
+            found[key or "sizes"] = SIZES
+            return config.N, found
+    """)
+    config.N = module.SIZES[0] = 5
+    assert async_call(module.task) == (5, {"sizes": [5]})
 
 
 def test_modules_code_may_hold_any_constant(library):
