@@ -8,7 +8,7 @@ import ast
 import sys
 from pathlib import Path
 
-AGREED = 48_000
+AGREED = 47_990
 
 
 def logic_in(node):
