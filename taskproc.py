@@ -6818,9 +6818,10 @@ class _Look:
             # It may hold arrays. But what running code or a thread holds is no part of a value.
             is_running = "gi_code" in traits.members or traits.base in (FrameType, threading.local)
             parts["_held"] = is_running or self.glance.note_contents(value)
-            # The collector sees nothing in C memory, where a fitted tree has its arrays.
-            if "__getstate__" in traits.members and not traits.has_hooks:
-                parts["_held"] = _attempt(traits.members["__getstate__"], value)[0]
+            # The collector sees no arrays in C memory, like a fitted tree's. A Cython class shows
+            # them as its state, where other extensions would serialise all that they have.
+            if "cython" in type(hook := traits.members.get("__getstate__")).__name__:
+                parts["_held"] = _attempt(hook, value)[0]
             node.private.add("_held")
             self.is_exact = False
         if kind is FunctionType:

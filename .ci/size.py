@@ -8,7 +8,7 @@ import ast
 import sys
 from pathlib import Path
 
-AGREED = 47_990
+AGREED = 47_991
 
 
 def logic_in(node):
