@@ -6995,7 +6995,9 @@ def _dice_for_fork(*call: Any) -> Any:
     done: _Set = set()
     while leads := [look.leads[key] for key in look.leads.keys() - done]:
         done.update(look.leads)
-        for obj in filter(own.has_class, leads):
+        for obj in leads:
+            if _is_a(obj, ModuleType) or not own.has_class(obj):
+                continue
             values = list(vars(obj).values())
             if type(obj) is FunctionType:
                 values = [_resolve(obj, chain)[1] for chain in _scan(obj.__code__).reads]

@@ -168,10 +168,10 @@ def stop(pid):
 
 def children():
     found = []
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(path.read_bytes().rpartition(b") ")[2].split()[1]) == os.getpid():
-                found.append(int(path.parent.name))
+    for name in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
+        with contextlib.suppress(OSError), open(f"/proc/{name}/stat", "rb", 0) as stat:
+            if int(stat.read().rpartition(b") ")[2].split()[1]) == os.getpid():
+                found.append(int(name))
     return found
 
 
@@ -5646,6 +5646,11 @@ def test_child_started_from_a_finished_thread_lives_on():
 
 
 @posix
+def test_fork_takes_a_module_as_an_argument():
+    assert async_call(getattr, os, "sep", fork=True) == "/"
+
+
+@posix
 def test_fork_pickles_nothing_on_the_way_in_and_skips_marked_functions():
     marked = taskproc.must_not_be_in_fork(lambda: "ran")
 
@@ -5958,8 +5963,9 @@ def test_interrupt_at_any_point_of_sending_a_function_leaves_its_globals_right(l
 )
 def test_interrupt_at_any_point_of_a_start_leaves_no_child_and_no_zombie(start):
     def all_gone():
-        gc.collect()  # A cycle may hold a dropped handle.
-        return set(children()) <= before
+        if left := set(children()) - before:
+            gc.collect()  # A cycle may hold a dropped handle.
+        return not left
 
     before = set(children())
     gc.freeze()  # So that each collection is quick.

@@ -8,7 +8,7 @@ import ast
 import sys
 from pathlib import Path
 
-AGREED = 47_991
+AGREED = 47_999
 
 
 def logic_in(node):
