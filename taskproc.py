@@ -797,6 +797,10 @@ class _File(IOBase):
             _call_into(self.fds, opener, *args)
             self.fds[0] = _above_streams(self.fds[0])
 
+    def __bool__(self) -> bool:
+        """Tell whether it is open. A weak table can give us one that another thread is dropping."""
+        return bool(self.fds)
+
     def fileno(self) -> int:
         return self.fds[0] if self.fds else -1
 
@@ -977,7 +981,7 @@ class _ReceivedFiles:
         # `for slot, fd in zip(slots, loose): slot.append(fd)` in C, so that each has one owner.
         any(map(list.append, slots, self._loose))
         for file in files:
-            if file.fds:
+            if file:
                 file.fds[0] = _above_streams(file.fds[0])
                 set_inheritable(file.fds[0], False)
         return files
@@ -1082,10 +1086,10 @@ def _anonymous_file(size: int, label: str = "taskproc") -> _File:
     if "memfd" in _linux:
         with _ignoring_os_errors:  # A sandbox may refuse the call. Its flag closes it on exec.
             file = _File(getattr(os, "memfd_create", None), label.encode(), 1)
-            if not file.fds:  # As an opener, Python code could lose the descriptor to an interrupt.
+            if not file:  # As an opener, Python code could lose the descriptor to an interrupt.
                 _libc("memfd_create", label.encode(), 1, results=file.fds)
                 file = _File(file.fds.pop)
-    if not file.fds:
+    if not file:
         import tempfile
 
         with tempfile.TemporaryFile(buffering=0) as temporary:
@@ -4378,7 +4382,7 @@ def _map_file(file: Any, name: str, mode: Any, start: int, size: int) -> Any:
     if (root := _file_roots.get(key)) is None:
         source = file.fileno() if file else name
         access = "r+b" if mode == "r+" else "rb"
-        with open(source, access, buffering=0, closefd=file is None) as opened:
+        with open(source, access, buffering=0, closefd=not file) as opened:
             root = _file_roots[key] = numpy.memmap(opened, "u1", mode, start, size)
         vars(root)["filename"] = name  # numpy's types call the attribute final.
     return root
@@ -4549,16 +4553,8 @@ def _reduce_shared_storage(pickler: _Packer, storage: Any, sharing: str) -> Any:
         return _rebuild_file_storage, (kind, abspath(storage.filename), storage.nbytes())
     if sharing == "descriptor":
         key = torch_mp.fd_id(fd := storage._get_shared_fd())
-        reduction = (
-            _rebuild_shared_storage,
-            (
-                kind,
-                pickler.attach(
-                    _storage_files.get(key) or _storage_files.setdefault(key, _File(dup, fd))
-                ),
-                storage.nbytes(),
-            ),
-        )
+        file = _storage_files[key] = _storage_files.get(key) or _File(dup, fd)
+        reduction = _rebuild_shared_storage, (kind, pickler.attach(file), storage.nbytes())
     else:
         _, key, _ = address = storage._share_filename_cpu_()
         # The name goes with its last user, so a message counts as one. But a request may be loaded
@@ -10688,7 +10684,7 @@ class ExecingProcess(_Handle, Generic["T"]):
     @property
     def exitcode(self) -> Count:
         """The exit status: -N after signal N, and None while it runs or if it is unknown."""
-        return self._group.child.process.exitcode if self._group and self.pid else None
+        return self._group.child.process.exitcode if self.pid else None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r} {self._status()}, pid={self.pid}>"
@@ -10850,7 +10846,7 @@ class _MainFunction(_Attachable):
             self.known[token] = func
         self.func = func or self.known.get(token)
         self._token = token
-        if self.func is not None:
+        if self.func:
             self.__wrapped__ = self.func
 
     def _reduce_in_message(self, pickler: _Packer) -> Any:

@@ -2079,6 +2079,17 @@ LIMIT_256 = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 2
 
 
 @posix
+def test_memmap_travels_though_its_last_messages_descriptor_has_just_been_closed(tmp_path, pipe):
+    table = np.memmap(tmp_path / "table", float, "w+", shape=4)
+    packer = taskproc._Packer()
+    packer.pack(table)
+    packer.files[0].close()  # As its finalizer does, before weak references to it are cleared.
+    pipe[0].send(table)
+    pipe[1].recv(PATIENCE)[0] = 1
+    assert table[0] == 1
+
+
+@posix
 @cases("mode", ["r", "r+"])
 def test_memmap_keeps_its_offset_and_its_views_cost_no_descriptor_each(scripts, mode):
     source = f"""
