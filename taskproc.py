@@ -8464,10 +8464,9 @@ def _renew_room() -> None:
     global _spare_memory
     _parent.reserve.refill()
     if not _spare_memory:
-        # Only if as much again is left for the next request. Freeing that much also has glibc keep
-        # its heap from task to task, which spares a fault for each page of a small array.
-        with _Ignoring(OSError, MemoryError):
-            _spare_memory, _ = mmap.mmap(-1, 8_000_000), bytes(8_000_000)
+        # Only if as much again is left for the next request.
+        with _Ignoring(OSError, MemoryError), mmap.mmap(-1, 8_000_000):
+            _spare_memory = mmap.mmap(-1, 8_000_000)
 
 
 def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
