@@ -8464,15 +8464,19 @@ def _renew_room() -> None:
     global _spare_memory
     _parent.reserve.refill()
     if not _spare_memory:
-        # Only if as much again is left for the next request.
-        with _Ignoring(OSError, MemoryError), mmap.mmap(-1, 8_000_000):
-            _spare_memory = mmap.mmap(-1, 8_000_000)
+        # Only if as much again is left for the next request. Freeing that much also has glibc keep
+        # its heap from task to task, which spares a fault for each page of a small array.
+        with _Ignoring(OSError, MemoryError):
+            _spare_memory, _ = mmap.mmap(-1, 8_000_000), bytes(8_000_000)
 
 
 def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
     """Return an exception's texts, and pickles of it and its causes, which may each fail alone."""
-    summary = _summary_of(error)
-    text = f"in process {getpid()}:\n{_traceback_text(error).rstrip()}"
+    text = _traceback_text(error).rstrip()
+    # Python drops a MemoryError if it has no room for the frame object of a function's caller.
+    # That caller then gets one of these, and since it is ours, the text shows no frames.
+    if text.startswith(("SystemError: error return", "SystemError: <function")):
+        error = MemoryError()
     chain: _Dict = {}
     link: _Error = error
     with _ignoring_errors:
@@ -8481,7 +8485,7 @@ def _pack_error(packer: _Packer, error: BaseException) -> _Tuple:
             link = link.__cause__
     if _parent:
         _renew_room()
-    return summary, text, list(chain.values())
+    return _summary_of(error), f"in process {getpid()}:\n{text}", list(chain.values())
 
 
 def _unpack_error(frame: _Frame, summary: str, text: str, pickles: _List) -> BaseException:

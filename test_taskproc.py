@@ -7426,6 +7426,29 @@ def test_worker_at_its_limit_of_descriptors_or_memory_reports_that(scripts):
     assert scripts.run(source).split() == ["OSError", "MemoryError"]
 
 
+@linux
+@with_gil
+def test_memory_error_is_reported_though_no_room_is_left_for_a_frame(scripts):
+    source = """
+        import resource
+        def use_memory():
+            kept, places = [None] * 300_000, iter(list(range(300_000)))
+            used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+            sizes = [5000, *range(1000, 0, -8)] * 2
+            resource.setrlimit(resource.RLIMIT_AS, (used, used))
+            for size in sizes:
+                try:
+                    for place in places:
+                        kept[place] = bytes(size)
+                except MemoryError:
+                    pass
+            return bytes(10**8)
+        with taskproc.Pool(1) as pool:
+            print(type(pool.submit(use_memory).exception()).__name__)
+    """
+    assert scripts.run(source).split() == ["MemoryError"]
+
+
 @posix
 def test_sigint_to_a_worker_that_is_starting_does_not_break_the_pool(pipe):
     with Pool(1, initializer=lambda: (pipe[1].send(os.getpid()), pipe[1].recv())) as pool:
