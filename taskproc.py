@@ -8211,7 +8211,7 @@ def _pinned_words(own: _OwnModules) -> _Set:
 #
 #     _RequestMaker.request           _Child.spawn
 #     _Group.submit --- queue ------> _Child._take_request --- wire ---> _run_request
-#           |           bell -------> _Child._turn <---------- wire ---- _answer
+#           |           bell -------> _Child.turn <----------- wire ---- _answer
 #           |                             |        <------- scratch ---- phase, journal, stacks
 #     Future.result <-- waiters ----- _Request.end, callbacks
 #     _serve_upcall <---------------- _Child._pass_on <------ wire ---- exec_in_main_proc
@@ -8224,7 +8224,7 @@ def _pinned_words(own: _OwnModules) -> _Set:
 #    whose thread starts the process and sends it its first request, with the initializer.
 #    `result()` then sleeps on the request's `waiters`.
 # 3. Thread: `_take_request` pops it, and posts it behind the notices that the process lacks.
-# 4. Thread: `await_reply` calls `_turn`, which writes, polls, reaps and reads, again and again.
+# 4. Thread: `await_reply` calls `turn`, which writes, polls, reaps and reads, again and again.
 # 5. Process: `_serve_frame` reads them, `_run_request` makes the call, and `_answer` replies.
 # 6. Thread: `_Request.run_on` marks the child as free and loads the reply. `_Request.end` wakes the
 #    caller and runs the callbacks.
@@ -8232,7 +8232,7 @@ def _pinned_words(own: _OwnModules) -> _Set:
 # Each hand-over between threads costs as much as a whole call. So there is one short cut, the loan:
 #
 # 7. Thread: with nothing in the queue, `_lend` offers the socket to callers. It stops polling it
-#    until it is rung, or none has borrowed it for 5 ms. If a request is out then, it goes on at 4.
+#    until it is rung, or none has borrowed it for 10 ms. If a request is out then, it goes on at 4.
 # 8. Caller, in place of 2 and 3: `borrow` takes the offer and sends a small request.
 # 9. Caller, in place of 4 and 6: `result()`, `done()` or `wait()` calls `collect`. That peeks at
 #    the reply, ends the request, and only then consumes the bytes and renews the offer. On anything
@@ -9547,7 +9547,7 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
 
 # ---- The parent's core
 
-_TICK = 0.005  # How long a loan may go unused, and how long a borrower waits for its reply.
+_TICK = 0.005  # How long a borrower waits for its reply.
 # Why a child is stopping.
 _DISMISSED, _LOST, _CANCELLED, _TIMED_OUT, _ABORTED = range(1, 6)
 _owed: _Set = set()  # Our exit waits for these. Each leaves after its callbacks.
@@ -9640,6 +9640,9 @@ class _Request:
         child.await_reply()
         frame = child.take_reply()
         group = child.group
+        # A stream's child is not to wait while we load an item and wake its reader.
+        if self.is_raw and child.send_next():
+            child.turn(0)
         if not frame:
             group.on_death(child, self)
         # A raw reply's owner may take long, and descriptors must not pile up.
@@ -9654,8 +9657,9 @@ class _Child:
 
     # process: These three come with `open`.
     # request: What it is doing. It is deleted when it is done, for `borrow` to set.
+    # _answered: The request before that, while the thread ends it.
     # _declared: The status with which it said that it would exit.
-    process = wire = _bell = request = _reply = _declared = _NOT_YET
+    process = wire = _bell = request = _answered = _reply = _declared = _NOT_YET
     # reason: Why it is stopping. Once it has one, it gets no more requests.
     # served: How many replies the thread has read.
     # _last_borrowed: The number of the last request that a caller has sent.
@@ -9673,7 +9677,7 @@ class _Child:
         self.place = place  # Its key in `group.children`.
         self.briefing = _Briefing()
         self.to_forget: _Queue = deque()  # The heads that it is to let go of when it is idle.
-        self._outbox: _Queue = deque()  # Messages, which `_turn` writes as the socket takes them.
+        self._outbox: _Queue = deque()  # Messages, which `turn` writes as the socket takes them.
         self._sent = [0]  # The running total of the first one's bytes.
         self._channels: _Dict = {}  # The wires of its upcalls, by their numbers.
         # On offer, this is {what it knows: True}. With a caller's request out, it is {that request:
@@ -9699,9 +9703,9 @@ class _Child:
         except BaseException as error:
             failure = RuntimeError(f"the thread that looks after {group.name!r} failed: {error!r}")
             failure.__cause__ = error
-            _Group.fail(group, failure, seen=self.request is not None)
-            if self.request:
-                self.request.end(error=failure)
+            _Group.fail(group, failure, seen=any(requests := [self._answered, self.request]))
+            for request in filter(None, requests):
+                request.end(error=failure)
         finally:
             self.close()
             del group.children[self.place]
@@ -9745,20 +9749,12 @@ class _Child:
         self.process.watch()
         self.run(first)
         while self.served <= self.group.tasks_each and self._take_request():
-            self._see_through(self.request)
+            self.request.run_on(self)
 
     def run(self, request: _Request) -> None:
         """Send a request that is in no queue, and wait for its end."""
         if self._send(request):
-            self._see_through(request)
-
-    def _see_through(self, request: _Request) -> None:
-        """Wait for the end of a request that has been sent."""
-        try:
             request.run_on(self)
-        except BaseException:
-            self.request = request  # For `live` to end.
-            raise
 
     def stop(self, reason: int, grace: float) -> None:
         """Give it no more requests, and kill it after `grace`. Only the first reason counts."""
@@ -9777,12 +9773,13 @@ class _Child:
 
     def dismiss(self, deadline: float = _NEVER) -> None:
         """Tell it that no more requests will come, and wait. It ends when its threads have."""
+        self._answered = None  # Those threads may wait for EOF on a socket in its last result.
         self.stop(_DISMISSED, _THREAD_GRACE if self.group.failure else self.group.ends_by - _now())
         self.wire.sock.hang_up(SHUT_WR)
         self.process.resume()
         self.group.dispatch()  # It may have been rung for a request.
         while not self.is_dead and _left(deadline):
-            self._turn(deadline)
+            self.turn(deadline)
 
     def death(self, request: Any) -> Any:
         """Describe how it has ended."""
@@ -9808,7 +9805,7 @@ class _Child:
         process, self.wire, self._bell, self.request = self.process, None, None, None
         self._outbox.clear()
         self._channels.clear()
-        self._theirs = _NOT_YET
+        self._theirs = self._answered = _NOT_YET
         if process and not process.is_closed:
             process.close()
 
@@ -9817,29 +9814,31 @@ class _Child:
     def _take_request(self) -> object:
         """Wait until it has been sent a request, or return False if it is to have no more."""
         group = self.group
-        pause_ends = _deadline(self.group.pause)
+        self._answered = None
+        pause_ends = _deadline(group.pause)
         may_lend = group.lends and not self._channels  # Nobody would hear its threads' upcalls.
         while not (self.request or self.reason):
-            for number in _popping(self.to_forget):
-                if self.briefing.subjects.pop(number, None):
-                    self._outbox.append(_Message(_FORGET, number, [b""]))
             is_open = group.accepting  # Before the look at the queue, or its last would be missed.
-            if group.is_doomed() or self.is_wanted_dead:
-                return False
-            if any(map(self._send, _popping(group.queue))):
+            if self.send_next() or not is_open:
                 break
-            if not is_open:
-                return False
             if may_lend and not (self._outbox or self.wire.has_begun()):
                 may_lend = False
                 self._lend()
             elif _left(pause_ends):
-                self._turn(pause_ends)
+                self.turn(pause_ends)
             else:
                 group.on_pause()
         if group.queue:  # A caller may have taken us for free, and so rung no other.
             group.dispatch()
         return self.request
+
+    def send_next(self) -> bool:
+        """Put the queue's next request into the outbox, or return False if there is none for it."""
+        for number in _popping(self.to_forget):
+            if self.briefing.subjects.pop(number, None):
+                self._outbox.append(_Message(_FORGET, number, []))
+        is_ending = self.reason or self.is_wanted_dead or self.group.is_doomed()
+        return not is_ending and any(map(self._send, _popping(self.group.queue)))
 
     def _send(self, request: _Request) -> bool:
         """Put a request into the outbox behind its notices, or return False if it has ended."""
@@ -9864,7 +9863,7 @@ class _Child:
                 self.stop(_ABORTED, 0)
             if not _left(deadline):
                 return False
-            self._turn(min(deadline, next_check))  # First, since a reply beats a timeout.
+            self.turn(min(deadline, next_check))  # First, since a reply beats a timeout.
             if next_check < _NEVER and not self._reply:
                 next_check = self._check_timeout(_seconds(self.group.timeout))
         return True
@@ -9876,7 +9875,7 @@ class _Child:
         """
         frame = self._reply
         self._reply = None
-        del self.request
+        self._answered = vars(self).pop("request")
         self.served += frame is not None
         return frame
 
@@ -9906,7 +9905,7 @@ class _Child:
 
     # ---- The one place where its thread sleeps
 
-    def _turn(self, deadline: float) -> None:
+    def turn(self, deadline: float) -> None:
         """Act on the flags and write; sleep until something happens; then reap and read."""
         group, process, sock = self.group, self.process, self.wire.sock
         if not self.reason:
@@ -9996,10 +9995,10 @@ class _Child:
     # ---- The loan
 
     def _lend(self) -> None:
-        """Leave the socket to callers, until we are rung or they do not use it for a tick."""
+        """Leave the socket to callers, until we are rung or they do not use it for two ticks."""
         self.is_lent = self._loan[self.briefing.knows] = True
         seen = None
-        while seen != (seen := self._last_borrowed) and not self._poll(_deadline(_TICK), 0):
+        while seen != (seen := self._last_borrowed) and not self._poll(_deadline(2 * _TICK), 0):
             pass
         while _attempt(self._loan.popitem)[1]:
             sleep(0)  # A borrower is in the middle of its step.

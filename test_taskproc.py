@@ -5710,6 +5710,14 @@ def test_failure_of_our_own_thread_fails_those_who_wait(monkeypatch, pipe):
                 future.result(PATIENCE)
 
 
+def test_failure_of_our_own_thread_after_a_reply_fails_that_call(monkeypatch):
+    with Worker(int) as worker:
+        worker.wait_ready()
+        monkeypatch.setattr(taskproc, "_load_reply", lambda _: fail(MemoryError("injected")))
+        with pytest.raises(RuntimeError, match="injected"):
+            worker.submit(lambda _: Counted()).result(PATIENCE)
+
+
 # ---- The parent's end
 
 FAMILY = """
@@ -7462,6 +7470,19 @@ def test_sigint_to_a_worker_that_is_starting_does_not_break_the_pool(pipe):
 # ---- Starting and ending workers
 
 
+def test_worker_that_has_done_its_share_lets_go_of_its_last_result(pipe):
+    def linger():
+        threading.Thread(target=pipe[1].recv).start()
+        return Loader()
+
+    with Pool(1, max_tasks_per_child=1) as pool:
+        result = weakref.ref(pool.submit(linger).result())
+        try:
+            eventually(lambda: result() is None)
+        finally:
+            pipe[0].send("end")
+
+
 def test_thread_caps_never_raise_the_users_own_limit(monkeypatch):
     monkeypatch.delenv("OPENBLAS_NUM_THREADS", raising=False)
     with Pool(1, env_update={"OMP_NUM_THREADS": "1"}) as pool:
@@ -8671,6 +8692,23 @@ def test_worker_streams_again_and_again_with_calls_in_between(method, in_process
         unfinished = worker.stream(method, 100)
     with pytest.raises(RuntimeError, match="shut down"):
         list(unfinished)
+
+
+@posix
+def test_stream_makes_its_next_item_while_the_last_is_loaded(pipe, tmp_path):
+    class SlowToLoad:
+        def __reduce__(self):
+            return eventually, ((tmp_path / "second").exists,)
+
+    def items():
+        pipe[1].recv()  # By now both items have been asked for.
+        yield taskproc.shared_zeros(1), SlowToLoad()
+        (tmp_path / "second").touch()
+        yield "second"
+
+    with taskproc.stream(items) as stream:
+        pipe[0].send("go")
+        assert list(stream)[1:] == ["second"]
 
 
 def test_dropped_stream_is_closed_before_the_next_call():
