@@ -446,8 +446,7 @@ class _Ignoring:
     def __init__(self, *kinds: type[BaseException]):
         self._kinds = kinds
 
-    def __enter__(self) -> None:
-        pass
+    __enter__ = int  # The quickest way to do nothing.
 
     def __exit__(self, kind: object, error: _Error, traceback: object) -> bool:
         return isinstance(error, self._kinds) and not _is_interrupt(error)
@@ -1436,28 +1435,21 @@ class _BaseProcess:
         launch.schedule(popen.pid)
         return popen
 
-    def _read_steadily(self, layout: Struct, offset: int) -> _Tuple:
-        """Read some fields of the scratch file, again and again until two reads agree."""
-        read = partial(_pread, self.scratch.fileno(), layout.size, offset)
+    def progress(self) -> _Tuple:
+        """Return the child's progress and its count of results. The number is 0 while it starts."""
+        read = partial(_pread, self.scratch.fileno(), _JOURNAL_START, 0)
         while (data := read()) != read():  # The child may be writing just now.
             pass
-        return layout.unpack(data)
+        return struct.unpack_from("qqdq", data)
 
-    def progress(self) -> _Tuple:
-        """Return what the child noted last. The number is 0 while it starts."""
-        return self._read_steadily(_PROGRESS, 0)
-
-    def journal(self, number: int) -> _List:
-        """Return the results that the child has noted for the batch with this number."""
-        if self.progress()[0] != number:
-            return []
-        (count,) = self._read_steadily(_COUNT, _PROGRESS.size)
+    def journal(self, number: int) -> _Tuple:
+        """Return the results that the child has noted for a batch, its phase, and its time."""
+        latest, phase, since, count = self.progress()
+        if latest != number:
+            return [], None, since
+        data = _pread(self.scratch.fileno(), _JOURNAL_BYTES, _JOURNAL_START)
         # A list's header makes one list of them, and `marshal` ignores whatever follows it.
-        return marshal.loads(  # type: ignore[no-any-return]
-            b"["
-            + count.to_bytes(4, "little")
-            + _pread(self.scratch.fileno(), _JOURNAL_BYTES, _JOURNAL_START)
-        )
+        return marshal.loads(b"[" + count.to_bytes(4, "little") + data), phase, since
 
     def stop_batch(self, number: int) -> None:
         _write_at(self.scratch, _COUNT.pack(number), _JOURNAL_START - _COUNT.size)
@@ -2612,7 +2604,7 @@ def _fill_stale_globals(module: ModuleType, values: _Names) -> None:
     """Fill in a snapshot's globals, except those whose current values came in this message."""
     if stand_in := vars(module).get(_STAND_IN):
         message = _loading.message
-        current = message.number, message.head and message.head.number
+        current = message.number, message.head and message.head.frame.number
         for name, value in values.items():
             if stand_in.last_request.get(name, -1) not in current:
                 stand_in.admit(vars(module), name, value)
@@ -3793,8 +3785,10 @@ def _reducer_for(kind: type) -> Any:
             return reducer
         if base.__module__ != "builtins" and vars(base).keys() & {"__reduce__", "__reduce_ex__"}:
             return None
-    is_bare = kind.__name__.startswith("_") and kind.__bases__ == (object,) and _findable(kind)
-    return _reduce_singleton if is_bare or kind.__module__ in _SINGLETON_MODULES else None
+    if kind.__name__.startswith("_") and (
+        kind.__module__ in _SINGLETON_MODULES or (kind.__bases__ == (object,) and _findable(kind))
+    ):
+        return _reduce_singleton
 
 
 _HELPERS = {obj for name, obj in globals().items() if name.startswith(("_rebuild_", "_fill_"))}
@@ -4902,8 +4896,7 @@ class _ItemPickler(_Packer):
 class _ItemUnpickler(Unpickler):
     """Loads what an `_ItemPickler` has made."""
 
-    def persistent_load(self, key: int) -> Any:
-        return _rebuild_reference(key)
+    persistent_load = staticmethod(_rebuild_reference)
 
 
 class _Later(_Attachable):
@@ -4952,13 +4945,14 @@ class _Message:
 
     def write(self, sock: _Socket, sent: _Ints) -> bool:
         """Send what the socket takes, going on from `sent[-1]`. Return whether all is out."""
-        with _Ignoring(BlockingIOError):
+        try:
             while (done := sent[-1]) < self.size:
                 _transfer(sent, sock.send, self.rest(done), _SEND_FLAGS)
             while (done := (sent[-1] - self.size) * _FILES_PER_BATCH) < len(self.files):
                 _send_files(sock, self.files[done : done + _FILES_PER_BATCH], sent)
-            return True
-        return False
+        except BlockingIOError:
+            return False
+        return True
 
     def rest(self, done: int) -> ReadableBuffer:
         """Return the next bytes to send, once `done` of them are out."""
@@ -4978,9 +4972,11 @@ def _pack_plain(obj: object) -> Any:
     """Return a pickle of `obj` and its flags, or None if it is not plain."""
     if type(obj) in _SCALARS:
         return pickle.dumps(obj, 5), 0
-    with _Ignoring(_NotPlain, RecursionError, PicklingError):
+    try:
         (pickler := _PlainPickler(file := _ShortFile(), 5)).dump(obj)
-        return file.data, pickler.flags
+    except (_NotPlain, RecursionError, PicklingError):
+        return None
+    return file.data, pickler.flags
 
 
 def _encode_plain(obj: object, kind: int = _DATA, number: int = 0, flags: int = 0) -> Any:
@@ -5018,13 +5014,14 @@ class _Frame(_Load):
 
     def fill(self, sock: _Socket) -> bool:
         """Read what has come of the header and the payload, and tell whether they are whole."""
-        with _Ignoring(BlockingIOError):
+        try:
             self._fill(sock, self._start, len(self._start))
             if self.received[-1] < self.read_header().end:
                 self.whole = self.whole or self._make_room()
                 self._fill(sock, self.whole, self.end)
-            return True
-        return False
+        except BlockingIOError:
+            return False
+        return True
 
     def _make_room(self) -> bytearray:
         """Return the buffer for a long frame, with its start in it."""
@@ -6016,7 +6013,7 @@ def _write_process(_os: object, key: str, _old: object, value: Any) -> None:
 
 def _warning_filters(warnings: Any) -> Any:
     # Since 3.14, `catch_warnings` may keep them in a context variable, with no public way there.
-    return warnings._get_filters() if hasattr(warnings, "_get_filters") else warnings.filters
+    return warnings._get_filters() if "_get_filters" in vars(warnings) else warnings.filters
 
 
 def _filter_text(action: str, message: Any, category: Any, module: Any, line: int) -> Any:
@@ -6683,11 +6680,6 @@ class _Look:
         self.generators: _Dict = {}  # The random ones that have a name or are global.
         self.large: _Dict = {}  # A sample and a full digest.
         self._size = self._bytes = 0  # About what `marshal` would give so far, and arrays' bytes.
-
-    @property
-    def has_data(self) -> bool:
-        """Whether it has met anything mutable, other than a function or a class."""
-        return not all(node.is_frozen for node in self.met.values())
 
     def describe(self, value: object) -> _List:
         """Return the description of a variable's value, and then the other nodes in that."""
@@ -8365,7 +8357,9 @@ class _Producers:
 _depth = _child_number = 0
 _top_token = _PROCESS_TOKEN  # That of the top process.
 _log_title = ""  # Its name in logs.
-_is_forked = False  # It was started with `fork=True`.
+# _is_forked: It was started with `fork=True`.
+# _is_timed: Its requests have a timeout, so it notes each of their phases.
+_is_forked = _is_timed = False
 # _parent: The wire on which its requests come.
 # _scratch: The mapping of its progress and its journal.
 # _spare_memory: Untouched. We give it up to report a MemoryError.
@@ -9071,7 +9065,8 @@ class _Head(_Notice):
                 self.sent.classes,
             )
             self.look = look if look.is_exact else None
-        self.has_data = not self.look or self.look.has_data  # An argument may be a part of it.
+        # It holds something mutable, other than a function or a class. An argument may be that too.
+        self.has_data = not (self.look and all(node.is_frozen for node in self.look.met.values()))
 
     @cached_property
     def memo(self) -> Any:
@@ -9183,7 +9178,6 @@ class _ReceivedHead:
 
     def __init__(self, frame: _Frame):
         self.frame = frame
-        self.number = frame.number
         self._globals: _Dict = {}  # What came with it, by module and name.
         if frame.attachments:
             frame.attachments.is_reusable = True
@@ -9272,7 +9266,6 @@ class _BatchRun:
             self._is_spread,
             self._chunksize,
             self._is_afresh,
-            self._is_timed,
         ) = unpickle(frame.payload())
         self._heads = [_heads[number] for number in numbers]  # The function, then classes.
         frame.head = self._heads[0]
@@ -9286,7 +9279,7 @@ class _BatchRun:
         for position, item in enumerate(self._items, self._start):
             if func is None or self._is_afresh or type(item) is list:
                 func, item, dice = self._prepare(item, position)
-            if self._is_timed:
+            if _is_timed:
                 _note_progress(number, _RUNNING)
             if dice:
                 result = _call_with_dice(dice, position, func, item if self._is_spread else [item])
@@ -9307,12 +9300,12 @@ class _BatchRun:
         is_done = type(result) is not _Message
         _note_progress(number, _FINISHED if is_done else _REPLYING)
         self._frame.close()
-        return _Message(_DONE, number, [b""]) if is_done else result
+        return _Message(_DONE, number, []) if is_done else result
 
     def _prepare(self, item: Any, position: int) -> Any:
         """Return the function, with fresh globals if a chunk begins; the item; and their dice."""
         frame = self._frame
-        if self._is_timed:
+        if _is_timed:
             _note_progress(frame.number, _LOADING)
         is_first = position == self._start
         is_due = self._is_afresh and (
@@ -9412,7 +9405,8 @@ def _build(frame: _Frame) -> Any:
 
 def _run_call(frame: _Frame, func: Any, args: Any, kwargs: Any) -> Any:
     """Make a call that has been loaded. Its timeout counts from here."""
-    _note_progress(frame.number, _RUNNING)
+    if _is_timed:
+        _note_progress(frame.number, _RUNNING)
     if frame.kind == _METHOD:
         return _call_method(_kept[0], func, args, kwargs)
     return getattr(_producers, func)(*args) if frame.kind == _STREAM else func(*args, **kwargs)
@@ -9431,7 +9425,8 @@ def _run_request(wire: _Wire, frame: _Frame) -> _Message:
         if frame.kind == _BATCH:
             return _BatchRun(frame).run()
         result = _load_and_call(frame)
-    _note_progress(frame.number, _REPLYING)
+    if _is_timed:
+        _note_progress(frame.number, _REPLYING)
     return _encode_plain(result, _VALUE, frame.number) or _encode(
         result, _reply_packer(wire, frame), _VALUE, frame.number
     )
@@ -9447,7 +9442,7 @@ def _load_and_call(frame: _Frame) -> Any:
         func = head.func
         frame.classes = head.frame.classes
     _has_begun = True
-    frame.close()  # A large payload need not stay while the call runs.
+    frame.whole = None  # A large payload need not stay while the call runs.
     dice = _producers.dice_for(args, frame.dice) if frame.kind == _STREAM else frame.dice
     if dice or _kept_dice.copies:
         return _call_with_dice([dice or _Dice()], 0, _run_call, (frame, func, args, kwargs))
@@ -9478,7 +9473,7 @@ def _serve_frames(wire: _Wire) -> None:
 
 def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     """Be a child: answer requests until the parent has no more. Return the exit status."""
-    global _ask_again, _call_parent, _child_number, _log_title
+    global _ask_again, _call_parent, _child_number, _is_timed, _log_title
     global _parent, _parent_pid, _scratch, _upcall_wires
     _parent = _private(wire)
     _ties[:] = lifeline, scratch
@@ -9486,10 +9481,11 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     _show_title(role["title"])
     _log_title = f"{role['title']}-{getpid()}"
     _child_number = role["number"]
+    _is_timed = role["timed"]
     _upcall_wires = dict.fromkeys(range(1, 5))
     _call_parent = _ask_parent
     _parent_pid = role["parent"]
-    _ask_again = partial(wire.send, _Message(_AGAIN, 0, [b""]))
+    _ask_again = partial(wire.send, _Message(_AGAIN, 0, []))
     _renew_room()
     if _TRACKER in _modules:
         _adapt_tracker(_modules[_TRACKER])
@@ -9502,7 +9498,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
     try:
         try:
             # On Windows, a cancel can interrupt us from here on.
-            _tie_to_parent(wire.sock, lifeline, scratch, role["timed"])
+            _tie_to_parent(wire.sock, lifeline, scratch, _is_timed)
             _serve_frames(wire)
         finally:
             signal(SIGINT, lambda *_: None)  # One is enough to make us leave.
@@ -9519,7 +9515,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
         _event_loop.close()
         _flush_prints()
         with _Ignoring(OSError, EOFError):  # Our threads may delay the exit itself.
-            wire.send(_encode(None, _Packer(), _EXIT, status))
+            wire.send(_Message(_EXIT, status, []))
         _close_at_exit(wire.sock)
     return status
 
@@ -9613,15 +9609,16 @@ class _Request:
         # A raw reply has yet to be loaded, and may name the classes in these.
         if not self.is_raw:
             self.keeps = self.notices = ()
-        self.waiters.ring()  # Whoever waits for the outcome need not wait for the callbacks.
-        for func, *args in _popping(self.callbacks):
-            func(*args)
+        if self.callbacks:
+            self.waiters.ring()  # Whoever waits for the outcome need not wait for these.
+            for func, *args in _popping(self.callbacks):
+                func(*args)
         _owed.discard(self)
         self.waiters.ring()
 
     def wait(self, deadline: float = _NEVER) -> Any:
         """Wait for its outcome, and tell whether that has come before the deadline."""
-        return self.outcome or self.waiters.wait(lambda: self.outcome, deadline)
+        return self.waiters.wait(lambda: self.outcome, deadline)
 
     def load(self) -> Any:
         """Return its outcome, with a raw reply loaded."""
@@ -9632,7 +9629,7 @@ class _Request:
         """If it was sent on a loan, try to read its reply in this thread. Else ring its child."""
         child = self.lender
         self.lender = None
-        if child and not child.collect(self, _deadline(patience)):
+        if child and not child.collect(self, _now() + patience):
             child.ring()
 
     def run_on(self, child: _Child) -> None:
@@ -9691,7 +9688,7 @@ class _Child:
 
     def is_free(self) -> bool:
         """One that is starting counts too, since it will come for a request."""
-        return not self.reason and (not self.request or not self.served)
+        return not (self.reason or (self.request and self.served))
 
     # ---- Starting and ending
 
@@ -9886,7 +9883,7 @@ class _Child:
         """
         process = self.process
         limit = timeout
-        number, phase, since = process.progress()
+        number, phase, since, _ = process.progress()
         if number != self.request.number:
             phase = _LOADING
             since = 0
@@ -10038,10 +10035,11 @@ class _Child:
             return False
         frame = _Frame(data).read_header()
         # Loading it here must import nothing. So its flags are 0, or _NEEDS_NUMPY, which is 1.
-        is_simple = request.is_raw or frame.flags <= ("numpy" in _modules)
-        if frame.kind != _VALUE or frame.end > len(data) or frame.file_count or not is_simple:
+        is_simple = frame.flags <= ("numpy" in _modules)
+        is_whole = frame.kind == _VALUE and frame.end <= len(data) and not frame.file_count
+        if not (is_whole and (is_simple or request.is_raw)):
             return False
-        request.end(frame if request.is_raw else frame.decode())
+        request.end(unpickle(frame.payload()) if is_simple else frame)
         is_done, error = _attempt_all(
             partial(self._loan.pop, request, False),
             partial(wire.sock.recv, max(frame.end, _SMALLEST_OTHER)),
@@ -10997,7 +10995,7 @@ class _FutureMethods:
         """
         request = self._request
         deadline = _deadline(timeout)
-        request.collect(min(_TICK, _left(deadline)))
+        request.collect(min(_TICK, deadline - _now()))
         if not (request.outcome or self.cancelled()):
             if timeout is None:
                 self._group.check_can_wait()
@@ -11999,7 +11997,6 @@ class _Batch(_Request):
                 map_.is_spread,
                 map_.chunksize,
                 map_.is_afresh,
-                map_.group.timeout is not None,
             ),
             5,
         )
@@ -12014,15 +12011,13 @@ class _Batch(_Request):
             # run twice. We set the stop and then read the count, and the worker does the reverse.
             # So it begins no chunk after the one that the count shows.
             process.stop_batch(self.number)
-            results = process.journal(self.number)
+            results = process.journal(self.number)[0]
             self._hand_on(
                 results, _aligned(self._start + len(results) + 1, map_.chunksize) - self._start
             )
         child.await_reply()
         frame = child.take_reply()
-        number, phase, ended = process.progress()
-        self._journal = process.journal(self.number)
-        self._is_finished = (number, phase) == (self.number, _FINISHED)
+        self._journal, self._phase, ended = process.journal(self.number)
         # A message's padding tells how much of it is in buffers.
         self._size = len(_marshalled(self._journal)) + (
             frame.end << 12 * bool(frame.file_count) if frame else 0
@@ -12058,7 +12053,7 @@ class _Batch(_Request):
         """Hand on the journal, and then our own outcome unless the worker had finished."""
         map_, results, self._journal = self._map, self._journal, None
         if results is not None:
-            if not self._is_finished and len(results) < len(self._items):
+            if self._phase != _FINISHED and len(results) < len(self._items):
                 self._note_error(self._start + len(results), value, error)
                 results.append(last := _Request())
                 last.end(value, error)
@@ -12169,23 +12164,24 @@ class _MapInput(_Map):
 
     def _draw(self, count: int, until: float) -> None:
         """Draw and copy up to `count` items. A child's thread may send each once it is there."""
-        is_timed, drawn = until != _NEVER, 0
+        drawn = 0
         chunk: _List = []  # That thread is to see whole chunks only.
         keep = self.drawn.append if self.chunksize == 1 else chunk.append
-        most_bytes = 2 * self.group.size * _BATCH_BYTES if self.is_lazy else _NEVER
         try:
             for item in islice(self.source, count):
-                is_scalar = type(item) in _SCALARS
-                keep(item if is_scalar else self._copy(item))
+                if type(item) not in _SCALARS:
+                    item = self._copy(item)
+                    waiting = self.bytes_drawn - self.bytes_cut
+                    if self.is_lazy and waiting > 2 * self.group.size * _BATCH_BYTES:
+                        until = 0  # This is the last for now.
+                keep(item)
                 drawn += 1
                 if chunk and len(chunk) == self.chunksize:
                     self.drawn += chunk
                     chunk.clear()
                 if not self.queued:  # Now, since the source may take long over the next item.
                     self.offer()
-                if (is_timed and _now() > until) or (
-                    not is_scalar and self.bytes_drawn - self.bytes_cut > most_bytes
-                ):
+                if until < _NEVER and _now() > until:
                     return
             if drawn < count:
                 self.source = None
