@@ -1329,9 +1329,10 @@ class _ByteLocks:
 #
 #   progress   the number of its request, the phase of that, and when the phase began
 #   count      how many results the journal has
-#   stop       the number of a batch that is to end early. The parent writes this
+#   stop       the parent's order: a batch with this number ends after its chunk, and one with a
+#              lower number after its item
 #   journal    the results of a batch of items so far, each in `marshal`'s format
-#   boot       this file's bytecode, the child's settings, and the size of those
+#   boot       the child's settings, and then this file's bytecode
 #   stacks     what `faulthandler` adds
 _PROGRESS = Struct("qqd")
 _COUNT = Struct("q")
@@ -1377,16 +1378,17 @@ class _BaseProcess:
     # The working folder must not shadow the imports of this file. The scratch file is mapped and
     # not read, because on Windows our own reads move the position that we share with the child.
     # There, `mmap` also takes descriptor 0 to mean no file at all. The collector would only slow
-    # down the start, so it is off until `_main`.
+    # down the start, so it is off until `_main`. The `%d` is the size of the bytecode.
     _STUB = (
         "import gc,marshal,sys;gc.disable();sys.flags.safe_path or sys.path.pop(0);import mmap,os;"
-        f"code=marshal.loads(memoryview(mmap.mmap(fd:=os.dup(0),0))[{_BOOT_START}:]);"
+        "code=marshal.loads(memoryview(mmap.mmap(fd:=os.dup(0),0))[-%d:]);"
         "os.close(fd);del fd;exec(globals().pop('code'))"
     )
 
     # ended, killed, stopped: Reaped; sent SIGKILL by us; stopped by a signal.
     ended = killed = stopped = is_closed = False
     ask_for_stack: _Func
+    _stack_start = _BOOT_START  # Where in the scratch file the unread stacks begin.
     # exit_watch: Readable once the child has ended. Without one, poll `reap`.
     exitcode = exit_watch = _NOT_YET
 
@@ -1396,7 +1398,6 @@ class _BaseProcess:
         # reused, and A signals a stranger.
         self._lock = _Lock()
         self.scratch = _anonymous_file(_BOOT_START)
-        self._stack_start = _BOOT_START
         self._lifeline, self._far_end = _private_pair()
 
     @property
@@ -1411,11 +1412,18 @@ class _BaseProcess:
         if getattr(sys, "frozen", False) or not python:
             raise RuntimeError(f"children need a Python interpreter, and {python!r} is not one")
         settings = launch.settings | settings | {"linux": _linux, "pinned": list(env)}
-        data = marshal.dumps(settings)
-        for part in marshal.dumps(_BYTECODE), data, _COUNT.pack(len(data)):
-            _write_at(self.scratch, part, self._stack_start)
-            self._stack_start += len(part)
-        entry = ["-c", self._STUB, settings["file"], "--forkExecProc", str(fd), settings["title"]]
+        code = marshal.dumps(_BYTECODE)
+        boot = marshal.dumps(settings) + code
+        _write_at(self.scratch, boot, _BOOT_START)
+        self._stack_start += len(boot)
+        entry = [
+            "-c",
+            self._STUB % len(code),
+            settings["file"],
+            "--forkExecProc",
+            str(fd),
+            settings["title"],
+        ]
         options["env"] = {
             key: value
             for key, value in {
@@ -1481,16 +1489,6 @@ class _BaseProcess:
             self.is_closed = True
         for file in filter(None, [self._lifeline, self._far_end, self.scratch, self.exit_watch]):
             file.close()
-
-
-def _boot_settings() -> _Tuple:
-    """In a new child: return the scratch file, which came as stdin, and the settings in it."""
-    file = _File(dup, 0)
-    with mmap.mmap(file.fileno(), 0) as scratch:
-        (size,) = _COUNT.unpack(scratch[-_COUNT.size :])
-        settings = marshal.loads(scratch[-_COUNT.size - size : -_COUNT.size])
-    _linux.intersection_update(settings["linux"])
-    return file, settings
 
 
 def _show_title(title: str) -> None:
@@ -12557,8 +12555,8 @@ class PropagatingThread(Thread):
 
 # ==== Child entry =================================================================================
 #
-# A child runs this file as its `__main__`: `python taskproc.py --forkExecProc FD [NAME]`. The name
-# is only there for `ps`; all that the child needs comes in the file that is its standard input.
+# A child runs this file as its `__main__`: `python taskproc.py --forkExecProc FD [NAME]`. The
+# arguments are only there for `ps`; all that the child needs comes in its scratch file, as stdin.
 
 
 def _hide_annotations() -> None:
@@ -12571,18 +12569,18 @@ def _hide_annotations() -> None:
 def _main() -> None:
     """Become the parent's copy of this module, in a process that looks like the parent."""
     global _depth, _pinned, _top_token
-    sys.argv = sys.argv[sys.argv[0] == "-c" :]
-    boot = (
-        len(sys.argv) in (3, 4) and sys.argv[1] == "--forkExecProc" and _attempt(_boot_settings)[0]
+    scratch = _File(dup, 0)
+    settings, _ = _attempt(
+        lambda: marshal.loads(memoryview(mmap.mmap(scratch.fileno(), 0))[_BOOT_START:])
     )
-    if not boot:  # No parent has started us.
+    if not settings:  # No parent has started us.
         print(
             f"{sys.argv[0]} is a library that runs Python callables in child processes. "
             "Import it; only its children run it.",
             file=sys.stderr,
         )
         sys.exit(2)
-    scratch, settings = boot
+    _linux.intersection_update(settings["linux"])
     control, lifeline = map(_inherit_socket, settings["sockets"])
     sys.path[:] = settings["path"]
     sys.argv = settings["argv"]
