@@ -8647,7 +8647,9 @@ def _lend_tracker() -> _Later:
 _logs_are_forwarded = False  # In any process: the children that start from now on do so.
 _log_levels: _Dict = {}  # The top's, for the root and the loggers that have one.
 _handler_makers: Any = WeakKeyDictionary()  # Handlers' modules.
-_log_placeholder = _NOT_YET  # A handler that stands for the top's. It comes with our patches.
+# _log_placeholder: A handler that stands for the top's. It comes with our patches.
+# _log_lock: Records go up one at a time, since each that is under way takes descriptors.
+_log_placeholder = _log_lock = _NOT_YET
 
 
 def _all_loggers() -> _List:
@@ -8672,13 +8674,14 @@ def _tops_levels() -> _Dict:
 
 def _begin_forwarding() -> None:
     """Start forwarding, by replacing three methods of `logging.Logger` in this process."""
-    global _log_placeholder, _logs_are_forwarded
+    global _log_lock, _log_placeholder, _logs_are_forwarded
     logging = _rebuild_import("logging")
     _logs_are_forwarded = True
     for logger in _all_loggers() if _is_forked else ():
         logger.handlers = []  # They are copies of the parent's.
     if not _log_placeholder:
         _log_placeholder = logging.NullHandler()
+        _log_lock = logging.Handler()  # A fork renews a handler's lock.
         # These have no hooks, and a handler would miss all that is not propagated to it.
         logger_class = logging.Logger
         add_handler = logger_class.addHandler
@@ -8729,6 +8732,7 @@ def _forward_record(logger: Any, record: Any) -> None:
     doubles: _Set = set()
     own_threshold = _thresholds(logger)[0]
     try:
+        _log_lock.lock.acquire(timeout=1)  # Its holder may be waiting for us, so then we go ahead.
         doubles = _call_top(
             _handle_record,
             (
@@ -8746,6 +8750,8 @@ def _forward_record(logger: Any, record: Any) -> None:
             _log_placeholder.handleError(record)
         elif not handlers:  # We have no way up, and so do as with no handlers at all.
             handlers = list(filter(None, [_modules["logging"].lastResort]))
+    finally:
+        _attempt(_log_lock.lock.release)
     for index, handler in enumerate(handlers):
         if index not in doubles and record.levelno >= max(handler.level, own_threshold):
             handler.handle(record)

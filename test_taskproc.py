@@ -6751,6 +6751,57 @@ def test_threads_that_have_logged_and_ended_hold_no_descriptors(scripts):
     assert scripts.run(source) == "60"
 
 
+@posix
+def test_more_threads_than_descriptors_may_log_at_once(scripts):
+    source = """
+        import logging, resource, threading
+        resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+        class Gather(logging.Handler):
+            def emit(self, record):
+                texts.append(record.msg)
+                time.sleep(0.002)  # So that the others would all be under way.
+        def burst():
+            wait = threading.Barrier(100).wait
+            log = lambda: (wait(), logging.error("x"))
+            threads = [threading.Thread(target=log) for _ in range(100)]
+            [each.start() for each in threads], [each.join() for each in threads]
+        texts = []
+        logging.root.addHandler(Gather())
+        taskproc.forward_logs()
+        taskproc.async_call(burst)
+        print(len(texts))
+    """
+    assert scripts.run(source) == "100"
+
+
+def test_child_may_log_while_another_of_its_records_waits_for_that(scripts):
+    source = """
+        import logging, threading
+        class Gather(logging.Handler):
+            def handle(self, record):
+                if record.msg == "first":
+                    arrived.set(), second.wait()
+                texts.append(record.msg)
+                second.set()
+        @taskproc.runs_in_main_proc
+        def await_first():
+            arrived.wait()
+        def log_twice():
+            first = threading.Thread(target=logging.error, args=["first"])
+            first.start()
+            await_first()
+            logging.error("second")
+            first.join()
+        texts, arrived, second = [], threading.Event(), threading.Event()
+        logging.root.addHandler(Gather())
+        taskproc.forward_logs()
+        with taskproc.Pool(1) as pool:
+            pool.submit(log_twice).result()
+        print(*texts)
+    """
+    assert scripts.run(source) == "second first"
+
+
 def test_forwarded_record_may_hold_deeply_nested_exception_groups(scripts):
     source = """
         import logging
