@@ -9298,7 +9298,7 @@ class _BatchRun:
                 break
             # The count comes before the look at the stop. `_Batch.run_on` relies on that.
             shared[0] += 1
-            if shared[1] == number and not (position + 1) % self._chunksize:
+            if shared[1] >= number and (shared[1] > number or not (position + 1) % self._chunksize):
                 break
         self._frame.head.next_position = position + 1
         is_done = type(result) is not _Message
@@ -9900,6 +9900,7 @@ class _Child:
             return min(since + limit, _deadline(max(timeout, 0.01)))
         if not (self.reason or process.ended):
             self.stop(_TIMED_OUT, 0)
+            process.stop_batch(maxsize)  # While we wait for the stack, no other item is to begin.
             process.resume()
             self._stack = process.stack(is_urgent=True) if number else ""  # Or it has no handler.
         return _NEVER
@@ -11943,7 +11944,7 @@ class _Map:
             size += _item_size(item := items[index])
             files.update(item[1] if type(item) is list else ())
             if size > _BATCH_BYTES or len(files) >= _BATCH_FILES:
-                count = index + 1
+                count = index or 1  # A large item goes alone, so it fails to load alone.
                 break
         return min(_aligned(start + count, self.chunksize) - start, available)
 

@@ -8519,6 +8519,35 @@ def test_result_that_meets_the_memory_limit_costs_at_most_its_own_item(pause):
     assert found == [*range(25), *range(26, 50)] and runs.tolist() == [1] * 50
 
 
+@linux
+@with_gil
+def test_item_that_does_not_fit_in_the_worker_fails_no_other():
+    def limit_memory():
+        import resource
+
+        resource.setrlimit(
+            resource.RLIMIT_AS, (memory("VmSize") + 32 * MIB, resource.RLIM_INFINITY)
+        )
+
+    items = [b"x"] * 500 + [bytes(64 * MIB)] + [b"x"] * 500
+    with Pool(1, initializer=limit_memory) as pool:
+        found = list(pool.imap(len, items, return_exceptions=True))
+    assert isinstance(found.pop(500), MemoryError) and found == [1] * 1000
+
+
+@posix
+def test_item_that_ends_just_after_its_timeout_does_not_cost_the_next():
+    def task(number):
+        if number == 0:  # The parent asks for the stack once it has found the item overdue.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])
+            signal.sigwait([signal.SIGURG])
+        return number if os.getpid() != first or number == 0 else hang()
+
+    with Pool(1, task_timeout=0.5) as pool:
+        first = pool.submit(os.getpid).result()
+        assert list(pool.map(task, range(4), chunksize=4)) == [0, 1, 2, 3]
+
+
 @posix
 @cases("step", [0, -1000, 1000], ids=["frozen", "backwards", "racing"])
 def test_patched_clock_in_the_workers_runs_each_item_once(step):
