@@ -10394,6 +10394,16 @@ class _SingleGroup(_Group):
         """Return the first call's error, if it has one, and count it as seen."""
         return self.failure.take() if self.failure else self.first.outcome and self.first.outcome[1]
 
+    def owes_last(self) -> bool:
+        """Tell whether our exit is to wait for the last request.
+
+        A worker that has been closed or dropped gets to clean up, unless it is in a call that
+        nobody waits for and that may never end.
+        """
+        return not (self.accepting or self.is_doomed() or self.last.outcome) and (
+            self.child.request in (None, self.last) or self.patience < _NEVER
+        )
+
     def _end(self) -> None:
         if self.child:  # It is still open if its start was interrupted.
             self.child.close()
@@ -10442,13 +10452,6 @@ class _SingleGroup(_Group):
 # ---- Our own exit
 
 
-def _was_interrupted() -> bool:
-    """Tell whether the program is ending because of an uncaught Ctrl-C."""
-    return isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(
-        sys, "ps1"
-    )
-
-
 # We are waiting for the work that has been accepted, and for what its callbacks add to it.
 _is_exiting = False
 
@@ -10462,18 +10465,14 @@ def _finish_work() -> None:
     """Wait until nothing is owed, unless the program is ending with Ctrl-C."""
     global _is_exiting
     _is_exiting = True
-    while not _was_interrupted():
+    # An interactive session goes on after Ctrl-C, so there its last error says nothing.
+    while hasattr(sys, "ps1") or not isinstance(
+        getattr(sys, "last_value", None), KeyboardInterrupt
+    ):
         owed = _owed.copy()
         for group in _groups.copy():
             group.dispatch()  # An interrupt may have come just before that.
-            # A worker that has been closed or dropped gets to clean up, unless it is in a call that
-            # nobody waits for and that may never end.
-            is_closing = group.last and not (
-                group.accepting or group.is_doomed() or group.last.outcome
-            )
-            if is_closing and (
-                group.child.request in (None, group.last) or group.patience < _NEVER
-            ):
+            if group.last and group.owes_last():
                 owed.add(group.last)
         if not owed:
             return
@@ -10512,11 +10511,14 @@ def _end_children(interrupted: bool = False) -> None:
 
 
 @cache
-def _end_children_at_exit() -> None:
-    """Register the two steps of our exit, on first use."""
-    atexit.register(_end_children)
+def _end_children_at_exit() -> object:
+    """Register the steps of our exit, on first use. The cache keeps the result alive."""
+    atexit.register(handler := partial(_end_children))
     with _Ignoring(RuntimeError):  # Our exit has begun.
         threading._register_atexit(_before_joining_threads)  # type: ignore[attr-defined]
+    # Other handlers may start children. `atexit` drops them all after the last, even a late one
+    # that it has never called.
+    return weak_ref(handler, lambda _: _groups and _end_children())  # type: ignore[func-returns-value]
 
 
 # ---- Handles

@@ -5820,6 +5820,17 @@ def test_pools_finish_and_workers_close_when_a_multiprocessing_fork_ends(scripts
     assert scripts.run(source, "-Wignore").split() == ["task", "closed", "0"]
 
 
+@cases("is_first_use", [True, False])
+def test_work_that_an_atexit_handler_submits_is_finished(scripts, is_first_use):
+    source = f"""
+        import atexit
+        task = lambda _: (time.sleep(0.2), print("task"))
+        atexit.register(lambda: taskproc.Worker(int).submit(task))
+        {is_first_use} or taskproc.async_call(int)
+    """
+    assert scripts.run(source) == "task"
+
+
 @posix
 def test_objects_that_outlive_our_module_at_exit_print_nothing(scripts):
     source = """
