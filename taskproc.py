@@ -113,8 +113,26 @@ from _locale import LC_ALL, setlocale
 from _pickle import PickleBuffer, PicklingError, Unpickler, UnpicklingError
 from _pickle import loads as unpickle
 from _queue import Empty, SimpleQueue
-from _signal import SIG_DFL, SIGINT, SIGTERM, default_int_handler, raise_signal, signal  # type: ignore[import-not-found]
-from _socket import IPPROTO_TCP, MSG_PEEK, SHUT_RDWR, SHUT_WR, SO_KEEPALIVE, SOL_SOCKET, TCP_NODELAY
+from _signal import (  # type: ignore[import-not-found]
+    NSIG,
+    SIG_DFL,
+    SIGINT,
+    SIGTERM,
+    default_int_handler,
+    getsignal,
+    raise_signal,
+    signal,
+)
+from _socket import (
+    IPPROTO_TCP,
+    MSG_PEEK,
+    SHUT_RDWR,
+    SHUT_WR,
+    SO_KEEPALIVE,
+    SO_SNDBUF,
+    SOL_SOCKET,
+    TCP_NODELAY,
+)
 from _struct import Struct
 from _thread import get_ident
 from abc import ABCMeta
@@ -431,13 +449,20 @@ def _is_interrupt(error: BaseException) -> bool:
 
 
 def _is_handlers_frame(frame: FrameType) -> bool:
-    """Tell whether a function of somebody else's was called with a signal's number and a frame."""
+    """Tell whether somebody else's function is a handler, or got a signal's number and a frame.
+
+    Neither is enough alone: a handler may delete its arguments, or put another in its place.
+    """
+    if frame.f_globals is globals():
+        return False
     code = frame.f_code
     values = list(map(frame.f_locals.get, code.co_varnames[: code.co_argcount]))
-    if code.co_flags & 4:  # It has `*args`.
+    if code.co_flags & 4:  # It has `*args`, as a decorator's code does, which many functions share.
         rest = frame.f_locals.get(code.co_varnames[code.co_argcount + code.co_kwonlyargcount])
         values += rest if type(rest) is tuple else ()
-    return frame.f_globals is not globals() and {int, FrameType} <= set(map(type, values))
+    elif code in [getattr(getsignal(number), "__code__", None) for number in range(1, NSIG)]:
+        return True
+    return {int, FrameType} <= set(map(type, values))
 
 
 class _Ignoring:
@@ -525,12 +550,12 @@ def _check_env(update: Env) -> _Dict:
     """Return a copy of `env_update`, or raise if no environment could hold it."""
     if update is not None and not hasattr(update, "items"):
         raise TypeError(f"env_update must be a mapping, not {type(update).__name__}")
-    for name, value in (update or {}).items():
+    for name, value in (copy := dict(update or {})).items():
         if not isinstance(name, str) or not isinstance(value, str | None):
             raise TypeError(f"env_update takes strings or None, not {name!r}: {value!r}")
         if not name or "=" in name or "\0" in name + (value or ""):
             raise ValueError(f"env_update cannot set {name!r} to {value!r}")
-    return dict(update or {})
+    return copy
 
 
 # ==== Operating system ============================================================================
@@ -1402,7 +1427,7 @@ class _BaseProcess:
 
     @property
     def pid(self) -> int:
-        return self._pids[0] if self._pids else 0
+        return sum(self._pids)
 
     def _exec(self, launch: _Launch, settings: Any, env: _Dict, fd: int, **options: Any) -> Any:
         """Write the boot data into the scratch file, and start Python with that as its stdin."""
@@ -5073,12 +5098,6 @@ class _Frame(_Load):
             if self.attachments:
                 self.attachments.close()
 
-    def close(self) -> None:
-        """Let go of all but the header."""
-        self.whole = None
-        if self.attachments:
-            self.attachments.close()
-
 
 class _Wire(_Attachable):
     """Frames over one socket. Any thread may send, and one at a time may read."""
@@ -5169,8 +5188,9 @@ class _Wire(_Attachable):
             if self.sock.getsockopt(*_HALF_SENT):
                 self.sock.hang_up(SHUT_WR)
                 raise ProcConnectionDied("another process's message on this end was left half-way")
-            # Linux takes a small message whole or not at all.
-            is_whole = "socket lock" in _linux and message.size <= 2048 and not message.files
+            # Linux takes a message whole or not at all, up to 32 KiB and a part of the buffer.
+            room = min(self.sock.getsockopt(SOL_SOCKET, SO_SNDBUF), 98304)
+            is_whole = "socket lock" in _linux and 3 * message.size <= room and not message.files
             self._send_all(message, is_flagged=not is_whole)
         finally:
             try:
@@ -8956,7 +8976,8 @@ class _Context(_Notice):
         """Return what a context is compared by. Each call does this, so it copies nothing."""
         # After an import, a folder that was missing before may be there.
         versions = [
-            (len(_modules), len(dispatch_table)),
+            len(_modules),
+            len(dispatch_table),
             _Origin.deaths[0],
             # `logging` has no hook for a change of levels, but it empties this cache.
             _logs_are_forwarded
@@ -9055,7 +9076,8 @@ class _Head(_Notice):
             number,
             _Message(_HEAD, number, maker.pack(packer, func, thorough), packer.files, packer.flags),
         )
-        self.func, self.packer, self.sent = func, packer, packer._sent
+        self.packer = packer  # Its memo keeps the function alive, and so its id unique.
+        self.sent = packer._sent
         self.conditions = _Context.now(), len(_ever_sent)
         finalize(self, _forget_head, maker.children, number)
         if self.message.size < _SMALL_HEAD and not packer.files:
@@ -9303,7 +9325,8 @@ class _BatchRun:
         self._frame.head.next_position = position + 1
         is_done = type(result) is not _Message
         _note_progress(number, _FINISHED if is_done else _REPLYING)
-        self._frame.close()
+        if self._frame.attachments:
+            self._frame.attachments.close()
         return _Message(_DONE, number, []) if is_done else result
 
     def _prepare(self, item: Any, position: int) -> Any:
@@ -9400,7 +9423,7 @@ def _build(frame: _Frame) -> Any:
     dice = frame.dice or _Dice()
     _catch_up(_AFTER_LOAD)
     _has_begun = True
-    frame.close()
+    frame.whole = None  # A large payload need not stay.
     dice.deal(_child_number)
     dice.call_noting_seeds(lambda: _kept.append(_event_loop.finish(func(*args))))
     _kept_dice.copies |= dice.copies  # Later requests may draw from them.
@@ -9580,7 +9603,8 @@ class _Request:
     # is_raw: Its value is the reply's frame, which its owner loads.
     # is_vital: Its failure ends the group. Nobody waits for its own error, unless it is raw.
     # is_aborted: The child that runs it is to be killed.
-    is_raw = is_vital = is_aborted = False
+    # is_dropped: Nobody can ask for its error, so that is printed.
+    is_raw = is_vital = is_aborted = is_dropped = False
     retries = 0  # How many children have died before they began it.
 
     def __init__(self, message: Any = None, name: str = "", notices: Any = ()):
@@ -9913,7 +9937,7 @@ class _Child:
         if not self.reason:
             deadline = min(deadline, group.patience)
             if not _left(group.patience):
-                group.cancel()
+                group.cancel(5 * _GRACE)  # A stream's `finally` blocks have yet to run.
         if group.kill_time < _NEVER:
             self.cancel(group.kill_time)
         try:
@@ -9949,7 +9973,7 @@ class _Child:
         bell = self._bell
         poller.register(bell.near.fileno(), _READABLE)
         if self.process.exit_watch:
-            poller.register(self.process.exit_watch.fileno(), _READABLE)
+            poller.register(self.process.exit_watch, _READABLE)
         if events:
             poller.register(self.wire.sock.fileno(), events)
         ready = dict(poller.poll(_left(deadline) * 1000))
@@ -10041,8 +10065,12 @@ class _Child:
         frame = _Frame(data).read_header()
         # Loading it here must import nothing. So its flags are 0, or _NEEDS_NUMPY, which is 1.
         is_simple = frame.flags <= ("numpy" in _modules)
-        is_whole = frame.kind == _VALUE and frame.end <= len(data) and not frame.file_count
-        if not (is_whole and (is_simple or request.is_raw)):
+        if (
+            frame.kind != _VALUE
+            or frame.end > len(data)
+            or frame.file_count
+            or not (is_simple or request.is_raw)
+        ):
             return False
         request.end(unpickle(frame.payload()) if is_simple else frame)
         is_done, error = _attempt_all(
@@ -10286,6 +10314,8 @@ class _Group(_Service):
         with self._settling:
             if error is not None and request.is_vital:
                 self.fail(error, seen=request.is_raw)
+            elif error is not None and request.is_dropped and not self.is_doomed():
+                _Failure(self.name, error)  # It prints itself as it goes.
             request.end(value, error)
 
     def fail(self, error: BaseException, seen: bool = False) -> None:
@@ -10922,7 +10952,6 @@ class _Observer:
 
     def __init__(self, future: Any):
         self._future = future
-        self._callbacks = future._request.callbacks
 
     def acquire(self) -> None:
         """Fix the state that this thread sees, until `release`."""
@@ -10939,14 +10968,14 @@ class _Observer:
     def append(self, waiter: object) -> None:
         """Have a waiter told of the future's end, ahead of the callbacks."""
         if self._future._state in ("PENDING", "RUNNING"):
-            self._callbacks.appendleft((_tell_waiter, waiter, self._future))
+            self._future._request.callbacks.appendleft((_tell_waiter, waiter, self._future))
             if self._future._request.outcome:  # It may have ended without seeing that.
                 self.remove(waiter, _tell_waiter)
 
     def remove(self, waiter: object, then: Any = None) -> None:
         """Withdraw a waiter. Whoever takes its entry out tells it, so it is told at most once."""
         with _Ignoring(ValueError, IndexError):  # It has been told.
-            self._callbacks.remove((_tell_waiter, waiter, self._future))
+            self._future._request.callbacks.remove((_tell_waiter, waiter, self._future))
             if then:
                 then(waiter, self._future)
 
@@ -11414,7 +11443,7 @@ class _Stream(_Results["T"]):
         """Drop the items that nobody will read, and have the generator closed. Never blocks."""
         group = self._group
         if self._is_open and self._owns_worker:
-            # An item that is being made is interrupted, but `finally` blocks may take their time.
+            # An item that is being made is interrupted. A close that has begun takes its time.
             group.patience = _deadline(_GRACE / 2)
             group.accepting = False
         elif self._is_open and not group.is_foreign:
@@ -11453,6 +11482,7 @@ class _Stream(_Results["T"]):
 
     def __del__(self, _exiting: _Func = is_finalizing) -> None:
         if self._is_open and not _exiting():
+            self._closing.is_dropped = True
             self._stop()
 
     def __repr__(self) -> str:
@@ -11466,6 +11496,7 @@ class _InProcessStream(_Stream["Any"]):
 
     def _open(self, call: Any) -> None:
         self._step = ("open", self._number, *call)
+        self._closing = _Request()  # It is never sent.
         self._is_open = True
 
     def _next_items(self) -> Any:
@@ -11494,7 +11525,8 @@ def stream(
     `max_pending` above 1,024 counts as that.
     `close()`, leaving `with` or dropping the iterator runs the generator's `finally` blocks and
     ends the child. An item that is still being made gets KeyboardInterrupt after half a second, and
-    so does a generator that has run ahead to its own end.
+    so does a generator that has run ahead to its own end. Its child is killed five seconds later,
+    or sooner at our exit.
     """
     _check_callable("func", func)
     _check_count("max_pending", max_pending)
@@ -12457,7 +12489,8 @@ class _PoolMethods(_Handle):
         `fn` and its globals reach each worker once, so changes to them last from item to item
         there. An exception, a crash, a timeout or a pickling failure costs its own item. It is
         raised in that item's place, or with `return_exceptions` yielded, and the iterator goes on.
-        No item runs twice. Closing or dropping the iterator cancels what has not begun.
+        No item runs twice. Closing or dropping the iterator cancels what has not begun. After an
+        interrupt while it draws items, it ends with RuntimeError, since one may have been lost.
         """
         _check_callable("fn", fn)
         sources = list(map(iter, iterables))
@@ -12504,8 +12537,10 @@ class _PoolMethods(_Handle):
         self._group.finish(cancel=exc_type and issubclass(exc_type, KeyboardInterrupt))
 
     def __repr__(self) -> str:
-        workers = f"{len(self._group.children)}/{self._max_workers} workers"
-        return f"<Pool {self._status()}, {workers}, {len(self._group.queue)} queued>"
+        return (
+            f"<Pool {self._status()}, {len(self._group.children)}/{self._max_workers} workers, "
+            f"{len(self._group.queue)} queued>"
+        )
 
 
 if TYPE_CHECKING:

@@ -2912,6 +2912,23 @@ def test_sender_that_is_killed_between_two_messages_spares_the_others(pipe):
 
 
 @linux
+@cases("size", [100, 30_000])
+def test_sender_that_is_killed_as_its_message_goes_out_spares_the_others(pipe, size):
+    def send_and_die():
+        def write(*args, real=taskproc._Message.write):
+            real(*args)
+            kill(os.getpid())
+
+        taskproc._Message.write = write
+        pipe[1].send(bytes(size))
+
+    with pytest.raises(ProcDied):
+        async_call(send_and_die)
+    pipe[1].send("next")
+    assert (pipe[0].recv(PATIENCE), pipe[0].recv(PATIENCE)) == (bytes(size), "next")
+
+
+@linux
 @with_fallbacks
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_sender_that_is_dead_but_not_reaped_blocks_nobody(pipe):
@@ -5799,6 +5816,17 @@ def test_pools_finish_before_atexit_handlers_run(scripts, registered):
     assert scripts.run(source).split() == ["task", "callback", "handler"]
 
 
+@cases("is_first_use", [True, False])
+def test_work_that_an_atexit_handler_submits_is_finished(scripts, is_first_use):
+    source = f"""
+        import atexit
+        task = lambda _: (time.sleep(0.2), print("task"))
+        atexit.register(lambda: taskproc.Worker(int).submit(task))
+        {is_first_use} or taskproc.async_call(int)
+    """
+    assert scripts.run(source) == "task"
+
+
 @posix
 @cases("earlier", ["None", "taskproc.Worker(int)"])
 def test_pools_finish_and_workers_close_when_a_multiprocessing_fork_ends(scripts, earlier):
@@ -5818,17 +5846,6 @@ def test_pools_finish_and_workers_close_when_a_multiprocessing_fork_ends(scripts
         print(process.exitcode)
     """
     assert scripts.run(source, "-Wignore").split() == ["task", "closed", "0"]
-
-
-@cases("is_first_use", [True, False])
-def test_work_that_an_atexit_handler_submits_is_finished(scripts, is_first_use):
-    source = f"""
-        import atexit
-        task = lambda _: (time.sleep(0.2), print("task"))
-        atexit.register(lambda: taskproc.Worker(int).submit(task))
-        {is_first_use} or taskproc.async_call(int)
-    """
-    assert scripts.run(source) == "task"
 
 
 @posix
@@ -8730,6 +8747,79 @@ def test_leaving_a_stream_by_an_exception_lets_its_finally_block_finish(pipe, ki
                 time.sleep(pause)
                 raise KeyError
             assert pipe[0].recv(PATIENCE) == "cleaned up"
+
+
+def test_interrupted_item_of_a_stream_has_time_for_a_slow_finally_block(pipe):
+    def produce():
+        try:
+            yield
+            hang(pipe[1])
+        finally:
+            time.sleep(1.2)  # Longer than a cancelled child has.
+            pipe[1].send("cleaned up")
+
+    with taskproc.stream(produce):
+        pipe[0].recv(PATIENCE)
+    assert pipe[0].recv(0) == "cleaned up"
+
+
+def test_error_in_closing_a_dropped_stream_is_printed(capfd):
+    def produce(_):
+        try:
+            yield from itertools.count()
+        finally:
+            raise OSError("disk full")
+
+    with Worker(int) as worker:
+        next(worker.stream(produce))
+    errors = capfd.readouterr().err
+    assert "nobody asked" in errors and "disk full" in errors
+
+
+@posix
+def test_stream_goes_on_whole_after_a_handler_that_deletes_its_arguments(pipe):
+    def handle(number, frame):
+        del number, frame
+        if not fired:
+            fired.append(True)
+            raise TimeoutError
+
+    def produce():
+        yield pipe[1].recv()
+        yield "second"
+
+    def ring():
+        eventually(lambda: main_thread_is_in("_sleep"))
+        while not fired:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            time.sleep(0.01)
+
+    fired = []
+    previous = signal.signal(signal.SIGUSR1, handle)
+    with taskproc.stream(produce) as items:
+        ringer = thread(ring)
+        with pytest.raises(TimeoutError):
+            next(items)
+        ringer.join()
+        signal.signal(signal.SIGUSR1, previous)
+        pipe[0].send("first")
+        assert list(items) == ["first", "second"]
+
+
+@posix
+def test_error_under_the_same_decorator_as_a_signal_handler_is_no_interrupt():
+    def decorated(func):
+        return lambda *args: func(*args)
+
+    previous = signal.signal(signal.SIGUSR1, decorated(print))
+    try:
+        with Pool(1) as pool:
+            results = pool.imap(abs, map(decorated(int), "12x"))
+            assert (next(results), next(results)) == (1, 2)
+            with pytest.raises(ValueError):
+                next(results)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
 
 
 def test_bad_input_to_stream_raises():

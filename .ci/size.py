@@ -8,7 +8,7 @@ import ast
 import sys
 from pathlib import Path
 
-AGREED = 47_999
+AGREED = 48_000
 
 
 def logic_in(node):
