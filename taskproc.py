@@ -8752,7 +8752,7 @@ def _forward_record(logger: Any, record: Any) -> None:
     doubles: _Set = set()
     own_threshold = _thresholds(logger)[0]
     try:
-        _log_lock.lock.acquire(timeout=1)  # Its holder may be waiting for us, so then we go ahead.
+        _log_lock.lock.acquire(timeout=5)  # Its holder may be waiting for us, so then we go ahead.
         doubles = _call_top(
             _handle_record,
             (
