@@ -9528,7 +9528,13 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
             _tie_to_parent(wire.sock, lifeline, scratch, _is_timed)
             _serve_frames(wire)
         finally:
-            signal(SIGINT, lambda *_: None)  # One is enough to make us leave.
+            try:
+                signal(SIGINT, lambda *_: None)  # One is enough to make us leave.
+            finally:
+                # The user's clean-up goes first: the imports for a traceback can use up the grace.
+                if getpid() == me:
+                    _producers.close_all()
+                    _event_loop.close()
     except KeyboardInterrupt as error:
         status = -SIGINT
         with _ignoring_os_errors:
@@ -9538,8 +9544,6 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
     if getpid() == me:
-        _producers.close_all()
-        _event_loop.close()
         _flush_prints()
         with _Ignoring(OSError, EOFError):  # Our threads may delay the exit itself.
             wire.send(_Message(_EXIT, status, []))
@@ -9827,11 +9831,10 @@ class _Child:
     def close(self) -> None:
         """Kill and reap it if it still lives, and release all that it held."""
         # The wire is only dropped: a borrower that is in the middle of a call still holds it.
-        process, self.wire, self._bell, self.request = self.process, None, None, None
+        self.wire = self._bell = self._theirs = self.request = self._answered = _NOT_YET
         self._outbox.clear()
         self._channels.clear()
-        self._theirs = self._answered = _NOT_YET
-        if process and not process.is_closed:
+        if (process := self.process) and not process.is_closed:
             process.close()
 
     # ---- Requests

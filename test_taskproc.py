@@ -7181,7 +7181,29 @@ def test_cancelled_worker_closes_its_object(pipe):
         running, queued = worker.submit(lambda counter: hang(counter.announce)), worker.submit(echo)
         pipe[0].recv()
         raise KeyError
-    assert pipe[0].recv() == 5 and queued.cancelled() and type(running.exception()) is ProcDied
+    assert pipe[0].recv(PATIENCE) == 5
+    assert queued.cancelled() and type(running.exception()) is ProcDied
+
+
+def test_cancelled_worker_closes_its_object_before_it_imports_anything(pipe):
+    """On a slow disk, the imports for a traceback would use up its second of grace."""
+
+    class Watcher:
+        def __init__(self, announce):
+            self.announce = announce
+
+        def work(self):
+            self.before = set(sys.modules)
+            hang(self.announce)
+
+        def close(self):
+            self.announce.send(sys.modules.keys() - self.before)
+
+    with pytest.raises(KeyError), Worker(Watcher, pipe[1]) as worker:
+        worker.submit("work")
+        pipe[0].recv()
+        raise KeyError
+    assert pipe[0].recv(PATIENCE) == set()
 
 
 @with_fallbacks
