@@ -264,6 +264,12 @@ def portable(monkeypatch):
 
 
 @pytest.fixture
+def long_grace(monkeypatch):
+    """Let a child that `with` cancels take its time. A busy machine can stall it for a second."""
+    monkeypatch.setitem(taskproc._Group.finish.__kwdefaults__, "grace", PATIENCE)
+
+
+@pytest.fixture
 def pipe():
     first, second = Pipe()
     with first, second:
@@ -5583,7 +5589,7 @@ def test_terminate_ends_the_child():
 
 @with_fallbacks
 @cases("fork", [False, pytest.param(True, marks=posix)])
-def test_cancel_runs_finally_blocks_and_prints_nothing(pipe, capfd, fork):
+def test_cancel_runs_finally_blocks_and_prints_nothing(pipe, capfd, long_grace, fork):
     def task():
         try:
             start_helper_and_hang(pipe[1])
@@ -5619,6 +5625,14 @@ def test_cancel_still_interrupts_after_terminate(pipe):
         process.terminate()
         process.cancel(PATIENCE)
     assert process.result() == "interrupted"
+
+
+def test_leaving_with_on_an_exception_kills_no_sooner_than_after_a_second(pipe):
+    with pytest.raises(KeyError), ExecingProcess(ignore_everything, [pipe[1]]) as process:
+        pipe[0].recv()
+        left = time.monotonic()
+        raise KeyError
+    assert time.monotonic() - left > 0.99 and not process.is_alive()
 
 
 def test_cancel_kills_a_child_that_ignores_it(pipe):
@@ -7176,7 +7190,7 @@ def test_async_methods_share_one_event_loop(in_process):
         assert worker.submit(Client.fetch).result() == ("pong", True)
 
 
-def test_cancelled_worker_closes_its_object(pipe):
+def test_cancelled_worker_closes_its_object(pipe, long_grace):
     with pytest.raises(KeyError), Worker(Counter, 5, pipe[1]) as worker:
         running, queued = worker.submit(lambda counter: hang(counter.announce)), worker.submit(echo)
         pipe[0].recv()
@@ -7185,7 +7199,7 @@ def test_cancelled_worker_closes_its_object(pipe):
     assert queued.cancelled() and type(running.exception()) is ProcDied
 
 
-def test_cancelled_worker_closes_its_object_before_it_imports_anything(pipe):
+def test_cancelled_worker_closes_its_object_before_it_imports_anything(pipe, long_grace):
     """On a slow disk, the imports for a traceback would use up its second of grace."""
 
     class Watcher:
