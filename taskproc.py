@@ -998,7 +998,12 @@ class _ReceivedFiles:
 
     def take(self) -> _List:
         """Hand the descriptors over. Works once."""
-        fds = [fd for batch in self._batches for *_, data in batch[1] for fd in _integers(data)]
+        fds = [
+            fd
+            for batch in self._batches
+            for *_, data in batch[1]
+            for fd in memoryview(data).cast("i")
+        ]
         files = [_File() for _ in fds]
         slots = [file.fds for file in files]
         self._loose = self._loose or iter(fds)
@@ -1013,10 +1018,6 @@ class _ReceivedFiles:
     def __del__(self, _exiting: _Func = is_finalizing) -> None:
         if self._batches and not _exiting():
             self.take()
-
-
-def _integers(data: bytes, code: Any = "i") -> _Items:
-    return memoryview(data).cast(code)
 
 
 class _Reserve:
@@ -1473,7 +1474,7 @@ class _BaseProcess:
         read = partial(_pread, self.scratch.fileno(), _JOURNAL_START, 0)
         while (data := read()) != read():  # The child may be writing just now.
             pass
-        return struct.unpack_from("qqdq", data)
+        return struct.unpack_from("qqdq", data)  # `_PROGRESS`, and then `_COUNT`.
 
     def journal(self, number: int) -> _Tuple:
         """Return the results that the child has noted for a batch, its phase, and its time."""
@@ -4825,7 +4826,11 @@ class _Packer(Pickler):
             if self.spans.have_grown and not self.spans.are_final:
                 self.spans.are_final = True
             elif not self._buffered or self._fill_buffer():
-                return list(map(_frozen, self._parts))
+                # The parts between frames may be views of the object's own memory.
+                return [
+                    part if type(part) is bytes else bytes(PickleBuffer(part).raw())
+                    for part in self._parts
+                ]
         del self.files[count:]
         self.for_many = for_many
         return self.pack(obj)
@@ -4933,11 +4938,6 @@ class _Later(_Attachable):
         return _rebuild_same, (self._make(pickler),)
 
 
-def _frozen(part: Any) -> bytes:
-    """The parts between frames may be views of the object's own memory."""
-    return part if type(part) is bytes else bytes(PickleBuffer(part).raw())
-
-
 # ==== Connection ==================================================================================
 #
 # A frame is a header, a payload, and then one byte for each batch of descriptors. A `_Message` is
@@ -4962,7 +4962,8 @@ class _Message:
         end = _HEADER.size + sum(map(len, parts))
         self.parts = [_HEADER.pack(kind, flags, len(files), number, end), *parts]
         self.size = max(end, _SMALLEST_OTHER if kind else _SMALLEST_DATA)
-        self.files, self.flags, self.number = files, flags, number
+        self.files = files
+        self.number = number
         if end > _JOINED:
             self._ends = list(accumulate(map(len, self.parts)))
 
@@ -5189,8 +5190,11 @@ class _Wire(_Attachable):
                 self.sock.hang_up(SHUT_WR)
                 raise ProcConnectionDied("another process's message on this end was left half-way")
             # Linux takes a message whole or not at all, up to 32 KiB and a part of the buffer.
-            room = min(self.sock.getsockopt(SOL_SOCKET, SO_SNDBUF), 98304)
-            is_whole = "socket lock" in _linux and 3 * message.size <= room and not message.files
+            is_whole = (
+                "socket lock" in _linux
+                and not message.files
+                and 3 * message.size <= min(self.sock.getsockopt(SOL_SOCKET, SO_SNDBUF), 98304)
+            )
             self._send_all(message, is_flagged=not is_whole)
         finally:
             try:
@@ -6224,7 +6228,7 @@ def _follow_surroundings(new: _List) -> Any:
 def _seed_legacy(generator: Any, key: int) -> None:
     """Seed a `RandomState` with all the bits of a key, whatever its bit generator."""
     try:
-        generator.seed(list(_integers(key.to_bytes(24), "I")))
+        generator.seed(list(memoryview(key.to_bytes(24)).cast("I")))
     except TypeError:  # That works only for a Mersenne Twister.
         name = generator.get_state(legacy=False)["bit_generator"]
         generator.set_state(_rebuild_constant("numpy.random", name)(key).state)
@@ -8750,9 +8754,9 @@ def _forward_record(logger: Any, record: Any) -> None:
         if not each.propagate:
             break
     doubles: _Set = set()
-    own_threshold = _thresholds(logger)[0]
     try:
-        _log_lock.lock.acquire(timeout=5)  # Its holder may be waiting for us, so then we go ahead.
+        # Its holder may be waiting for us, so then we go ahead.
+        _log_lock.lock.acquire(timeout=0 if _serving.is_calling_up else 5)
         doubles = _call_top(
             _handle_record,
             (
@@ -8773,7 +8777,7 @@ def _forward_record(logger: Any, record: Any) -> None:
     finally:
         _attempt(_log_lock.lock.release)
     for index, handler in enumerate(handlers):
-        if index not in doubles and record.levelno >= max(handler.level, own_threshold):
+        if index not in doubles and record.levelno >= max(handler.level, _thresholds(logger)[0]):
             handler.handle(record)
 
 
@@ -9316,7 +9320,8 @@ class _BatchRun:
             try:
                 _scratch.write(marshal.dumps(result, 2))
             except ValueError:  # The journal is full.
-                result = self._reply(result)
+                data = result[0] if type(result) is list else pickle.dumps(result, 5)
+                result = _Message(_VALUE, number, [data], (), _NEEDS_CODE)
                 break
             # The count comes before the look at the stop. `_Batch.run_on` relies on that.
             shared[0] += 1
@@ -9365,16 +9370,6 @@ class _BatchRun:
             message
             if packer.files or message.size > _JOURNAL_BYTES
             else [b"".join(message.parts[1:])]
-        )
-
-    def _reply(self, copy: Any) -> _Message:
-        """Return the reply for a result that has been copied, and that the journal cannot take."""
-        return _Message(
-            _VALUE,
-            self._frame.number,
-            [copy[0] if type(copy) is list else pickle.dumps(copy, 5)],
-            (),
-            _NEEDS_CODE,
         )
 
 
@@ -12616,7 +12611,7 @@ def _hide_annotations() -> None:
 def _main() -> None:
     """Become the parent's copy of this module, in a process that looks like the parent."""
     global _depth, _pinned, _top_token
-    scratch = _File(dup, 0)
+    scratch, _ = _attempt(_File, dup, 0)
     settings, _ = _attempt(
         lambda: marshal.loads(memoryview(mmap.mmap(scratch.fileno(), 0))[_BOOT_START:])
     )

@@ -9031,3 +9031,11 @@ def test_child_is_served_through_the_files_own_command_line(monkeypatch):
 def test_file_run_by_hand_says_what_it_is_for(scripts, args):
     process = scripts.start("", command=["taskproc.py", *args])
     assert process.wait(PATIENCE) == 2 and "Import it" in process.stderr.read()
+
+
+@posix
+def test_file_run_by_hand_needs_no_stdin(scripts):
+    process = scripts.start(
+        "import runpy; os.close(0); runpy.run_path('taskproc.py', None, '__main__')"
+    )
+    assert process.wait(PATIENCE) == 2 and "Import it" in process.stderr.read()
