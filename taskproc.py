@@ -8589,14 +8589,18 @@ def _upcall(func: _Func, args: Any) -> _Frame:
     # A few wires are used again, because on Windows each takes two TCP ports for minutes.
     number, wire = _attempt(_upcall_wires.popitem)[0] or (0, None)
     kept = far_end = None
+    # A signal handler or a finalizer may call in the middle of this thread's own call. The thread
+    # that serves that one is waiting for it to go on, so it cannot serve this one too.
+    is_nested = _serving.is_calling_up
     try:
+        _serving.is_calling_up = True
         if not wire or wire.closed or wire.poll(0):  # An interrupt makes the parent close its end.
             wire, far_end = map(_private, map(_Wire, _socket_pair()))
         packer = _Packer(wire.buffers)
         packer._home = _top_token
         message = _encode((func, args), packer, _CALL)
         _flush_prints()
-        _parent.send(_encode(far_end, _Packer(), _UPCALL, number))
+        _parent.send(_encode((far_end, is_nested), _Packer(), _UPCALL, number))
         del far_end  # A copy left here would hide EOF.
         wire.send(message)
         wire.await_frame()
@@ -8604,6 +8608,7 @@ def _upcall(func: _Func, args: Any) -> _Frame:
         kept = number and wire
         return reply
     finally:
+        _serving.is_calling_up = is_nested
         if wire and not kept:
             wire.close()
         if number:
@@ -9577,10 +9582,11 @@ _groups: _Set = set()  # Those that have not ended.
 
 
 class _Serving(threading.local):
-    """What this thread is doing for a group, so that a wait which could never end is refused."""
+    """What this thread is doing, so that it never waits for something that waits for it."""
 
     own: object = None  # It is the thread of one of this group's children.
     blocked: _Tuple = ()  # It runs upcalls for which these groups wait.
+    is_calling_up = False  # In a child: it is in the middle of an upcall.
 
 
 _serving = _Serving()
@@ -9993,7 +9999,7 @@ class _Child:
         elif frame.kind == _UPCALL:
             # After an error its wire is closed, and the child's call fails.
             with _Ignoring(OSError, KeyError):
-                self._pass_on(frame.decode() or self._channels[frame.number], frame.number)
+                self._pass_on(frame.number, *frame.decode())
         elif frame.kind == _EXIT:
             self._declared = frame.number
             self.stop(_LOST, _GRACE)
@@ -10001,12 +10007,15 @@ class _Child:
             self._reply = frame
         return True
 
-    def _pass_on(self, wire: _Wire, number: int) -> None:
+    def _pass_on(self, number: int, wire: _Wire, is_nested: bool) -> None:
         """Give an upcall to a thread that waits for this child, or else to a new one."""
         group = self.group
+        wire = wire or self._channels[number]
         self._channels[number] = number and _private(wire)
         for request in (self.request, *islice(() if group.retries else group.queue.copy(), 1)):
-            if (upcalls := request and request.upcalls) is not None and not request.outcome:
+            if (upcalls := request and request.upcalls) is not None and not (
+                request.outcome or is_nested
+            ):
                 upcalls.append(wire)
                 request.waiters.ring()
                 if request.upcalls is None:  # Its caller has given up just now.

@@ -6530,6 +6530,26 @@ def test_exec_in_main_proc_runs_in_the_blocked_thread_from_any_depth_and_thread(
         async_call(exec_in_main_proc, fail, KeyError(), fork=fork)
 
 
+@cases("size", [0, 4 * MIB])
+def test_call_to_main_in_the_middle_of_another_is_served(size):
+    """A signal handler or a finalizer that logs makes such a call."""
+
+    def task():
+        answers = []
+
+        def intrude(frame, event, _):
+            if event == "call" and frame.f_code.co_name in ("send", "await_frame"):
+                answers.append(exec_in_main_proc(abs, -1))
+
+        sys.setprofile(intrude)
+        try:
+            return exec_in_main_proc(echo, bytes(size)), answers
+        finally:
+            sys.setprofile(None)
+
+    assert async_call(task, timeout=PATIENCE) == (bytes(size), [1, 1, 1])
+
+
 def test_calls_to_main_wait_neither_for_the_parent_nor_for_each_other():
     barrier = threading.Barrier(3)
     meet = taskproc.runs_in_main_proc(lambda: barrier.wait(PATIENCE))
