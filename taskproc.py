@@ -9528,13 +9528,7 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
             _tie_to_parent(wire.sock, lifeline, scratch, _is_timed)
             _serve_frames(wire)
         finally:
-            try:
-                signal(SIGINT, lambda *_: None)  # One is enough to make us leave.
-            finally:
-                # The user's clean-up goes first: the imports for a traceback can use up the grace.
-                if getpid() == me:
-                    _producers.close_all()
-                    _event_loop.close()
+            signal(SIGINT, lambda *_: None)  # One is enough to make us leave.
     except KeyboardInterrupt as error:
         status = -SIGINT
         with _ignoring_os_errors:
@@ -9544,6 +9538,9 @@ def _serve(wire: _Wire, lifeline: _Socket, scratch: _File, role: _Names) -> int:
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
     if getpid() == me:
+        # Not before the exception is gone, since its frames may hold views and locks of the object.
+        _producers.close_all()
+        _event_loop.close()
         _flush_prints()
         with _Ignoring(OSError, EOFError):  # Our threads may delay the exit itself.
             wire.send(_Message(_EXIT, status, []))

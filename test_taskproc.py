@@ -7219,25 +7219,24 @@ def test_cancelled_worker_closes_its_object(pipe, long_grace):
     assert queued.cancelled() and type(running.exception()) is ProcDied
 
 
-def test_cancelled_worker_closes_its_object_before_it_imports_anything(pipe, long_grace):
-    """On a slow disk, the imports for a traceback would use up its second of grace."""
-
-    class Watcher:
+def test_cancelled_worker_frees_the_methods_locals_before_it_closes_its_object(pipe, long_grace):
+    class Mapped:
         def __init__(self, announce):
-            self.announce = announce
+            self.announce, self.memory = announce, memoryview(bytearray(8))
 
         def work(self):
-            self.before = set(sys.modules)
+            _exported = pickle.PickleBuffer(self.memory)
             hang(self.announce)
 
         def close(self):
-            self.announce.send(sys.modules.keys() - self.before)
+            self.memory.release()  # BufferError, while the export lives.
+            self.announce.send("closed")
 
-    with pytest.raises(KeyError), Worker(Watcher, pipe[1]) as worker:
-        worker.submit("work")
+    with pytest.raises(KeyError), Worker(Mapped, pipe[1]) as worker:
+        running = worker.submit("work")
         pipe[0].recv()
         raise KeyError
-    assert pipe[0].recv(PATIENCE) == set()
+    assert pipe[0].recv(0) == "closed" and "in work" in running.exception().stack
 
 
 @with_fallbacks
