@@ -8593,13 +8593,13 @@ def _upcall(func: _Func, args: Any) -> _Frame:
     # that serves that one is waiting for it to go on, so it cannot serve this one too.
     is_nested = _serving.is_calling_up
     try:
-        _serving.is_calling_up = True
         if not wire or wire.closed or wire.poll(0):  # An interrupt makes the parent close its end.
             wire, far_end = map(_private, map(_Wire, _socket_pair()))
         packer = _Packer(wire.buffers)
         packer._home = _top_token
         message = _encode((func, args), packer, _CALL)
         _flush_prints()
+        _serving.is_calling_up = True
         _parent.send(_encode((far_end, is_nested), _Packer(), _UPCALL, number))
         del far_end  # A copy left here would hide EOF.
         wire.send(message)
@@ -9554,7 +9554,7 @@ def _serve_forked(sock: _Socket, call: Any, role: Any, lifeline: _Socket, scratc
     global _kept, _own_generators, _pending, _pinned, _producers, _surroundings
     _depth += 1
     _is_forked = True
-    _is_exiting = _has_begun = False
+    _is_exiting = _has_begun = _serving.is_calling_up = False
     _serving.own = _surroundings = None
     _kept, _pending, _pinned, _heads, _first_classes, _own_generators = [call], [], (), {}, {}, {}
     inherited, _event_loop = _event_loop, _EventLoop()
@@ -10854,6 +10854,9 @@ def exec_in_main_proc(func: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     It runs in the thread that is blocked in `async_call` or `Worker.call`, or else in a thread of
     its own. A function from the top process's `__main__` uses the real globals there. In a plain
     `os.fork` of a child, which has no way up, it raises ProcConnectionDied.
+
+    A signal handler or a finalizer may call in the middle of another call. That one always gets a
+    thread of its own, or raises RuntimeError if the other is being sent just then.
     """
     _check_callable("func", func)
     return _call_top(func, args, kwargs)  # type: ignore[no-any-return]

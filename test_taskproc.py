@@ -6550,6 +6550,33 @@ def test_call_to_main_in_the_middle_of_another_is_served(size):
     assert async_call(task, timeout=PATIENCE) == (bytes(size), [1, 1, 1])
 
 
+def test_call_to_main_from_pickling_anothers_argument_runs_in_the_blocked_thread():
+    class Asking:
+        def __reduce__(self):
+            return int, (exec_in_main_proc(threading.get_ident),)
+
+    assert async_call(lambda: exec_in_main_proc(echo, Asking())) == threading.get_ident()
+
+
+@posix
+def test_fork_in_the_middle_of_a_call_to_main_calls_in_the_blocked_thread():
+    def task():
+        def intrude(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "await_frame" and not answers:
+                sys.setprofile(None)
+                answers.append(async_call(ask_parent_for_its_thread, fork=True))
+
+        def ask_parent_for_its_thread():
+            return taskproc._ask_parent(threading.get_ident)
+
+        answers = []
+        sys.setprofile(intrude)
+        exec_in_main_proc(int)
+        return answers == [threading.get_ident()]
+
+    assert async_call(task, timeout=PATIENCE)
+
+
 def test_calls_to_main_wait_neither_for_the_parent_nor_for_each_other():
     barrier = threading.Barrier(3)
     meet = taskproc.runs_in_main_proc(lambda: barrier.wait(PATIENCE))
