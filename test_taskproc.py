@@ -2652,14 +2652,18 @@ def test_closed_connection_raises_and_wakes_its_reader(pipe):
     assert "closed" in repr(pipe[0])
 
 
-@cases("is_early", [True, False], ids=["reader waits already", "reader comes meanwhile"])
+@cases(
+    "is_early",
+    [pytest.param(True, marks=posix), False],  # On Windows, only the end of the close wakes it.
+    ids=["reader waits already", "reader comes meanwhile"],
+)
 def test_reader_learns_of_a_close_that_is_still_under_way(pipe, is_early):
     def close_after_the_reader():
         del wire.sock.close
         with contextlib.closing(wire.sock), pytest.raises(OSError, match="closed"):
-            (reader or thread(pipe[0].recv, PATIENCE)).join()
+            (reader or thread(pipe[0].recv)).join()
 
-    wire, reader = pipe[0]._wire, is_early and thread(pipe[0].recv, PATIENCE)
+    wire, reader = pipe[0]._wire, is_early and thread(pipe[0].recv)
     eventually(lambda: wire.waiting or not is_early)
     wire.sock.close = close_after_the_reader
     pipe[0].close()
