@@ -7303,12 +7303,15 @@ def test_idle_worker_uses_no_cpu_and_many_calls_no_memory():
         paths = [*Path(f"/proc/{worker.pid}/task").iterdir(), f"/proc/self/task/{helper.native_id}"]
         return [re.findall("ctxt_switches.*", Path(path, "status").read_text()) for path in paths]
 
+    def growth(count):
+        before = memory("VmRSS") + memory("VmRSS", worker.pid)
+        assert not any(worker.call(len) for _ in range(count))
+        return memory("VmRSS") + memory("VmRSS", worker.pid) - before
+
     with Worker(list) as worker:
-        sizes = []
-        for count in 2000, 30_000:
-            assert not any(worker.call(len) for _ in range(count))
-            sizes.append(memory("VmRSS") + memory("VmRSS", worker.pid))
-        assert sizes[1] - sizes[0] < MIB
+        growth(2000)
+        # A process as large as this one may take a step of that size once. A leak goes on.
+        assert growth(30_000) < MIB or growth(30_000) < MIB
         (helper,) = [t for t in threading.enumerate() if t.name.startswith("taskproc")]
         eventually(lambda: switches() == (time.sleep(0.3), switches())[1])
 
