@@ -7310,8 +7310,12 @@ def test_idle_worker_uses_no_cpu_and_many_calls_no_memory():
 
     with Worker(list) as worker:
         growth(2000)
+        gc.collect()
+        blocks = sys.getallocatedblocks()
         # A process as large as this one may take a step of that size once. A leak goes on.
         assert growth(30_000) < MIB or growth(30_000) < MIB
+        gc.collect()
+        assert sys.getallocatedblocks() - blocks < 15_000  # A step down would hide it above.
         (helper,) = [t for t in threading.enumerate() if t.name.startswith("taskproc")]
         eventually(lambda: switches() == (time.sleep(0.3), switches())[1])
 
